@@ -1,0 +1,35 @@
+cmake_minimum_required(VERSION 3.25)
+project(ampengine VERSION 0.1.0 LANGUAGES CXX
+        DESCRIPTION "Mixed-precision training for LibTorch C++ programs")
+
+set(AMPENGINE_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO where nvcc is found")
+set_property(CACHE AMPENGINE_CUDA PROPERTY STRINGS AUTO ON OFF)
+option(AMPENGINE_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(AMPENGINE_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
+option(AMPENGINE_WERROR "Treat compiler warnings as errors" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+include(GNUInstallDirs)
+include(cmake/libtorch.cmake)
+include(cmake/cuda.cmake)
+include(cmake/dependencies.cmake)
+include(cmake/compile_options.cmake)
+
+add_subdirectory(src)
+include(cmake/install.cmake)
+
+if(AMPENGINE_BUILD_EXAMPLES)
+  add_subdirectory(examples/gpt)
+endif()
+if(AMPENGINE_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,43 @@
+// GPT-2's architecture, with its parameter names.
+#pragma once
+
+#include <ampengine/optim/config.h>
+#include <torch/nn/module.h>
+#include <torch/nn/modules/container/modulelist.h>
+#include <torch/nn/modules/embedding.h>
+#include <torch/nn/modules/linear.h>
+#include <torch/nn/modules/normalization.h>
+
+#include <vector>
+
+#include "presets.h"
+
+namespace gpt {
+
+class GptImpl : public torch::nn::Module {
+ public:
+  explicit GptImpl(const Shape& shape);
+
+  /// From [batch, time] tokens to [batch, time, width] features.
+  torch::Tensor forward(const torch::Tensor& tokens);
+
+  /// The output projection, which is the token embedding.
+  [[nodiscard]] const torch::Tensor& head() const { return wte_->weight; }
+
+  /// Matrices decay; norms and biases do not.
+  [[nodiscard]] std::vector<ampengine::ParamGroup> groups(double weight_decay) const;
+
+ private:
+  double dropout_;
+  torch::nn::Embedding wte_;
+  torch::nn::Embedding wpe_;
+  torch::nn::ModuleList blocks_;
+  std::shared_ptr<struct Norm> ln_f_;
+};
+TORCH_MODULE(Gpt);
+
+/// The mean cross-entropy of the next tokens.
+torch::Tensor next_token_loss(const torch::Tensor& features, const torch::Tensor& head,
+                              const torch::Tensor& targets);
+
+}  // namespace gpt

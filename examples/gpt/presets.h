@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+
+namespace gpt {
+
+struct Shape {
+  std::int64_t layers = 0;
+  std::int64_t heads = 0;
+  std::int64_t width = 0;
+  std::int64_t context = 0;
+  std::int64_t vocabulary = 0;  ///< In a preset, the least; the text may need more.
+  bool bias = false;
+  double dropout = 0;
+};
+
+struct Preset {
+  std::string name;
+  Shape shape;
+  std::int64_t batch = 0;
+  std::int64_t steps = 0;
+  double lr = 1e-3;
+  double beta2 = 0.99;
+  std::int64_t warmup_steps = 100;
+  double lr_floor = 0.1;
+  double weight_decay = 0.1;
+  double max_norm = 1;
+  std::int64_t eval_batches = 200;
+};
+
+/// `tiny` and `small` follow nanoGPT's recipes for character-level Shakespeare.
+inline Preset preset_named(const std::string& name) {
+  if (name == "tiny") {
+    return {.name = name,
+            .shape = {.layers = 4, .heads = 4, .width = 128, .context = 64},
+            .batch = 12,
+            .steps = 2000};
+  }
+  if (name == "small") {
+    return {.name = name,
+            .shape = {.layers = 6, .heads = 6, .width = 384, .context = 256, .dropout = 0.2},
+            .batch = 64,
+            .steps = 5000};
+  }
+  if (name == "gpt2") {
+    return {.name = name,
+            .shape = {.layers = 12,
+                      .heads = 12,
+                      .width = 768,
+                      .context = 1024,
+                      .vocabulary = 50257,
+                      .bias = true},
+            .batch = 8,
+            .steps = 5000,
+            .lr = 6e-4,
+            .beta2 = 0.95};
+  }
+  throw std::invalid_argument("unknown preset \"" + name + "\"; choose tiny, small or gpt2");
+}
+
+}  // namespace gpt

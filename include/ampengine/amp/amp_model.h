@@ -1,0 +1,50 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <utility>
+
+#include "ampengine/amp/forward_scope.h"
+#include "ampengine/amp/module_handle.h"
+
+namespace ampengine {
+
+/// A module holder whose forward runs under autocast, on the device of the module's parameters.
+/// `*model` is the module itself.
+template <class Module>
+class AMPModel : public detail::ModuleHandle<Module> {
+ public:
+  /// `module` is a holder or a `shared_ptr`. `kFloat32` or `std::nullopt` turns autocast off.
+  template <class Holder>
+    requires(!std::derived_from<std::decay_t<Holder>, AMPModel>)
+  explicit AMPModel(Holder&& module, std::optional<c10::ScalarType> dtype = c10::kHalf)
+      : detail::ModuleHandle<Module>(detail::share(std::forward<Holder>(module))),
+        dtype_(detail::checked_precision(dtype, "AMPModel")),
+        watch_(detail::watch_buffers(this->ptr())) {}
+
+  template <class... Args>
+  decltype(auto) forward(Args&&... args) const {
+    detail::note_forward(*watch_);
+    const detail::AutocastScopes scopes(
+        detail::device_types(this->get(), {detail::if_tensor(args)...}), dtype_);
+    return this->get()->forward(std::forward<Args>(args)...);
+  }
+
+  template <class... Args>
+  decltype(auto) operator()(Args&&... args) const {
+    return forward(std::forward<Args>(args)...);
+  }
+
+  const AMPModel* operator->() const { return this; }
+
+ private:
+  std::optional<c10::ScalarType> dtype_;
+  std::shared_ptr<detail::BufferWatch> watch_;
+};
+
+template <class Holder>
+AMPModel(Holder&&, std::optional<c10::ScalarType> = {}) -> AMPModel<detail::Shared<Holder>>;
+template <class Module>
+AMPModel(AMPModel<Module>) -> AMPModel<Module>;
+
+}  // namespace ampengine

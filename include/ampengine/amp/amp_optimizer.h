@@ -1,0 +1,73 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "ampengine/amp/grad_scaler.h"
+#include "ampengine/optim/config.h"
+#include "ampengine/optim/optimizer_ref.h"
+#include "ampengine/optim/schedule.h"
+
+namespace torch::nn {
+class Module;
+}
+
+namespace ampengine {
+
+struct AMPOptions {
+  /// Clips the joint L2 norm of the optimizer's gradients. Unset: no clipping.
+  std::optional<double> max_norm = std::nullopt;
+  /// Batches in one update. Only 1 is supported.
+  std::int64_t accumulation_steps = 1;
+  GradScalerOptions scaler = {};
+};
+
+/// Wraps any LibTorch optimizer with loss scaling, skipping, clipping and a schedule. Copies share
+/// one state. An optimizer passed by reference must outlive it. A parameter that a group lists
+/// twice, as `parameters()` does with a tied weight, is reduced to one entry.
+class AMPOptimizer {
+ public:
+  /// `model`, if given, lets messages name parameters and buffers.
+  explicit AMPOptimizer(detail::OptimizerRef optimizer,
+                        std::optional<c10::ScalarType> dtype = c10::kHalf,
+                        const AMPOptions& options = {},
+                        std::shared_ptr<torch::nn::Module> model = nullptr);
+
+  void zero_grad(bool set_to_none = true);
+  /// Use this in place of `loss.backward()`: it applies the loss scale.
+  void backward(const at::Tensor& loss);
+  /// Divides the gradients by the scale, in place. Needed only to read or edit them.
+  void unscale_();
+  /// Unscales, checks, clips and updates, then chooses the next scale.
+  StepResult step();
+  /// The closure calls `backward` and returns the loss. LBFGS may call it many times.
+  StepResult step(const std::function<at::Tensor()>& closure);
+
+  /// Multiplies every group's learning rate by the schedule's factor. The position advances with
+  /// each update taken; it starts at 0, and stays where it is unless `position` is given.
+  void set_schedule(const Schedule& schedule, std::optional<std::int64_t> position = std::nullopt);
+  /// The learning rate of a group's next update, schedule included. Waits for the GPU.
+  [[nodiscard]] double learning_rate(std::size_t group = 0) const;
+
+  /// A copy of the optimizer's state and options, the scaler ("grad_scaler.") and the schedule.
+  [[nodiscard]] StateDict state_dict() const;
+  /// Checks everything before it changes anything. Scaler and schedule may be absent.
+  void load_state_dict(const StateDict& state);
+
+  [[nodiscard]] GradScaler& scaler() const;
+  /// The wrapped optimizer, as LibTorch's schedulers need it.
+  [[nodiscard]] torch::optim::Optimizer& inner() const;
+
+ private:
+  struct State;
+  std::shared_ptr<State> state_;
+};
+
+void add_param_group(const AMPOptimizer& optimizer, const ParamGroup& group);
+
+}  // namespace ampengine

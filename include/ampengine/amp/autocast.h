@@ -1,0 +1,43 @@
+#pragma once
+
+#include <c10/core/Device.h>
+#include <c10/core/ScalarType.h>
+
+#include <optional>
+
+namespace ampengine {
+namespace detail {
+
+/// Whether this thread's forward code takes the CPU's fast 16-bit path, and inside which autograd
+/// node, if any, that was decided.
+struct WideningScope {
+  bool on = false;
+  const void* node = nullptr;
+};
+
+/// kFloat16 or kBFloat16 as they are, and nothing for kFloat32. Throws for other types.
+std::optional<c10::ScalarType> checked_precision(std::optional<c10::ScalarType> dtype,
+                                                 const char* call);
+
+}  // namespace detail
+
+/// Runs this thread's operators on one type of device in mixed precision, until the end of the
+/// scope, which restores the earlier state. `kFloat32`, `std::nullopt` or `enabled = false`
+/// switches autocast off instead. Casts are never cached, so operators see the current weights.
+class Autocast {
+ public:
+  [[nodiscard]] Autocast(c10::Device device, std::optional<c10::ScalarType> dtype,
+                         bool enabled = true);
+  ~Autocast();
+  Autocast(const Autocast&) = delete;
+  Autocast& operator=(const Autocast&) = delete;
+
+ private:
+  c10::DeviceType device_;
+  bool was_enabled_ = false;
+  bool was_caching_ = false;
+  c10::ScalarType old_dtype_ = c10::ScalarType::Undefined;
+  detail::WideningScope old_widening_;
+};
+
+}  // namespace ampengine

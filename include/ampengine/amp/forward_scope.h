@@ -1,0 +1,52 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <initializer_list>
+#include <memory>
+#include <optional>
+#include <type_traits>
+#include <vector>
+
+#include "ampengine/amp/autocast.h"
+
+namespace torch::nn {
+class Module;
+}
+
+namespace ampengine::detail {
+
+/// `Autocast` for several types of device at once.
+class AutocastScopes {
+ public:
+  AutocastScopes(const std::vector<c10::DeviceType>& devices, std::optional<c10::ScalarType> dtype);
+  ~AutocastScopes();
+  AutocastScopes(const AutocastScopes&) = delete;
+  AutocastScopes& operator=(const AutocastScopes&) = delete;
+
+ private:
+  void close();
+
+  std::vector<std::unique_ptr<Autocast>> scopes_;
+};
+
+/// The device types of the model's parameters. Where it has none, or is null, those of the
+/// arguments that are not null; failing that, the CPU.
+std::vector<c10::DeviceType> device_types(const torch::nn::Module* model,
+                                          std::initializer_list<const at::Tensor*> arguments);
+
+template <class T>
+const at::Tensor* if_tensor(const T& value) {
+  if constexpr (std::is_same_v<T, at::Tensor>) {
+    return &value;
+  } else {
+    return nullptr;
+  }
+}
+
+class BufferWatch;
+std::shared_ptr<BufferWatch> watch_buffers(std::shared_ptr<torch::nn::Module> model);
+/// Warns, at the first evaluation after training, about buffers that stopped being finite.
+void note_forward(BufferWatch& watch);
+
+}  // namespace ampengine::detail

@@ -1,0 +1,14 @@
+// All of ampengine, and LibTorch with it.
+#pragma once
+
+#include <torch/torch.h>
+
+#include "ampengine/amp/autocast.h"
+#include "ampengine/amp/grad_scaler.h"
+#include "ampengine/amp/initialize.h"
+#include "ampengine/diagnostics/kernel_info.h"
+#include "ampengine/diagnostics/logging.h"
+#include "ampengine/optim/clip.h"
+#include "ampengine/optim/factory.h"
+#include "ampengine/optim/fused.h"
+#include "ampengine/optim/schedule.h"

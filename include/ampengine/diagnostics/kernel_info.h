@@ -1,0 +1,14 @@
+#pragma once
+
+#include <c10/core/Device.h>
+#include <c10/core/ScalarType.h>
+
+#include <string>
+
+namespace ampengine {
+
+/// A line for people, naming the code that training on `device` in `dtype` will run, such as
+/// "optimizer AVX2, matmuls 16-bit operands with fp32 arithmetic".
+std::string describe_kernels(c10::Device device, c10::ScalarType dtype = c10::kFloat);
+
+}  // namespace ampengine

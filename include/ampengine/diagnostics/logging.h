@@ -1,0 +1,17 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+
+namespace ampengine {
+
+enum class LogLevel : std::uint8_t { kDebug, kInfo, kWarning, kError };
+
+using Logger = std::function<void(LogLevel level, const std::string& text)>;
+
+/// Sends the library's messages, of every level, to `logger`. An empty one restores the default,
+/// which prints warnings and errors on standard error.
+void set_logger(Logger logger);
+
+}  // namespace ampengine

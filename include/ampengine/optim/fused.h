@@ -1,0 +1,77 @@
+#pragma once
+
+#include <torch/optim/optimizer.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "ampengine/optim/config.h"
+
+namespace ampengine {
+namespace detail {
+
+class Pipeline;
+
+enum class Algorithm : std::uint8_t { kAdam, kLamb };
+
+/// What `FusedAdam` and `FusedLAMB` share.
+class FusedOptimizer : public torch::optim::Optimizer {
+ public:
+  FusedOptimizer(FusedOptimizer&& other) noexcept;
+  FusedOptimizer& operator=(FusedOptimizer&& other) noexcept;
+  ~FusedOptimizer() override;
+
+  /// Updates every parameter that has a gradient, and leaves the gradients as they are. Like
+  /// LibTorch's optimizers it does not look for NaN; `GradScaler` and `AMPOptimizer` do.
+  at::Tensor step(LossClosure closure = nullptr) final;
+
+  /// Refuses a group with options, which LibTorch's method may replace without a word. Use
+  /// `ampengine::add_param_group` for those.
+  void add_param_group(const torch::optim::OptimizerParamGroup& group);
+
+  /// A group's present options.
+  [[nodiscard]] OptimizerConfig config(std::size_t group = 0) const;
+  /// Changes those of a group's options that are set in `config`.
+  void configure(std::size_t group, const OptimizerConfig& config);
+
+  void save(torch::serialize::OutputArchive& archive) const final;
+  void load(torch::serialize::InputArchive& archive) final;
+
+ protected:
+  FusedOptimizer(Algorithm algorithm, const std::vector<ParamGroup>& groups,
+                 const OptimizerConfig& config);
+
+ private:
+  std::unique_ptr<Pipeline> pipeline_;
+};
+
+template <Algorithm Which>
+class FusedOptimizerFor : public FusedOptimizer {
+ public:
+  explicit FusedOptimizerFor(const std::vector<ParamGroup>& groups,
+                             const OptimizerConfig& config = {})
+      : FusedOptimizer(Which, groups, config) {}
+  explicit FusedOptimizerFor(const std::vector<at::Tensor>& parameters,
+                             const OptimizerConfig& config = {})
+      : FusedOptimizer(Which, {ParamGroup{.params = parameters}}, config) {}
+};
+
+}  // namespace detail
+
+/// Adam or AdamW in one pass over all parameters, with fp32 arithmetic and moments (fp64 for fp64
+/// weights). Construct it from parameters or `ParamGroup`s, and an `OptimizerConfig`.
+class FusedAdam : public detail::FusedOptimizerFor<detail::Algorithm::kAdam> {
+ public:
+  using FusedOptimizerFor::FusedOptimizerFor;
+};
+
+/// LAMB: Adam's direction, with each tensor's step sized by |weight| / |direction|. It is
+/// constructed as `FusedAdam` is.
+class FusedLAMB : public detail::FusedOptimizerFor<detail::Algorithm::kLamb> {
+ public:
+  using FusedOptimizerFor::FusedOptimizerFor;
+};
+
+}  // namespace ampengine

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <utility>
+
+namespace ampengine {
+namespace detail {
+class Readback;
+}
+
+/// What one `step()` did. It keeps that step's values. With a fused optimizer on a GPU, reading
+/// one of them waits for the step; `step()` itself does not.
+class StepResult {
+ public:
+  /// The result of a step that found no gradient: neither stepped nor skipped.
+  StepResult() = default;
+  explicit StepResult(std::shared_ptr<const detail::Readback> verdict)
+      : verdict_(std::move(verdict)) {}
+  StepResult(const StepResult& result, at::Tensor loss)
+      : verdict_(result.verdict_), loss_(std::move(loss)) {}
+
+  /// Whether the weights were updated.
+  [[nodiscard]] bool stepped() const;
+  /// Whether a gradient was not finite, so that weights and optimizer state stayed as they were.
+  [[nodiscard]] bool skipped() const;
+  /// The L2 norm of all gradients: unscaled, before clipping.
+  [[nodiscard]] double grad_norm() const;
+  /// What the closure returned; undefined without one.
+  [[nodiscard]] at::Tensor loss() const { return loss_; }
+
+ private:
+  std::shared_ptr<const detail::Readback> verdict_;
+  at::Tensor loss_;
+};
+
+}  // namespace ampengine

@@ -1,0 +1,83 @@
+# The kernels: raw pointers, no LibTorch. They are optimised whatever the build type.
+add_library(ampengine_kernels OBJECT
+  kernels/cpu/cpu_backend.cpp
+  kernels/cpu/instruction_set.cpp
+  kernels/cpu/portable.cpp)
+target_include_directories(ampengine_kernels PUBLIC .)
+target_compile_options(ampengine_kernels PRIVATE
+  -O3 "$<$<COMPILE_LANGUAGE:CXX>:-fno-math-errno;-ffp-contract=fast;-fno-fast-math>")
+ampengine_warnings(ampengine_kernels)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_sources(ampengine_kernels PRIVATE kernels/cpu/avx2.cpp kernels/cpu/avx512.cpp)
+  set_source_files_properties(kernels/cpu/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  # GCC before 12.3 warns about the inside of its own AVX-512 intrinsics.
+  set_source_files_properties(kernels/cpu/avx512.cpp PROPERTIES COMPILE_OPTIONS
+    "-mavx512f;-mfma;$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized>")
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    set_property(SOURCE kernels/cpu/avx512.cpp APPEND PROPERTY COMPILE_OPTIONS -Wno-maybe-uninitialized)
+  endif()
+endif()
+
+add_library(ampengine_logging OBJECT diagnostics/log.cpp)
+target_include_directories(ampengine_logging PRIVATE . ../include)
+target_link_libraries(ampengine_logging PRIVATE ampengine::spdlog)
+set_target_properties(ampengine_logging PROPERTIES
+                      CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
+ampengine_warnings(ampengine_logging)
+
+add_library(ampengine SHARED
+  $<TARGET_OBJECTS:ampengine_kernels>
+  $<TARGET_OBJECTS:ampengine_logging>
+  amp/amp_optimizer.cpp
+  amp/autocast.cpp
+  amp/buffer_watch.cpp
+  amp/forward_scope.cpp
+  amp/grad_scaler.cpp
+  amp/kernel_info.cpp
+  amp/scaler.cpp
+  amp/scaler_state.cpp
+  amp/widened_ops.cpp
+  amp/widening_scope.cpp
+  optim/aten_batch.cpp
+  optim/batch_set.cpp
+  optim/clip.cpp
+  optim/device_memory.cpp
+  optim/devices.cpp
+  optim/entries.cpp
+  optim/factory.cpp
+  optim/fused.cpp
+  optim/fused_state.cpp
+  optim/kernel_batch.cpp
+  optim/optimizer_state.cpp
+  optim/param_groups.cpp
+  optim/parameters.cpp
+  optim/pipeline.cpp
+  optim/schedule.cpp
+  optim/stock_step.cpp)
+add_library(ampengine::ampengine ALIAS ampengine)
+target_compile_features(ampengine PUBLIC cxx_std_20)
+target_include_directories(ampengine
+  PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>"
+         "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>"
+  PRIVATE .)
+target_link_libraries(ampengine PUBLIC ampengine::torch)
+# at::parallel_for is inline OpenMP. The bare flag, unlike FindOpenMP's full path to a runtime, lets
+# the program load LibTorch's runtime, so that there is one thread pool.
+target_compile_options(ampengine PRIVATE -fopenmp)
+target_link_options(ampengine PRIVATE -fopenmp)
+target_compile_options(ampengine PRIVATE "$<$<CONFIG:Release>:-O2>" -fno-semantic-interposition)
+target_link_options(ampengine PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
+set_target_properties(ampengine PROPERTIES
+                      VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+ampengine_warnings(ampengine)
+ampengine_precompile(ampengine <torch/nn/module.h> <torch/optim/optimizer.h>)
+
+if(AMPENGINE_WITH_CUDA)
+  target_sources(ampengine_kernels PRIVATE kernels/cuda/cuda_backend.cu)
+  target_sources(ampengine PRIVATE optim/with_cuda.cpp)
+  target_include_directories(ampengine SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  target_link_libraries(ampengine PRIVATE ${AMPENGINE_CUDA_LIBRARIES})
+  set_target_properties(ampengine PROPERTIES LINKER_LANGUAGE CXX CUDA_RUNTIME_LIBRARY None)
+else()
+  target_sources(ampengine PRIVATE optim/without_cuda.cpp)
+endif()

@@ -1,0 +1,45 @@
+#include "ampengine/amp/autocast.h"
+
+#include <ATen/autocast_mode.h>
+
+#include "amp/widening_scope.h"
+#include "diagnostics/require.h"
+
+namespace ampengine {
+
+std::optional<c10::ScalarType> detail::checked_precision(std::optional<c10::ScalarType> dtype,
+                                                         const char* call) {
+  if (!dtype || *dtype == at::kFloat) return std::nullopt;
+  require(*dtype == at::kHalf || *dtype == at::kBFloat16, call, ": dtype is ", *dtype,
+          "; choose torch::kFloat16, torch::kBFloat16, or torch::kFloat32 for no autocast");
+  return dtype;
+}
+
+Autocast::Autocast(c10::Device device, std::optional<c10::ScalarType> dtype, bool enabled)
+    : device_(device.type()) {
+  dtype = detail::checked_precision(dtype, "Autocast");
+  detail::require(at::autocast::is_autocast_available(device_), "Autocast: the device is ", device_,
+                  ", for which LibTorch has no autocast; use the CPU or CUDA");
+  const bool on = enabled && dtype.has_value();
+  if (device.is_cpu()) old_widening_ = detail::enter_widening(on);
+
+  was_enabled_ = at::autocast::is_autocast_enabled(device_);
+  old_dtype_ = at::autocast::get_autocast_dtype(device_);
+  was_caching_ = at::autocast::is_autocast_cache_enabled();
+  at::autocast::set_autocast_enabled(device_, on);
+  if (on) {
+    at::autocast::set_autocast_dtype(device_, *dtype);
+    // LibTorch's cache goes by the tensor alone. It would serve a cast made before an update, in
+    // another type or on another thread, or one made under no-grad, which passes no gradient.
+    at::autocast::set_autocast_cache_enabled(false);
+  }
+}
+
+Autocast::~Autocast() {
+  at::autocast::set_autocast_cache_enabled(was_caching_);
+  at::autocast::set_autocast_dtype(device_, old_dtype_);
+  at::autocast::set_autocast_enabled(device_, was_enabled_);
+  if (device_ == c10::kCPU) detail::leave_widening(old_widening_);
+}
+
+}  // namespace ampengine

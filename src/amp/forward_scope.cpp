@@ -1,0 +1,56 @@
+#include "ampengine/amp/forward_scope.h"
+
+#include <torch/nn/module.h>
+
+#include <algorithm>
+
+namespace ampengine::detail {
+namespace {
+
+void add_device(const at::Tensor& tensor, std::vector<c10::DeviceType>& types) {
+  if (!tensor.defined() || tensor.is_meta()) return;
+  const c10::DeviceType type = tensor.device().type();
+  if (std::ranges::find(types, type) == types.end()) types.push_back(type);
+}
+
+// Not `parameters()`, which would join a name for each of them on every forward.
+void add_devices(const torch::nn::Module& module, std::vector<c10::DeviceType>& types) {
+  for (const at::Tensor& parameter : module.parameters(/*recurse=*/false)) {
+    add_device(parameter, types);
+  }
+  for (const auto& child : module.children()) add_devices(*child, types);
+}
+
+}  // namespace
+
+AutocastScopes::AutocastScopes(const std::vector<c10::DeviceType>& devices,
+                               std::optional<c10::ScalarType> dtype) {
+  scopes_.reserve(devices.size());
+  try {
+    for (const auto device : devices) scopes_.push_back(std::make_unique<Autocast>(device, dtype));
+  } catch (...) {
+    close();
+    throw;
+  }
+}
+
+AutocastScopes::~AutocastScopes() { close(); }
+
+// A vector would destroy the first scope first.
+void AutocastScopes::close() {
+  while (!scopes_.empty()) scopes_.pop_back();
+}
+
+std::vector<c10::DeviceType> device_types(const torch::nn::Module* model,
+                                          std::initializer_list<const at::Tensor*> arguments) {
+  std::vector<c10::DeviceType> types;
+  if (model != nullptr) add_devices(*model, types);
+  if (!types.empty()) return types;
+  for (const at::Tensor* argument : arguments) {
+    if (argument != nullptr) add_device(*argument, types);
+  }
+  if (types.empty()) types.push_back(c10::kCPU);
+  return types;
+}
+
+}  // namespace ampengine::detail

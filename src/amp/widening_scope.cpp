@@ -1,0 +1,142 @@
+#include "amp/widening_scope.h"
+
+#include <ATen/SequenceNumber.h>
+#include <ATen/cpu/Utils.h>
+#include <ATen/record_function.h>
+#include <c10/core/GradMode.h>
+#include <c10/util/env.h>
+#include <torch/csrc/autograd/function.h>
+
+#include <deque>
+#include <map>
+#include <mutex>
+#include <utility>
+
+#include "diagnostics/require.h"
+
+namespace ampengine::detail {
+namespace {
+
+/// Autograd gives each node the next number of the thread that made it. So the nodes of a scope,
+/// built-in or the user's own, are a range of numbers, and the graph itself needs no change.
+class RecordedRanges {
+ public:
+  static RecordedRanges& instance() {
+    static auto* ranges = new RecordedRanges;  // never destroyed: threads may outlive main
+    return *ranges;
+  }
+
+  /// This thread's nodes count from the number `first` on.
+  void open(std::uint64_t first) {
+    const std::scoped_lock lock(mutex_);
+    const Key key{at::RecordFunction::currentThreadId(), first};
+    const auto last = find(key);
+    if (last != ends_.end() && last->second >= first) {
+      last->second = kOpen;
+      return;
+    }
+    ends_[key] = kOpen;
+    ages_.push_back(key);
+    if (ages_.size() > kMostRanges) forget_oldest();
+  }
+
+  void close() {
+    const std::scoped_lock lock(mutex_);
+    const std::uint64_t end = at::sequence_number::peek();
+    const auto last = find({at::RecordFunction::currentThreadId(), end});
+    if (last != ends_.end() && last->second == kOpen) last->second = end;
+  }
+
+  bool contains(const torch::autograd::Node& node) {
+    const std::scoped_lock lock(mutex_);
+    const auto range = find({node.thread_id(), node.sequence_nr()});
+    return range != ends_.end() && node.sequence_nr() < range->second;
+  }
+
+ private:
+  using Key = std::pair<std::uint64_t, std::uint64_t>;  ///< Thread and first number.
+  using Ends = std::map<Key, std::uint64_t>;
+  static constexpr std::uint64_t kOpen = UINT64_MAX;
+  /// A graph that outlives this many later scopes gets LibTorch's own kernels: slow, but right.
+  static constexpr std::size_t kMostRanges = 16384;
+
+  /// The thread's last range that starts at or before the number.
+  Ends::iterator find(const Key& key) {
+    auto found = ends_.upper_bound(key);
+    if (found == ends_.begin()) return ends_.end();
+    return (--found)->first.first == key.first ? found : ends_.end();
+  }
+
+  void forget_oldest() {
+    const Key oldest = ages_.front();
+    ages_.pop_front();
+    if (ends_.at(oldest) == kOpen) {
+      ages_.push_back(oldest);
+    } else {
+      ends_.erase(oldest);
+    }
+  }
+
+  std::mutex mutex_;
+  Ends ends_;
+  std::deque<Key> ages_;
+};
+
+thread_local WideningScope current_scope;
+
+void switch_to(const WideningScope& scope) {
+  if (scope.on && !current_scope.on) RecordedRanges::instance().open(at::sequence_number::peek());
+  if (!scope.on && current_scope.on) RecordedRanges::instance().close();
+  current_scope = scope;
+}
+
+struct Needs {
+  bool fp16;
+  bool bf16;
+};
+
+Needs find_needs() {
+  const std::string wanted = c10::utils::get_env("AMPENGINE_CPU_16BIT").value_or("");
+  if (!wanted.empty()) {
+    require(wanted == "widen" || wanted == "native", "ampengine: AMPENGINE_CPU_16BIT is \"", wanted,
+            "\"; choose widen or native");
+    return {.fp16 = wanted == "widen", .bf16 = wanted == "widen"};
+  }
+  const auto capabilities = at::cpu::get_cpu_capabilities();
+  const auto has = [&](const char* name) {
+    const auto found = capabilities.find(name);
+    return found != capabilities.end() && found->second.isBool() && found->second.toBool();
+  };
+  return {.fp16 = !has("amx_fp16") && !has("avx512_fp16") && !has("fp16_arith"),
+          .bf16 = !has("amx_bf16") && !has("avx512_bf16") && !has("bf16")};
+}
+
+}  // namespace
+
+bool cpu_needs_widening(c10::ScalarType dtype) {
+  static const Needs needs = find_needs();
+  return dtype == at::kHalf ? needs.fp16 : dtype == at::kBFloat16 && needs.bf16;
+}
+
+WideningScope enter_widening(bool on) {
+  const WideningScope outer = current_scope;
+  switch_to({.on = on, .node = torch::autograd::get_current_node().get()});
+  return outer;
+}
+
+void leave_widening(const WideningScope& outer) noexcept { switch_to(outer); }
+
+bool in_widening_scope(bool differentiable) {
+  // A scope speaks for the code that opened it, not for a backward pass started from inside it.
+  const auto node = torch::autograd::get_current_node();
+  if (node.get() == current_scope.node) return current_scope.on;
+  if (!node || !RecordedRanges::instance().contains(*node)) return false;
+  // With create_graph, autograd has just made a node for this operation, which belongs too.
+  if (differentiable && c10::GradMode::is_enabled() && !current_scope.on) {
+    RecordedRanges::instance().open(at::sequence_number::peek() - 1);
+    RecordedRanges::instance().close();
+  }
+  return true;
+}
+
+}  // namespace ampengine::detail

@@ -1,0 +1,42 @@
+#include <immintrin.h>
+
+#include "kernels/cpu/simd_kernels.h"
+
+namespace ampengine::kernels::cpu {
+namespace {
+
+/// Needs AVX-512F alone.
+struct Avx512 {
+  using Floats = float __attribute__((vector_size(64)));
+  using Words = std::uint32_t __attribute__((vector_size(64)));
+  using Doubles = double __attribute__((vector_size(64)));
+
+  static __m256i load_half(const void* from) {
+    return _mm256_loadu_si256(static_cast<const __m256i*>(from));
+  }
+  static void store_half(void* to, __m256i bits) {
+    _mm256_storeu_si256(static_cast<__m256i*>(to), bits);
+  }
+
+  static Floats load_f16(const F16* from) { return _mm512_cvtph_ps(load_half(from)); }
+  static void store_f16(F16* to, Floats values) {
+    store_half(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+  }
+  static Words load_halfwords(const BF16* from) {
+    return same_bits<Words>(_mm512_cvtepu16_epi32(load_half(from)));
+  }
+  static void store_halfwords(BF16* to, Words words) {
+    store_half(to, _mm512_cvtepi32_epi16(same_bits<__m512i>(words)));
+  }
+  static Floats root(Floats x) { return _mm512_sqrt_ps(x); }
+  static Doubles low_half(Floats x) { return _mm512_cvtps_pd(_mm512_castps512_ps256(x)); }
+  static Doubles high_half(Floats x) {
+    return _mm512_cvtps_pd(_mm256_castpd_ps(_mm512_extractf64x4_pd(_mm512_castps_pd(x), 1)));
+  }
+};
+
+}  // namespace
+
+constinit const InstructionSet kAvx512 = make_instruction_set<Avx512>("AVX-512");
+
+}  // namespace ampengine::kernels::cpu

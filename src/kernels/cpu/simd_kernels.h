@@ -1,0 +1,14 @@
+#pragma once
+
+#include "kernels/cpu/instruction_set.h"
+#include "kernels/cpu/simd_passes.h"
+
+namespace ampengine::kernels::cpu {
+
+/// `Isa` must be local to its file, so that what is instantiated for it is local too.
+template <class Isa>
+constexpr InstructionSet make_instruction_set(const char* name) noexcept {
+  return {.name = name, .run_pass = run_pass<Isa>};
+}
+
+}  // namespace ampengine::kernels::cpu

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstring>
+
+#include "kernels/scalar_lanes.h"
+
+namespace ampengine::kernels::cpu {
+
+/// Lanes over one instruction set's fp32 vectors. `Isa` gives the vector types `Floats`, `Words`
+/// and `Doubles`, all one register wide, and the few operations that have no generic spelling.
+template <class Isa>
+class SimdLanes {
+ public:
+  using Floats = typename Isa::Floats;
+  using Words = typename Isa::Words;
+  static constexpr int kWidth = sizeof(Floats) / sizeof(float);
+
+  static AMPENGINE_INLINE Floats load(const float* from) {
+    Floats values;
+    memcpy(&values, from, sizeof(values));
+    return values;
+  }
+  static AMPENGINE_INLINE Floats load(const F16* from) { return Isa::load_f16(from); }
+  static AMPENGINE_INLINE Floats load(const BF16* from) {
+    return same_bits<Floats>(Isa::load_halfwords(from) << 16U);
+  }
+
+  static AMPENGINE_INLINE void store(float* to, Floats values) {
+    memcpy(to, &values, sizeof(values));
+  }
+  static AMPENGINE_INLINE void store(F16* to, Floats values) { Isa::store_f16(to, values); }
+  static AMPENGINE_INLINE void store(BF16* to, Floats values) {
+    const auto bits = same_bits<Words>(values);
+    const Words rounded = (bits + 0x7fffU + ((bits >> 16U) & 1U)) >> 16U;
+    // NOLINTNEXTLINE(misc-redundant-expression): false in the lanes that hold NaN
+    Isa::store_halfwords(to, values == values ? rounded : Words{} + 0x7fc0U);
+  }
+
+  static AMPENGINE_INLINE Floats root(Floats values) { return Isa::root(values); }
+  static AMPENGINE_INLINE Floats magnitude(Floats values) {
+    return same_bits<Floats>(same_bits<Words>(values) & 0x7fffffffU);
+  }
+
+  AMPENGINE_INLINE void add_squares(Floats values) { squares_ += square(values); }
+  AMPENGINE_INLINE void add_direction_squares(Floats values) {
+    direction_squares_ += square(values);
+  }
+  AMPENGINE_INLINE void add_peak(Floats values) {
+    const Floats size = magnitude(values);
+    peak_ = size > peak_ ? size : peak_;
+  }
+
+  [[nodiscard]] AMPENGINE_INLINE Partial sums() const {
+    Partial sum;
+    for (int i = 0; i < kWidth / 2; ++i) {
+      sum.squares += squares_[i];
+      sum.direction_squares += direction_squares_[i];
+    }
+    for (int i = 0; i < kWidth; ++i) sum.peak = peak_[i] > sum.peak ? peak_[i] : sum.peak;
+    return sum;
+  }
+
+ private:
+  using Doubles = typename Isa::Doubles;
+
+  static AMPENGINE_INLINE Doubles square(Floats values) {
+    const Doubles low = Isa::low_half(values);
+    const Doubles high = Isa::high_half(values);
+    return low * low + high * high;
+  }
+
+  Doubles squares_ = {};
+  Doubles direction_squares_ = {};
+  Floats peak_ = {};
+};
+
+}  // namespace ampengine::kernels::cpu

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <type_traits>
+
+#include "kernels/cpu/simd_lanes.h"
+#include "kernels/passes.h"
+
+namespace ampengine::kernels::cpu {
+
+/// Whole vectors, then the rest one by one. fp64 is rare and takes the second loop alone.
+template <class Isa>
+struct SimdWalk {
+  template <class ElementPass>
+  AMPENGINE_INLINE Partial operator()(const ElementPass& pass, int length) const {
+    using T = Real<typename ElementPass::Stored>;
+    SimdLanes<Isa> wide;
+    ScalarLanes<T> rest;
+    int i = 0;
+    if constexpr (std::is_same_v<T, float>) {
+      constexpr int kWidth = SimdLanes<Isa>::kWidth;
+      for (; i + kWidth <= length; i += kWidth) pass(wide, i);
+    }
+    for (; i < length; ++i) pass(rest, i);
+    return merge(wide.sums(), rest.sums());
+  }
+};
+
+template <class Isa, Pass Which>
+void run_chunks(const Batch& batch, const Verdict* verdict, std::int64_t begin, std::int64_t end) {
+  for (std::int64_t chunk = begin; chunk < end; ++chunk) {
+    const Partial sums = walk_chunk<Which>(batch, verdict, chunk, SimdWalk<Isa>{});
+    if (kPassHasSums<Which>) store_partial(batch, chunk, sums);
+  }
+}
+
+template <class Isa>
+void run_pass(Pass pass, const Batch& batch, const Verdict* verdict, std::int64_t begin,
+              std::int64_t end) {
+  switch (pass) {
+    case Pass::kScan:
+      return run_chunks<Isa, Pass::kScan>(batch, verdict, begin, end);
+    case Pass::kMultiply:
+      return run_chunks<Isa, Pass::kMultiply>(batch, verdict, begin, end);
+    case Pass::kAdam:
+      return run_chunks<Isa, Pass::kAdam>(batch, verdict, begin, end);
+    case Pass::kLambMoments:
+      return run_chunks<Isa, Pass::kLambMoments>(batch, verdict, begin, end);
+    case Pass::kLambApply:
+      return run_chunks<Isa, Pass::kLambApply>(batch, verdict, begin, end);
+  }
+}
+
+}  // namespace ampengine::kernels::cpu

@@ -1,0 +1,100 @@
+// What the kernels read and write besides the tensors. All of it lives in the memory of the
+// device that runs them. The tables have no hidden padding, so they can be compared as bytes.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/number_formats.h"
+
+namespace ampengine::kernels {
+
+/// Elements in a chunk: the work of one CUDA block or one CPU call. It is fixed, and sums are
+/// formed per chunk and then in order, so that no result depends on the thread count.
+inline constexpr std::int64_t kChunkSize = 8192;
+
+/// One parameter. Its arrays are dense and in the same order. Scan and multiply need only `grad`.
+struct Slot {
+  void* grad = nullptr;
+  void* weight = nullptr;
+  void* exp_avg = nullptr;
+  void* exp_avg_sq = nullptr;
+  std::int64_t* step = nullptr;
+  std::int64_t size = 0;
+  std::int64_t first_chunk = 0;
+  std::int32_t group = 0;
+  Dtype dtype = Dtype::kF32;  ///< Of `grad` and `weight`; the moments are `Real` of it.
+  std::uint8_t padding[3] = {};
+};
+
+/// One parameter group's options.
+struct Hyper {
+  double lr = 0;
+  double beta1 = 0;
+  double beta2 = 0;
+  double eps = 0;
+  double weight_decay = 0;
+  bool bias_correction = true;
+  bool adamw_mode = true;
+  bool grad_averaging = true;
+  bool use_nvlamb = false;
+  std::uint8_t padding[4] = {};
+};
+
+/// What a pass learned about some elements.
+struct Partial {
+  double squares = 0;            ///< Sum of g^2 in a scan, of w^2 in LAMB. NaN if any is NaN.
+  double peak = 0;               ///< Largest |g|, as a share of its type's largest finite value.
+  double direction_squares = 0;  ///< Sum of u^2 in LAMB.
+};
+
+/// Worked out once a step for each slot.
+struct SlotFactors {
+  double first_correction = 1;   ///< 1 / (1 - beta1^t)
+  double second_correction = 1;  ///< 1 / sqrt(1 - beta2^t)
+  double trust = 1;              ///< LAMB's |w| / |u|
+};
+
+/// The decision on one step.
+struct Verdict {
+  double norm = 0;        ///< Unscaled, before clipping.
+  double inv_scale = 1;   ///< What unscales the gradients that were scanned.
+  double multiplier = 1;  ///< Unscales and clips.
+  double lr_factor = 1;
+  bool skip = false;
+};
+
+/// All the tensors of one step on one device.
+struct Batch {
+  const Slot* slots = nullptr;
+  const std::int32_t* chunk_slots = nullptr;  ///< For each chunk, the slot it is part of.
+  const Hyper* groups = nullptr;
+  SlotFactors* factors = nullptr;  ///< One for each slot.
+  Partial* partials = nullptr;     ///< One for each chunk.
+  Partial* total = nullptr;
+  std::int64_t slot_count = 0;
+  std::int64_t chunk_count = 0;
+};
+
+AMPENGINE_INLINE std::int64_t chunks_in(std::int64_t size) {
+  return (size + kChunkSize - 1) / kChunkSize;
+}
+
+/// The elements of a slot that one chunk covers.
+struct Span {
+  std::int64_t offset;
+  int length;
+};
+
+AMPENGINE_INLINE Span span_of(const Slot& slot, std::int64_t chunk) {
+  const std::int64_t offset = (chunk - slot.first_chunk) * kChunkSize;
+  const std::int64_t left = slot.size - offset;
+  return {.offset = offset, .length = static_cast<int>(left < kChunkSize ? left : kChunkSize)};
+}
+
+AMPENGINE_INLINE Partial merge(const Partial& a, const Partial& b) {
+  return {.squares = a.squares + b.squares,
+          .peak = a.peak > b.peak ? a.peak : b.peak,
+          .direction_squares = a.direction_squares + b.direction_squares};
+}
+
+}  // namespace ampengine::kernels

@@ -1,0 +1,100 @@
+#include <ATen/TensorOperators.h>
+
+#include <cmath>
+
+#include "kernels/adam_maths.h"
+#include "optim/device_batch.h"
+#include "optim/fused_state.h"
+#include "optim/norm.h"
+
+namespace ampengine::detail {
+namespace {
+
+at::Tensor widened(const at::Tensor& tensor) {
+  return tensor.to(moment_type(tensor.scalar_type()));
+}
+
+at::Tensor multiplied(const at::Tensor& grad, double multiplier) {
+  return kernels::Multiplier<double>(multiplier)(widened(grad));
+}
+
+void update_entry(const Entry& entry, const kernels::Hyper& hyper, Algorithm algorithm,
+                  const kernels::Verdict& verdict) {
+  const auto t = entry.step.add_(1).item<double>();
+  const double c1 = hyper.bias_correction ? 1 - std::pow(hyper.beta1, t) : 1;
+  const double c2 = hyper.bias_correction ? 1 - std::pow(hyper.beta2, t) : 1;
+  const bool decays = hyper.weight_decay != 0;
+  const at::Tensor w = widened(entry.weight);
+
+  at::Tensor g = multiplied(entry.grad, verdict.multiplier);
+  if (decays && !hyper.adamw_mode) g = g + hyper.weight_decay * w;
+  entry.exp_avg.mul_(hyper.beta1).add_(g, hyper.grad_averaging ? 1 - hyper.beta1 : 1);
+  entry.exp_avg_sq.mul_(hyper.beta2).addcmul_(g, g, 1 - hyper.beta2);
+  at::Tensor u = (entry.exp_avg / c1) / (entry.exp_avg_sq.sqrt() / std::sqrt(c2) + hyper.eps);
+  if (decays && hyper.adamw_mode) u = u + hyper.weight_decay * w;
+
+  double trust = 1;
+  if (algorithm == Algorithm::kLamb && (decays || hyper.use_nvlamb)) {
+    const double weight_norm = norm_of(w, 2);
+    const double direction_norm = norm_of(u, 2);
+    if (weight_norm != 0 && direction_norm != 0) trust = weight_norm / direction_norm;
+  }
+  entry.weight.copy_(w - hyper.lr * verdict.lr_factor * trust * u);
+}
+
+class AtenBatch final : public DeviceBatch {
+ public:
+  void load(const std::vector<const Entry*>& entries,
+            const std::vector<kernels::Hyper>& groups) override {
+    entries_ = entries;
+    groups_ = groups;
+  }
+
+  const at::Tensor& scan() override {
+    partials_.clear();
+    kernels::Partial total;
+    for (const Entry* entry : entries_) {
+      const double norm = norm_of(entry->grad, 2);
+      const auto dtype = kernel_dtype(entry->grad.scalar_type()).value_or(kernels::Dtype{});
+      const kernels::Partial partial{
+          .squares = norm * norm, .peak = norm_of(entry->grad, HUGE_VAL) / kernels::largest(dtype)};
+      partials_.emplace_back(entry->parameter, partial);
+      total = kernels::merge(total, partial);
+    }
+    total_.write(total);
+    return total_.bytes();
+  }
+
+  void multiply(DeviceVerdict& verdict) override {
+    const double multiplier = verdict.read().multiplier;
+    for (const Entry* entry : entries_) entry->grad.copy_(multiplied(entry->grad, multiplier));
+  }
+
+  void update(Algorithm algorithm, DeviceVerdict& device_verdict) override {
+    const kernels::Verdict verdict = device_verdict.read();
+    if (verdict.skip) return;
+    for (const Entry* entry : entries_) {
+      update_entry(*entry, groups_.at(static_cast<std::size_t>(entry->group)), algorithm, verdict);
+    }
+  }
+
+  [[nodiscard]] std::vector<std::size_t> overflowed(double inv_scale) const override {
+    std::vector<std::size_t> found;
+    for (const auto& [parameter, partial] : partials_) {
+      if (kernels::overflows(partial, inv_scale)) found.push_back(parameter);
+    }
+    return found;
+  }
+
+ private:
+  std::vector<const Entry*> entries_;
+  std::vector<kernels::Hyper> groups_;
+  std::vector<std::pair<std::size_t, kernels::Partial>> partials_;
+  DeviceValue<kernels::Partial> total_;
+};
+
+}  // namespace
+
+std::unique_ptr<DeviceBatch> make_aten_batch() { return std::make_unique<AtenBatch>(); }
+
+}  // namespace ampengine::detail

@@ -1,0 +1,30 @@
+// Which kernels serve a device.
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <optional>
+
+#include "kernels/backend.h"
+#include "kernels/cpu/instruction_set.h"
+#include "kernels/cpu/threads.h"
+
+namespace ampengine::detail {
+
+/// Null where the ATen twin must run.
+const kernels::Backend* backend_for(c10::Device device);
+
+/// The best one, or the one that AMPENGINE_CPU_KERNELS names.
+const kernels::cpu::InstructionSet& cpu_instruction_set();
+kernels::cpu::Threads libtorch_threads();
+
+/// For tests: CPU tensors get this back end, null being the ATen twin, until `std::nullopt`.
+void override_cpu_backend(std::optional<const kernels::Backend*> backend);
+
+// The build picks with_cuda.cpp or without_cuda.cpp for these.
+const kernels::Backend* cuda_backend(c10::Device device);
+kernels::Stream current_stream(c10::Device device);
+/// Whether the device's current stream is recording a CUDA graph.
+bool is_capturing(c10::Device device);
+
+}  // namespace ampengine::detail

@@ -1,0 +1,229 @@
+#include "optim/entries.h"
+
+#include <ATen/MemoryOverlap.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/view_as_real.h>
+#include <ATen/ops/zeros.h>
+#include <ATen/ops/zeros_like.h>
+
+#include <algorithm>
+
+#include "diagnostics/require.h"
+#include "optim/devices.h"
+#include "optim/fused_state.h"
+
+namespace ampengine::detail {
+namespace {
+
+/// Whether the tensor's memory is exactly its values, in some order.
+bool is_plain(const at::Tensor& tensor) {
+  return tensor.is_non_overlapping_and_dense() && !tensor.is_neg() && !tensor._is_zerotensor();
+}
+
+/// For tensors of one shape. The stride of a dimension of size 1 is never used, and may differ.
+bool same_order(const at::Tensor& a, const at::Tensor& b) {
+  if (a.is_contiguous() && b.is_contiguous()) return true;
+  for (std::int64_t dim = 0; dim < a.dim(); ++dim) {
+    if (a.size(dim) > 1 && a.stride(dim) != b.stride(dim)) return false;
+  }
+  return true;
+}
+
+/// `tensor`, or a copy of it, with the device and order of the plain tensor `model`.
+at::Tensor laid_out_like(const at::Tensor& model, const at::Tensor& tensor, c10::ScalarType type) {
+  if (tensor.scalar_type() == type && tensor.device() == model.device() && is_plain(tensor) &&
+      same_order(model, tensor)) {
+    return tensor;
+  }
+  return at::empty_like(model, type).copy_(tensor);
+}
+
+at::Tensor plain_copy(const at::Tensor& tensor, c10::ScalarType type) {
+  return at::empty_like(tensor, type, at::MemoryFormat::Contiguous).copy_(tensor);
+}
+
+/// The places of entries whose `member` overlaps an earlier entry's in memory.
+std::vector<std::size_t> overlapping(const std::vector<Entry>& entries,
+                                     at::Tensor Entry::* member) {
+  struct Range {
+    std::uintptr_t begin, end;
+    std::size_t place;
+  };
+  std::vector<Range> ranges;
+  for (std::size_t i = 0; i < entries.size(); ++i) {
+    const at::Tensor& tensor = entries[i].*member;
+    // Sorting is spared for a tensor that alone uses its storage, unless that very tensor may be in
+    // two entries. Weights never are. A gradient that is not has two owners, parameter and entry.
+    const bool listed_once = member == &Entry::weight || tensor.use_count() <= 2;
+    if (tensor.numel() == 0 || (listed_once && tensor.storage().use_count() == 1)) continue;
+    const auto begin = reinterpret_cast<std::uintptr_t>(tensor.const_data_ptr());
+    ranges.push_back({.begin = begin, .end = begin + tensor.nbytes(), .place = i});
+  }
+  std::ranges::sort(ranges, {}, &Range::begin);
+  std::vector<std::size_t> places;
+  std::uintptr_t reached = 0;
+  for (const Range& range : ranges) {
+    if (range.begin < reached) places.push_back(range.place);
+    reached = std::max(reached, range.end);
+  }
+  return places;
+}
+
+/// The stored values of a gradient, as a real, strided tensor.
+at::Tensor gradient_values(const at::Tensor& parameter, Access access) {
+  at::Tensor grad = parameter.grad();
+  const auto replace = [&](at::Tensor equal) {
+    grad = std::move(equal);
+    if (access == Access::kWrite) parameter.mutable_grad() = grad;
+  };
+  if (grad.is_sparse()) {
+    replace(grad.coalesce());  // repeated indices add up, and it is their sum that counts
+    grad = grad._values();
+  } else if (grad.layout() != at::kStrided) {
+    grad = grad.values();
+  } else if (grad.is_conj() || grad._is_zerotensor() ||
+             at::has_internal_overlap(grad) == at::MemOverlap::Yes) {
+    replace(plain_copy(grad, grad.scalar_type()));
+  }
+  return grad.is_complex() ? at::view_as_real(grad) : grad;
+}
+
+void require_supported(const at::Tensor& tensor, std::size_t index, const char* call) {
+  require(kernel_dtype(tensor.scalar_type()).has_value(), call, ": parameter ", index,
+          " or its gradient has type ", tensor.scalar_type(),
+          "; fp32, fp16, bf16 and fp64 are supported");
+}
+
+void require_updatable(const at::Tensor& weight, const at::Tensor& grad, std::size_t index,
+                       const char* call) {
+  require(weight.layout() == at::kStrided && grad.layout() == at::kStrided, call, ": parameter ",
+          index, " or its gradient is sparse, and the fused optimizers need dense ones; use ",
+          "torch::optim::SGD or Adagrad for it");
+  require_supported(weight, index, call);
+  require_supported(grad, index, call);
+  require(weight.sizes() == grad.sizes() && weight.device() == grad.device(), call, ": parameter ",
+          index, " is ", weight.sizes(), " on ", weight.device(), ", but its gradient is ",
+          grad.sizes(), " on ", grad.device(), "; they must match");
+}
+
+/// The parameter's state, which follows it to another device, type or memory format.
+const FusedParamState& state_for(torch::optim::Optimizer& optimizer, const at::Tensor& parameter,
+                                 const Entry& entry, const char* call) {
+  const at::Tensor& weight = entry.weight;
+  const c10::ScalarType type = moment_type(weight.scalar_type());
+  auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
+  if (found == optimizer.state().end()) {
+    require<std::logic_error>(!is_capturing(weight.device()), call, ": parameter ", entry.parameter,
+                              " has had no step yet; run one before capturing a CUDA graph");
+    auto made = std::make_unique<FusedParamState>();
+    made->step = at::zeros({}, weight.options().dtype(at::kLong));
+    made->exp_avg = at::zeros_like(weight, type);
+    made->exp_avg_sq = at::zeros_like(weight, type);
+    found = optimizer.state().emplace(parameter.unsafeGetTensorImpl(), std::move(made)).first;
+  }
+  auto* state = dynamic_cast<FusedParamState*>(found->second.get());
+  if (state == nullptr || state->exp_avg.sizes() != weight.sizes()) {
+    throw std::logic_error(c10::str(call, ": the optimizer's state does not fit parameter ",
+                                    entry.parameter, " of shape ", weight.sizes(),
+                                    "; after resizing a parameter, erase its entry in state()"));
+  }
+  state->exp_avg = laid_out_like(weight, state->exp_avg, type);
+  state->exp_avg_sq = laid_out_like(weight, state->exp_avg_sq, type);
+  if (state->step.device() != weight.device()) state->step = state->step.to(weight.device());
+  return *state;
+}
+
+}  // namespace
+
+std::optional<kernels::Dtype> kernel_dtype(c10::ScalarType type) {
+  switch (type) {
+    case at::kFloat:
+      return kernels::Dtype::kF32;
+    case at::kHalf:
+      return kernels::Dtype::kF16;
+    case at::kBFloat16:
+      return kernels::Dtype::kBF16;
+    case at::kDouble:
+      return kernels::Dtype::kF64;
+    default:
+      return std::nullopt;
+  }
+}
+
+void Entries::finish_writing() const {
+  for (const Entry& entry : entries) {
+    const at::Tensor& written = entry.weight.defined() ? entry.weight : entry.grad;
+    if (!written.is_inference()) written.unsafeGetTensorImpl()->bump_version();
+  }
+  for (const auto& [original, stand_in] : stand_ins) original.copy_(stand_in);
+}
+
+Entries gather_gradients(const std::vector<at::Tensor>& parameters, Access access,
+                         const char* call) {
+  Entries result;
+  result.entries.reserve(parameters.size());
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    if (!parameters[i].grad().defined()) continue;
+    at::Tensor values = gradient_values(parameters[i], access);
+    require_supported(values, i, call);
+    if (!is_plain(values)) {
+      values =
+          result.stand_ins.emplace_back(values, plain_copy(values, values.scalar_type())).second;
+    }
+    result.entries.push_back({.parameter = i, .grad = std::move(values)});
+  }
+  if (access == Access::kWrite) {
+    // Autograd can hand two parameters views of one gradient, as in a.view(n) + b.view(n).
+    for (const std::size_t place : overlapping(result.entries, &Entry::grad)) {
+      Entry& entry = result.entries[place];
+      const at::Tensor& parameter = parameters[entry.parameter];
+      parameter.mutable_grad() = parameter.grad().clone();
+      entry.grad = gradient_values(parameter, access);
+    }
+  }
+  return result;
+}
+
+Entries gather_for_update(torch::optim::Optimizer& optimizer, const char* call) {
+  Entries result;
+  std::size_t count = 0;
+  for (const auto& group : optimizer.param_groups()) {
+    const FusedOptions& options = fused_options(group, call);
+    options.check(call);  // set_lr takes anything
+    result.entries.reserve(result.entries.size() + group.params().size());
+    for (const at::Tensor& parameter : group.params()) {
+      const std::size_t index = count++;
+      const at::Tensor& grad = parameter.grad();
+      if (!grad.defined()) continue;
+      require_updatable(parameter, grad, index, call);
+
+      Entry entry{.parameter = index,
+                  .group = static_cast<std::int32_t>(result.groups.size()),
+                  .weight = parameter};
+      // A gradient of another type than its weight must not be rounded to 16 bits on the way.
+      const c10::ScalarType type = grad.scalar_type() == parameter.scalar_type()
+                                       ? parameter.scalar_type()
+                                       : moment_type(parameter.scalar_type());
+      if (!is_plain(parameter) || type != parameter.scalar_type()) {
+        require(at::has_internal_overlap(parameter) != at::MemOverlap::Yes, call, ": parameter ",
+                index, " is an expanded view, whose elements share memory; clone it");
+        entry.weight = result.stand_ins.emplace_back(parameter, plain_copy(parameter, type)).second;
+      }
+      entry.grad = laid_out_like(entry.weight, grad, type);
+      const FusedParamState& state = state_for(optimizer, parameter, entry, call);
+      entry.exp_avg = state.exp_avg;
+      entry.exp_avg_sq = state.exp_avg_sq;
+      entry.step = state.step;
+      result.entries.push_back(std::move(entry));
+    }
+    result.groups.push_back(options.hyper);
+  }
+  for (const std::size_t place : overlapping(result.entries, &Entry::weight)) {
+    require(
+        false, call, ": parameter ", result.entries[place].parameter,
+        " shares memory with another parameter; tie weights by using one tensor in both places");
+  }
+  return result;
+}
+
+}  // namespace ampengine::detail

@@ -1,0 +1,50 @@
+// Turns parameters of any layout into the dense, matching arrays that kernels need.
+#pragma once
+
+#include <torch/optim/optimizer.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "kernels/tables.h"
+
+namespace ampengine::detail {
+
+/// One parameter's tensors: dense, with their elements in the same order. Only `grad` is defined
+/// unless the entry is for a fused update.
+struct Entry {
+  std::size_t parameter = 0;  ///< Its place in the list that was gathered.
+  std::int32_t group = 0;
+  at::Tensor grad = {};
+  at::Tensor weight = {};
+  at::Tensor exp_avg = {};
+  at::Tensor exp_avg_sq = {};
+  at::Tensor step = {};
+};
+
+struct Entries {
+  std::vector<Entry> entries;
+  std::vector<kernels::Hyper> groups;
+  /// Tensors that kernels cannot address, each with the dense stand-in that they get.
+  std::vector<std::pair<at::Tensor, at::Tensor>> stand_ins;
+
+  /// Call after the kernels wrote: copies stand-ins back, and tells autograd of the writes.
+  void finish_writing() const;
+};
+
+std::optional<kernels::Dtype> kernel_dtype(c10::ScalarType type);
+
+enum class Access : std::uint8_t { kRead, kWrite };
+
+/// The gradients that exist. For writing, a sparse gradient is replaced by its coalesced form, and
+/// one that shares memory with another by a copy, so that each value is multiplied once.
+Entries gather_gradients(const std::vector<at::Tensor>& parameters, Access access,
+                         const char* call);
+
+/// Gradients, weights and state of a fused optimizer. Creates the state where it is missing.
+Entries gather_for_update(torch::optim::Optimizer& optimizer, const char* call);
+
+}  // namespace ampengine::detail

@@ -1,0 +1,219 @@
+#include "optim/optimizer_state.h"
+
+#include <c10/util/ScopeExit.h>
+#include <torch/optim/lbfgs.h>
+#include <torch/serialize/archive.h>
+
+#include <cstring>
+#include <sstream>
+
+#include "optim/optimizer_fields.h"
+#include "optim/parameters.h"
+
+namespace ampengine::detail {
+namespace {
+
+using torch::optim::Optimizer;
+using States = std::decay_t<decltype(std::declval<Optimizer>().state())>;
+
+std::string group_prefix(std::size_t index) { return c10::str("param_groups.", index, "."); }
+std::string state_prefix(std::size_t index) { return c10::str("state.", index, "."); }
+
+struct FieldWriter {
+  StateDict* to;
+  std::string prefix;
+
+  template <class Number>
+  void operator()(const char* name, const Number& value) const {
+    to->scalars[prefix + name] = static_cast<double>(value);
+  }
+  void operator()(const char* name, const at::Tensor& tensor) const {
+    to->tensors[prefix + name] = tensor.detach().clone();
+  }
+  void optional(const char* name, const at::Tensor& tensor) const {
+    if (tensor.defined()) (*this)(name, tensor);
+  }
+  void counter(const char* name, const at::Tensor& count) const {
+    (*this)(name, count.item<std::int64_t>());
+  }
+};
+
+struct FieldReader {
+  StateReader* from;
+  std::string prefix;
+  at::Tensor parameter = {};
+  c10::ScalarType type = at::kFloat;
+
+  template <class Number>
+  void operator()(const char* name, Number& value) const {
+    from->read(prefix + name, value);
+  }
+  void operator()(const char* name, at::Tensor& tensor) const {
+    const at::Tensor& saved = from->tensor(prefix + name);
+    require(saved.sizes() == parameter.sizes(), from->call(), ": \"", prefix, name, "\" has shape ",
+            saved.sizes(), ", but its parameter has ", parameter.sizes());
+    tensor = saved.detach().to(parameter.device(), type, /*non_blocking=*/false, /*copy=*/true);
+  }
+  void optional(const char* name, at::Tensor& tensor) const {
+    if (from->has_tensor(prefix + name)) (*this)(name, tensor);
+  }
+  void counter(const char* name, at::Tensor& count) const {
+    std::int64_t value = 0;
+    (*this)(name, value);
+    count = at::full({}, value, at::TensorOptions(at::kLong).device(parameter.device()));
+  }
+};
+
+template <class Options, class State>
+void write_fields(const Optimizer& optimizer, StateDict& to) {
+  for (std::size_t i = 0; i < optimizer.param_groups().size(); ++i) {
+    auto options = dynamic_cast<const Options&>(optimizer.param_groups()[i].options());
+    const FieldWriter writer{.to = &to, .prefix = group_prefix(i)};
+    fields(writer, options);
+    writer("size", optimizer.param_groups()[i].params().size());
+  }
+  const std::vector<at::Tensor> parameters = all_parameters(optimizer);
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    const auto found = optimizer.state().find(parameters[i].unsafeGetTensorImpl());
+    if (found == optimizer.state().end()) continue;
+    const FieldWriter writer{.to = &to, .prefix = state_prefix(i)};
+    fields(writer, dynamic_cast<State&>(*found->second));
+  }
+}
+
+/// Moves loaded values into the tensors that held the old ones, which a CUDA graph may point at.
+void keep_addresses(const States& old_states, States& loaded_states) {
+  for (const auto& [key, any] : old_states) {
+    const auto& old = dynamic_cast<const FusedParamState&>(*any);
+    auto& slot = loaded_states[key];
+    const bool was_saved = slot != nullptr;
+    if (!was_saved) slot = old.clone();
+    for (const auto member :
+         {&FusedParamState::step, &FusedParamState::exp_avg, &FusedParamState::exp_avg_sq}) {
+      at::Tensor& loaded = dynamic_cast<FusedParamState&>(*slot).*member;
+      if (!was_saved) {
+        loaded.zero_();  // as good as no state
+      } else if (loaded.sizes() == (old.*member).sizes() &&
+                 loaded.options().type_equal((old.*member).options())) {
+        loaded = (old.*member).copy_(loaded);
+      }
+    }
+  }
+}
+
+template <class Options, class State>
+void read_fields(Optimizer& optimizer, StateReader& from) {
+  constexpr bool kFused = std::is_same_v<Options, FusedOptions>;
+  auto& groups = optimizer.param_groups();
+  std::vector<Options> options;
+  for (std::size_t i = 0; i < groups.size(); ++i) {
+    const FieldReader reader{.from = &from, .prefix = group_prefix(i)};
+    fields(reader, options.emplace_back(dynamic_cast<const Options&>(groups[i].options())));
+    if constexpr (kFused) options.back().check(from.call());
+    std::int64_t size = 0;
+    reader("size", size);
+    require(size == std::ssize(groups[i].params()), from.call(), ": group ", i, " was saved with ",
+            size, " parameters, but has ", groups[i].params().size());
+  }
+  States states;
+  const std::vector<at::Tensor> parameters = all_parameters(optimizer);
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    // Adagrad alone has state before its first step, and cannot do without it.
+    constexpr bool kNeeded = std::is_same_v<State, torch::optim::AdagradParamState>;
+    if (!kNeeded && !from.has_prefix(state_prefix(i))) continue;
+    const c10::ScalarType type = parameters[i].scalar_type();
+    const FieldReader reader{.from = &from,
+                             .prefix = state_prefix(i),
+                             .parameter = parameters[i],
+                             .type = kFused ? moment_type(type) : type};
+    auto state = std::make_unique<State>();
+    fields(reader, *state);
+    states[parameters[i].unsafeGetTensorImpl()] = std::move(state);
+  }
+  from.require_all_read();
+
+  for (std::size_t i = 0; i < groups.size(); ++i) {
+    dynamic_cast<Options&>(groups[i].options()) = options[i];
+  }
+  if constexpr (kFused) {
+    // A group added later must agree with the loaded ones on this.
+    dynamic_cast<FusedOptions&>(optimizer.defaults()).max_grad_norm = options.at(0).max_grad_norm;
+    keep_addresses(optimizer.state(), states);
+  }
+  optimizer.state() = std::move(states);
+}
+
+at::Tensor archive_bytes(const Optimizer& optimizer) {
+  for (const auto& [key, state] : optimizer.state()) {
+    // Scratch space that LBFGS rebuilds. It holds undefined tensors, which cannot be saved.
+    if (auto* lbfgs = dynamic_cast<torch::optim::LBFGSParamState*>(state.get()))
+      lbfgs->al(std::nullopt);
+  }
+  torch::serialize::OutputArchive archive(std::make_shared<torch::jit::CompilationUnit>());
+  optimizer.save(archive);
+  std::ostringstream stream;
+  archive.save_to(stream);
+  const std::string text = std::move(stream).str();
+  at::Tensor bytes = at::empty({std::ssize(text)}, at::kByte);
+  std::memcpy(bytes.mutable_data_ptr(), text.data(), text.size());
+  return bytes;
+}
+
+torch::serialize::InputArchive open_archive(const at::Tensor& saved, const Optimizer& optimizer) {
+  const at::Tensor bytes = saved.cpu().contiguous();
+  const std::vector<at::Tensor> parameters = all_parameters(optimizer);
+  std::optional<c10::Device> device;
+  const auto elsewhere = [&](const at::Tensor& p) { return p.device() != parameters[0].device(); };
+  if (!parameters.empty() && std::ranges::none_of(parameters, elsewhere)) {
+    device = parameters[0].device();
+  }
+  torch::serialize::InputArchive archive;
+  archive.load_from(static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes(), device);
+  return archive;
+}
+
+void read_archive(Optimizer& optimizer, StateReader& from) {
+  const at::Tensor& saved = from.tensor("archive");
+  from.require_all_read();
+  const at::Tensor before = archive_bytes(optimizer);
+  auto old_state = std::exchange(optimizer.state(), {});
+  try {
+    torch::serialize::InputArchive archive = open_archive(saved, optimizer);
+    optimizer.load(archive);
+  } catch (const std::exception& error) {
+    const auto put_back = c10::make_scope_exit([&] { optimizer.state() = std::move(old_state); });
+    torch::serialize::InputArchive archive = open_archive(before, optimizer);
+    optimizer.load(archive);  // for the options
+    const auto* own = dynamic_cast<const c10::Error*>(&error);
+    throw std::invalid_argument(
+        c10::str(from.call(), ": the optimizer refused \"archive\": ",
+                 own != nullptr ? own->what_without_backtrace() : error.what()));
+  }
+}
+
+}  // namespace
+
+StateDict optimizer_state(const Optimizer& optimizer) {
+  StateDict state;
+  if (with_known_types(optimizer, [&]<class Options, class State>() {
+        write_fields<Options, State>(optimizer, state);
+      })) {
+    return state;
+  }
+  const at::Tensor bytes = archive_bytes(optimizer);
+  require<std::logic_error>(
+      optimizer.state().empty() || !open_archive(bytes, optimizer).keys().empty(),
+      "state_dict: the optimizer has state, but its save() writes nothing; override save and load");
+  state.tensors["archive"] = bytes;
+  return state;
+}
+
+void load_optimizer_state(Optimizer& optimizer, StateReader& reader) {
+  if (!with_known_types(optimizer, [&]<class Options, class State>() {
+        read_fields<Options, State>(optimizer, reader);
+      })) {
+    read_archive(optimizer, reader);
+  }
+}
+
+}  // namespace ampengine::detail

@@ -1,0 +1,109 @@
+#include "optim/param_groups.h"
+
+#include <torch/optim/adagrad.h>
+#include <torch/optim/adam.h>
+#include <torch/optim/adamw.h>
+#include <torch/optim/lbfgs.h>
+#include <torch/optim/rmsprop.h>
+#include <torch/optim/sgd.h>
+
+#include <unordered_set>
+#include <utility>
+
+#include "ampengine/optim/factory.h"
+#include "diagnostics/require.h"
+#include "optim/entries.h"
+#include "optim/fused_state.h"
+#include "optim/parameters.h"
+
+namespace ampengine {
+namespace detail {
+namespace {
+
+namespace optim = torch::optim;
+
+/// If the options are of this type, moves the fields that the type has from `config` into them.
+template <class Options>
+void take_fields(optim::OptimizerOptions& any, OptimizerConfig& config) {
+  auto* options = dynamic_cast<Options*>(&any);
+  if (options == nullptr) return;
+  options->weight_decay(std::exchange(config.weight_decay, {}).value_or(options->weight_decay()));
+  if constexpr (requires { options->eps(); }) {
+    options->eps(std::exchange(config.eps, {}).value_or(options->eps()));
+  }
+  if constexpr (requires { options->betas(); }) {
+    options->betas(std::exchange(config.betas, {}).value_or(options->betas()));
+  }
+}
+
+std::unique_ptr<optim::OptimizerOptions> group_options(const optim::OptimizerOptions& defaults,
+                                                       OptimizerConfig config, const char* call) {
+  if (const auto* fused = dynamic_cast<const FusedOptions*>(&defaults)) {
+    return fused->for_group(config, call).clone();
+  }
+  static_cast<void>(FusedOptions(Algorithm::kLamb).with(config, call));  // checks the ranges
+  std::unique_ptr<optim::OptimizerOptions> options = defaults.clone();
+  if (config.lr) options->set_lr(*config.lr);
+  take_fields<optim::AdamOptions>(*options, config);
+  take_fields<optim::AdamWOptions>(*options, config);
+  take_fields<optim::SGDOptions>(*options, config);
+  take_fields<optim::RMSpropOptions>(*options, config);
+  take_fields<optim::AdagradOptions>(*options, config);
+  const auto refuse = [&](const auto& field, const char* name) {
+    require(!field, call, ": the group sets ", name,
+            ", which this optimizer lacks; leave it unset");
+  };
+  refuse(config.betas, "betas");
+  refuse(config.eps, "eps");
+  refuse(config.weight_decay, "weight_decay");
+  refuse(config.bias_correction, "bias_correction");
+  refuse(config.adamw_mode, "adamw_mode");
+  refuse(config.max_grad_norm, "max_grad_norm");
+  refuse(config.grad_averaging, "grad_averaging");
+  refuse(config.use_nvlamb, "use_nvlamb");
+  return options;
+}
+
+/// Adagrad makes its state in its constructor, and fails on a parameter that came later.
+void add_adagrad_state(optim::Optimizer& optimizer, const optim::OptimizerParamGroup& group) {
+  const auto* options = dynamic_cast<const optim::AdagradOptions*>(&group.options());
+  if (options == nullptr) return;
+  for (const at::Tensor& parameter : group.params()) {
+    auto state = std::make_unique<optim::AdagradParamState>();
+    state->step(0).sum(at::full_like(parameter.detach(), options->initial_accumulator_value()));
+    optimizer.state()[parameter.unsafeGetTensorImpl()] = std::move(state);
+  }
+}
+
+}  // namespace
+
+void append_group(optim::Optimizer& optimizer, const ParamGroup& group, const char* call) {
+  require(dynamic_cast<optim::LBFGS*>(&optimizer) == nullptr, call,
+          ": LBFGS works on one group only; make a new LBFGS with all the parameters");
+  std::unordered_set<const void*> listed;
+  for (const at::Tensor& old : all_parameters(optimizer)) listed.insert(old.unsafeGetTensorImpl());
+
+  std::vector<at::Tensor> parameters = unique_tensors(group.params, call);
+  for (const at::Tensor& parameter : parameters) {
+    require(parameter.is_leaf(), call, ": a tensor of shape ", parameter.sizes(),
+            " is the result of an operation; only leaf tensors can be optimized");
+    require(!listed.contains(parameter.unsafeGetTensorImpl()), call, ": a parameter of shape ",
+            parameter.sizes(),
+            " is also in an earlier group; list a tied weight in one group only");
+    require(!is_fused(optimizer) || kernel_dtype(parameter.scalar_type()), call,
+            ": a parameter has type ", parameter.scalar_type(),
+            "; fp32, fp16, bf16 and fp64 are supported");
+  }
+  // Not through Optimizer::add_param_group, which overwrites options with the defaults.
+  auto options = group_options(optimizer.defaults(), group.config, call);
+  add_adagrad_state(
+      optimizer, optimizer.param_groups().emplace_back(std::move(parameters), std::move(options)));
+}
+
+}  // namespace detail
+
+void add_param_group(const detail::OptimizerRef& optimizer, const ParamGroup& group) {
+  detail::append_group(*optimizer, group, "add_param_group");
+}
+
+}  // namespace ampengine

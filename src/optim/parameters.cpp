@@ -1,0 +1,58 @@
+#include "optim/parameters.h"
+
+#include <unordered_set>
+#include <utility>
+
+#include "diagnostics/require.h"
+
+namespace ampengine::detail {
+
+std::vector<at::Tensor> unique_tensors(const std::vector<at::Tensor>& tensors, const char* call) {
+  std::unordered_set<const void*> seen;
+  std::vector<at::Tensor> unique;
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    require(tensors[i].defined(), call, ": parameter ", i, " is an undefined tensor; leave it out");
+    if (seen.insert(tensors[i].unsafeGetTensorImpl()).second) unique.push_back(tensors[i]);
+  }
+  return unique;
+}
+
+void list_once(torch::optim::Optimizer& optimizer, const char* call) {
+  std::unordered_set<const void*> seen;
+  std::vector<std::vector<at::Tensor>> lists;
+  for (const auto& group : optimizer.param_groups()) {
+    lists.push_back(unique_tensors(group.params(), call));
+    for (const at::Tensor& parameter : lists.back()) {
+      require(seen.insert(parameter.unsafeGetTensorImpl()).second, call, ": a parameter of shape ",
+              parameter.sizes(), " in group ", lists.size() - 1,
+              " is also in an earlier group; list a tied weight in one group only");
+    }
+  }
+  for (std::size_t i = 0; i < lists.size(); ++i) {
+    optimizer.param_groups()[i].params() = std::move(lists[i]);
+  }
+}
+
+std::vector<at::Tensor> all_parameters(const torch::optim::Optimizer& optimizer) {
+  std::vector<at::Tensor> all;
+  for (const auto& group : optimizer.param_groups()) {
+    all.insert(all.end(), group.params().begin(), group.params().end());
+  }
+  return all;
+}
+
+void ParameterList::refresh(torch::optim::Optimizer& optimizer, const char* call) {
+  std::size_t count = 0;
+  bool same = true;
+  for (const auto& group : optimizer.param_groups()) {
+    for (const at::Tensor& parameter : group.params()) {
+      same = same && count < tensors_.size() && parameter.is_same(tensors_[count]);
+      ++count;
+    }
+  }
+  if (same && count == tensors_.size()) return;
+  list_once(optimizer, call);
+  tensors_ = all_parameters(optimizer);
+}
+
+}  // namespace ampengine::detail

@@ -1,0 +1,32 @@
+// An optimizer's list of parameters.
+#pragma once
+
+#include <torch/optim/optimizer.h>
+
+#include <cstddef>
+#include <vector>
+
+namespace ampengine::detail {
+
+/// The tensors without repeats, in their order.
+std::vector<at::Tensor> unique_tensors(const std::vector<at::Tensor>& tensors, const char* call);
+
+/// Reduces a parameter that a group lists several times to one entry. One that two groups list is
+/// refused, before anything changes: its options would be ambiguous.
+void list_once(torch::optim::Optimizer& optimizer, const char* call);
+
+/// Every group's parameters in turn. Messages and saved state number parameters in this order.
+std::vector<at::Tensor> all_parameters(const torch::optim::Optimizer& optimizer);
+
+/// Notices when an optimizer's parameters are no longer those it last saw.
+class ParameterList {
+ public:
+  /// Calls `list_once` if they changed.
+  void refresh(torch::optim::Optimizer& optimizer, const char* call);
+  [[nodiscard]] const std::vector<at::Tensor>& tensors() const { return tensors_; }
+
+ private:
+  std::vector<at::Tensor> tensors_;
+};
+
+}  // namespace ampengine::detail

@@ -1,0 +1,108 @@
+#include "optim/pipeline.h"
+
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+
+#include "optim/devices.h"
+#include "optim/fused_state.h"
+
+namespace ampengine {
+
+bool StepResult::stepped() const { return verdict_ && !skipped(); }
+bool StepResult::skipped() const { return verdict_ && verdict_->get<kernels::Verdict>().skip; }
+double StepResult::grad_norm() const {
+  return verdict_ ? verdict_->get<kernels::Verdict>().norm : 0;
+}
+
+namespace detail {
+
+void Pipeline::decide(BatchSet& batches, const StepSettings& settings, double lamb_max_norm) {
+  // A scale that has reached a GPU stays there, so that several optimizers do not pull it about.
+  const bool settled = settings.scaler != nullptr && settings.scaler->device().is_cuda();
+  const c10::Device home = settled ? settings.scaler->device() : batches.home();
+  captured_ = captured_ || is_capturing(home);
+
+  kernels::Decision decision{.verdict = verdict_.on(home),
+                             .max_norm = settings.max_norm.value_or(HUGE_VAL),
+                             .lamb_max_norm = lamb_max_norm,
+                             .already_unscaled = unscaled_,
+                             .keep_skip = unscale_scanned_};
+  if (settings.scaler != nullptr) decision.scaler = settings.scaler->on(home);
+  if (settings.schedule != nullptr) {
+    decision.schedule = settings.schedule->rule;
+    decision.position = settings.schedule->position.on(home);
+  }
+  batches.decide(decision, home);
+}
+
+void Pipeline::unscale(torch::optim::Optimizer& optimizer,
+                       DeviceValue<kernels::ScalerState>& scaler) {
+  const c10::NoGradGuard no_grad;
+  parameters_.refresh(optimizer, "unscale_");
+  const Entries entries = gather_gradients(parameters(), Access::kWrite, "unscale_");
+  if (!entries.entries.empty()) {
+    unscale_batches_.load(entries);
+    decide(unscale_batches_, {.scaler = &scaler}, HUGE_VAL);
+    unscale_batches_.multiply(verdict_);
+    entries.finish_writing();
+    unscale_verdict_.on(verdict_.device());
+    unscale_verdict_.bytes().copy_(verdict_.bytes());
+    unscale_scanned_ = true;
+  }
+  unscaled_ = true;
+}
+
+StepResult Pipeline::step(torch::optim::Optimizer& optimizer, const StepSettings& settings) {
+  parameters_.refresh(optimizer, "step");
+  result_.reset();
+  if (is_fused(optimizer)) {
+    step_fused(optimizer, settings);
+  } else {
+    step_stock(optimizer, settings);
+  }
+  return StepResult(result_);
+}
+
+void Pipeline::step_fused(torch::optim::Optimizer& optimizer, const StepSettings& settings) {
+  const c10::NoGradGuard no_grad;
+  const Entries entries = gather_for_update(optimizer, "step");
+  if (entries.entries.empty()) return;
+  const FusedOptions& options = fused_options(optimizer.param_groups().front(), "step");
+  step_batches_.load(entries);
+  if (settings.scaler != nullptr || options.max_grad_norm != HUGE_VAL) {
+    decide(step_batches_, settings, options.max_grad_norm);
+    step_scanned_ = true;
+    step_batches_.update(options.algorithm, verdict_);
+  } else {
+    // An optimizer on its own that does not clip has nothing to learn from a scan.
+    go_ahead_.on(step_batches_.home());
+    step_batches_.update(options.algorithm, go_ahead_);
+  }
+  entries.finish_writing();
+  if (settings.scaler != nullptr) result_ = std::make_shared<Readback>(verdict_.bytes());
+}
+
+void Pipeline::end_round() {
+  unscaled_ = false;
+  unscale_scanned_ = false;
+  step_scanned_ = false;
+  result_.reset();
+}
+
+bool Pipeline::known_to_skip() const {
+  return result_ && result_->ready() && result_->get<kernels::Verdict>().skip;
+}
+
+std::vector<std::size_t> Pipeline::overflowed() const {
+  // The first scan saw the gradients before anyone could edit them.
+  if (unscale_scanned_ && unscale_verdict_.read().skip) {
+    return unscale_batches_.overflowed(unscale_verdict_.read().inv_scale);
+  }
+  if (step_scanned_ && verdict_.read().skip)
+    return step_batches_.overflowed(verdict_.read().inv_scale);
+  return {};
+}
+
+}  // namespace detail
+}  // namespace ampengine

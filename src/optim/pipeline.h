@@ -1,0 +1,80 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "ampengine/optim/step_result.h"
+#include "optim/batch_set.h"
+#include "optim/parameters.h"
+
+namespace ampengine::detail {
+
+struct AttachedSchedule {
+  kernels::ScheduleRule rule;
+  DeviceValue<std::int64_t> position;
+};
+
+struct StepSettings {
+  /// Null: nothing is unscaled and nothing is skipped.
+  DeviceValue<kernels::ScalerState>* scaler = nullptr;
+  AttachedSchedule* schedule = nullptr;
+  std::optional<double> max_norm = std::nullopt;
+  /// A stock optimizer is clipped by LibTorch's own function, to match a hand-written loop.
+  bool exact_clipping = false;
+  /// Set for an optimizer that evaluates the loss itself. It was called once already, and gave
+  /// `first_loss`.
+  std::function<at::Tensor()> closure = nullptr;
+  at::Tensor first_loss = {};
+};
+
+/// The step, for one optimizer: scan the gradients, decide on the device, update. Every mode is a
+/// setting of it.
+class Pipeline {
+ public:
+  /// Unscales in place. The next `step` takes the gradients as unscaled, and skips if this found
+  /// an overflow, whatever was done to the gradients since.
+  void unscale(torch::optim::Optimizer& optimizer, DeviceValue<kernels::ScalerState>& scaler);
+
+  StepResult step(torch::optim::Optimizer& optimizer, const StepSettings& settings);
+
+  /// From here on, gradients are scaled again.
+  void end_round();
+
+  [[nodiscard]] bool unscaled() const { return unscaled_; }
+  /// Whether this round met any gradient.
+  [[nodiscard]] bool scanned() const { return unscale_scanned_ || step_scanned_; }
+  /// Whether a CUDA graph holds addresses of this pipeline's memory.
+  [[nodiscard]] bool captured() const { return captured_; }
+  /// Whether this round skipped, as far as the host knows without waiting.
+  [[nodiscard]] bool known_to_skip() const;
+
+  /// The places in `parameters()` of the gradients that overflowed this round. Waits for the GPU.
+  [[nodiscard]] std::vector<std::size_t> overflowed() const;
+  [[nodiscard]] const std::vector<at::Tensor>& parameters() const { return parameters_.tensors(); }
+
+ private:
+  void decide(BatchSet& batches, const StepSettings& settings, double lamb_max_norm);
+  void step_fused(torch::optim::Optimizer& optimizer, const StepSettings& settings);
+  void step_stock(torch::optim::Optimizer& optimizer, const StepSettings& settings);
+  /// Leaves a stock optimizer's gradients unscaled and clipped, unless the verdict is to skip.
+  std::optional<kernels::Verdict> prepare_gradients(const StepSettings& settings);
+  /// Returns false, with everything as it was, if a later evaluation was not finite.
+  bool step_with_closure(torch::optim::Optimizer& optimizer, const StepSettings& settings);
+
+  ParameterList parameters_;
+  // Two sets, so that calling `unscale` every step does not make each re-send its tables.
+  BatchSet unscale_batches_;
+  BatchSet step_batches_;
+  DeviceVerdict verdict_;
+  DeviceVerdict unscale_verdict_;
+  DeviceVerdict go_ahead_;  ///< Never written: take the gradients as they are.
+  std::shared_ptr<const Readback> result_;
+  bool unscaled_ = false;
+  bool unscale_scanned_ = false;
+  bool step_scanned_ = false;
+  bool captured_ = false;
+};
+
+}  // namespace ampengine::detail

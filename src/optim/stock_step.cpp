@@ -1,0 +1,126 @@
+// The pipeline's update for optimizers that are not ours.
+#include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
+#include <torch/nn/utils/clip_grad.h>
+#include <torch/optim/lbfgs.h>
+
+#include <exception>
+
+#include "optim/pipeline.h"
+
+namespace ampengine::detail {
+namespace {
+
+/// Stops LBFGS from inside its closure.
+struct NotFinite : std::exception {};
+
+/// Weights and optimizer state, to go back to.
+class Snapshot {
+ public:
+  Snapshot(torch::optim::Optimizer& optimizer, const std::vector<at::Tensor>& parameters)
+      : optimizer_(&optimizer) {
+    for (const at::Tensor& parameter : parameters) {
+      weights_.emplace_back(parameter, parameter.detach().clone());
+    }
+    for (const auto& [key, state] : optimizer.state()) {
+      auto& copy = state_[key] = state->clone();
+      // The copy shares its tensors, and this is the one that LBFGS overwrites.
+      auto* lbfgs = dynamic_cast<torch::optim::LBFGSParamState*>(copy.get());
+      if (lbfgs != nullptr && lbfgs->prev_flat_grad().defined()) {
+        lbfgs->prev_flat_grad(lbfgs->prev_flat_grad().clone());
+      }
+    }
+  }
+
+  void restore() {
+    const c10::NoGradGuard no_grad;
+    for (const auto& [parameter, saved] : weights_) parameter.copy_(saved);
+    optimizer_->state() = std::move(state_);
+  }
+
+ private:
+  torch::optim::Optimizer* optimizer_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> weights_;
+  std::decay_t<decltype(std::declval<torch::optim::Optimizer>().state())> state_;
+};
+
+}  // namespace
+
+std::optional<kernels::Verdict> Pipeline::prepare_gradients(const StepSettings& settings) {
+  const c10::NoGradGuard no_grad;
+  const Access access = settings.exact_clipping ? Access::kRead : Access::kWrite;
+  const Entries entries = gather_gradients(parameters(), access, "step");
+  if (entries.entries.empty()) return std::nullopt;
+  step_batches_.load(entries);
+  decide(step_batches_, settings, HUGE_VAL);
+  step_scanned_ = true;
+  result_ = std::make_shared<Readback>(verdict_.bytes());
+  const auto verdict = result_->get<kernels::Verdict>();
+  if (verdict.skip) return verdict;
+
+  if (settings.exact_clipping) {
+    if (settings.max_norm) torch::nn::utils::clip_grad_norm_(parameters(), *settings.max_norm);
+  } else if (verdict.multiplier != 1) {
+    step_batches_.multiply(verdict_);
+    entries.finish_writing();
+  }
+  unscaled_ = true;  // should the optimizer throw, a second try must not unscale again
+  return verdict;
+}
+
+bool Pipeline::step_with_closure(torch::optim::Optimizer& optimizer, const StepSettings& settings) {
+  Snapshot before(optimizer, parameters());
+  const std::shared_ptr<const Readback> first_result = result_;
+  StepSettings later = settings;
+  later.schedule = nullptr;
+  bool first = true;
+  try {
+    optimizer.step([&] {
+      if (std::exchange(first, false)) return settings.first_loss;
+      unscaled_ = false;
+      at::Tensor loss = settings.closure();
+      const std::optional<kernels::Verdict> verdict = prepare_gradients(later);
+      if (verdict && verdict->skip) throw NotFinite();
+      return loss;
+    });
+  } catch (const NotFinite&) {
+    before.restore();
+    return false;
+  } catch (...) {
+    before.restore();
+    throw;
+  }
+  result_ = first_result;
+  return true;
+}
+
+void Pipeline::step_stock(torch::optim::Optimizer& optimizer, const StepSettings& settings) {
+  const std::optional<kernels::Verdict> verdict = prepare_gradients(settings);
+  if (!verdict || verdict->skip) return;
+
+  // The groups hold the scheduled rate only during the update, so that outside it they hold the
+  // base rate, as a fused optimizer's do.
+  auto& groups = optimizer.param_groups();
+  std::vector<double> base_rates;
+  bool stepped = false;
+  const auto tidy = c10::make_scope_exit([&] {
+    for (std::size_t i = 0; i < base_rates.size(); ++i) groups[i].options().set_lr(base_rates[i]);
+    if (!stepped && settings.schedule != nullptr) {
+      settings.schedule->position.write(settings.schedule->position.read() - 1);
+    }
+  });
+  if (settings.schedule != nullptr) {
+    for (auto& group : groups) {
+      group.options().set_lr(base_rates.emplace_back(group.options().get_lr()) *
+                             verdict->lr_factor);
+    }
+  }
+  if (settings.closure) {
+    stepped = step_with_closure(optimizer, settings);
+  } else {
+    optimizer.step();
+    stepped = true;
+  }
+}
+
+}  // namespace ampengine::detail

@@ -1,0 +1,58 @@
+add_library(test_main OBJECT support/main.cpp)
+target_link_libraries(test_main PUBLIC GTest::gtest)
+ampengine_warnings(test_main)
+
+# The CUDA kernels' code on the host, under sanitizers and without LibTorch.
+add_executable(grid_test kernels/grid_test.cpp support/host_grid.cpp)
+target_include_directories(grid_test PRIVATE . ../src)
+set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+target_compile_options(grid_test PRIVATE -O1 -g1 ${sanitizers})
+target_link_options(grid_test PRIVATE ${sanitizers})
+target_link_libraries(grid_test PRIVATE test_main)
+ampengine_warnings(grid_test)
+add_test(NAME cuda_grid_on_host COMMAND grid_test)
+# LeakSanitizer cannot run in some containers, and the kernels allocate nothing.
+set_tests_properties(cuda_grid_on_host PROPERTIES ENVIRONMENT ASAN_OPTIONS=detect_leaks=0)
+
+add_library(host_grid OBJECT support/host_grid.cpp)
+target_include_directories(host_grid PUBLIC . ../src)
+ampengine_warnings(host_grid)
+
+add_executable(ampengine_tests
+  amp/autocast_test.cpp
+  amp/grad_scaler_test.cpp
+  amp/state_dict_test.cpp
+  amp/widening_test.cpp
+  amp/wrappers_test.cpp
+  kernels/number_formats_test.cpp
+  optim/clip_test.cpp
+  optim/factory_test.cpp
+  optim/kernel_faults_test.cpp
+  optim/property_test.cpp
+  optim/schedule_test.cpp
+  support/fixtures.cpp)
+target_link_libraries(ampengine_tests PRIVATE ampengine::ampengine host_grid test_main)
+target_compile_options(ampengine_tests PRIVATE -O0)  # halves the build; the library does the work
+ampengine_warnings(ampengine_tests)
+ampengine_precompile(ampengine_tests <torch/torch.h> <gtest/gtest.h>)
+if(AMPENGINE_WITH_CUDA)
+  target_sources(ampengine_tests PRIVATE amp/cuda_test.cpp)
+  target_link_libraries(ampengine_tests PRIVATE ampengine::torch_cuda)
+endif()
+
+# One ctest entry for each set of kernels, so that those this machine cannot run show as skipped.
+function(add_suite name filter)
+  add_test(NAME ${name} COMMAND ampengine_tests "--gtest_filter=${filter}")
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT "${ARGN}")
+endfunction()
+add_suite(cpu "-*/avx512:*/avx2:*/portable:*/aten:*/grid:*/cuda" AMPENGINE_CPU_16BIT=widen)
+add_suite(cpu_native_16_bit "Casting.*/cpu:Wrappers.*/cpu" AMPENGINE_CPU_16BIT=native)
+foreach(kernels avx512 avx2 portable aten grid cuda)
+  add_suite(kernels_${kernels} "*/${kernels}")
+endforeach()
+
+if(AMPENGINE_BUILD_EXAMPLES)
+  find_package(Python3 REQUIRED COMPONENTS Interpreter)
+  add_test(NAME gpt_example
+           COMMAND Python3::Interpreter "${CMAKE_CURRENT_SOURCE_DIR}/examples/gpt_test.py" $<TARGET_FILE:gpt>)
+endif()

@@ -1,0 +1,105 @@
+"""The GPT example, used from the command line. Usage: gpt_test.py PATH_TO_GPT [unittest flags]"""
+
+import json
+import os
+import pty
+import subprocess
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+
+GPT = sys.argv.pop(1)
+TEXT = "".join(f"Line {i % 7}: the naïve fox jumps over 犬 \U0001f415.\n" for i in range(60))
+QUICK = ["--steps", "2", "--batch", "2", "--eval-batches", "1", "--device", "cpu"]
+
+
+class GptTest(unittest.TestCase):
+    def setUp(self):
+        folder = tempfile.TemporaryDirectory()
+        self.addCleanup(folder.cleanup)
+        self.folder = Path(folder.name)
+
+    def file(self, content):
+        path = self.folder / "my text.txt"
+        path.write_bytes(content)
+        return str(path)
+
+    def run_gpt(self, *flags, stdout=subprocess.PIPE):
+        return subprocess.run(
+            [GPT, *flags], stdout=stdout, stderr=subprocess.PIPE, cwd=self.folder, check=False
+        )
+
+    def train(self, *flags):
+        result = self.run_gpt(*flags)
+        self.assertEqual((result.returncode, result.stderr), (0, b""))
+        lines = (self.folder / "runs/gpt/metrics.jsonl").read_text().splitlines()
+        return result.stdout.decode(), [json.loads(line) for line in lines]
+
+    def test_learns_in_every_precision_and_with_lamb(self):
+        data = self.file(TEXT.encode())
+        for flags in ("--dtype=fp32", "--dtype=bf16", "--dtype=fp16", "--optimizer=lamb"):
+            with self.subTest(flags):
+                output, metrics = self.train(
+                    "--data", data, "--steps=65", "--batch=4", "--eval-batches=2", flags
+                )
+                self.assertEqual([line["step"] for line in metrics], [10, 20, 30, 40, 50, 60, 65])
+                self.assertLess(metrics[-1]["val_loss"], metrics[0]["loss"] - 1)
+                self.assertGreater(metrics[0]["step_ms"], 0)
+                self.assertRegex(output.splitlines()[1], r"^kernels +optimizer \S+")
+                self.assertNotIn("\r", output)
+                self.assertGreater(len(output.split("------\n")[1]), 300)
+
+    def test_trains_on_the_project_without_data(self):
+        output, _ = self.train(*QUICK)
+        self.assertRegex(output, r"data +\d{6} characters")
+
+    def test_marks_and_line_ends_change_nothing(self):
+        windows = "\ufeff" + TEXT.replace("\n", "\r\n")
+        results = set()
+        for content in (TEXT.encode(), windows.encode(), windows.encode("utf-16-le")):
+            output, metrics = self.train("--data", self.file(content), *QUICK)
+            self.assertIn(f"{len(TEXT)} characters, {len(set(TEXT))} distinct", output)
+            results.add((metrics[-1]["val_loss"], output.split("------\n")[1]))
+        self.assertEqual(len(results), 1)
+
+    def test_takes_bytes_and_prints_no_control_character(self):
+        output, _ = self.train("--data", self.file(TEXT.encode()), "--tokens=bytes", *QUICK)
+        self.assertIn(f"{len(TEXT.encode())} bytes", output)
+        output, _ = self.train("--data", self.file(b"caf\xe9 \x1b[2J\x07" * 100), *QUICK)
+        self.assertIn("1000 bytes, 10 distinct (not UTF-8)", output)
+        self.assertNotRegex(output, "[\x1b\x07]")
+
+    def test_shows_a_bar_on_a_terminal(self):
+        ours, theirs = pty.openpty()
+        self.addCleanup(os.close, ours)
+        self.addCleanup(os.close, theirs)
+        self.run_gpt("--steps=20", "--batch=1", "--eval-batches=1", stdout=theirs)
+        self.assertRegex(
+            os.read(ours, 4096).decode(errors="replace"), r"\[#+\.+\] step 10/20.*left"
+        )
+
+    def test_bad_input_gets_one_line(self):
+        cases = {
+            "No such file": lambda: ["--data", "missing\n.txt"],
+            "Is a directory": lambda: ["--data", "."],
+            "is empty": lambda: ["--data", self.file(b"\xef\xbb\xbf")],
+            "it has 5 characters": lambda: ["--data", self.file(b"short")],
+            "damaged at byte 4": lambda: ["--data", self.file(b"\xff\xfea\x00b")],
+            "--stpes": lambda: ["--stpes", "3"],
+            "--steps": lambda: ["--steps", "0"],
+            "fp8": lambda: ["--dtype", "fp8"],
+            "--device": lambda: ["--device", "cuda:99"],
+            "cannot write": lambda: ["--out", self.file(b"a file, not a folder")],
+        }
+        for cause, flags in cases.items():
+            with self.subTest(cause):
+                result = self.run_gpt(*flags())
+                self.assertEqual(result.returncode, 1)
+                self.assertEqual(result.stderr.count(b"\n"), 1)
+                self.assertIn(cause, result.stderr.decode())
+                self.assertFalse((self.folder / "runs").exists())
+
+
+if __name__ == "__main__":
+    unittest.main()

@@ -1,0 +1,187 @@
+// The CUDA kernels' indexing and maths, run over whole grids on the host. This program is built
+// with AddressSanitizer and UBSan, and each array is an allocation of exactly its own size.
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <random>
+#include <vector>
+
+#include "kernels/chunk_plan.h"
+#include "support/host_grid.h"
+#include "support/reference_optimizer.h"
+
+namespace ampengine::test {
+namespace {
+
+using kernels::Dtype;
+using kernels::kChunkSize;
+using kernels::Slot;
+
+/// An array that ends where its allocation ends, and starts `offset` elements into it.
+template <class T>
+struct Array {
+  Array(std::size_t size, std::size_t skip) : storage(size + skip), offset(skip) {}
+  T* data() { return storage.data() + offset; }
+  double at(std::size_t i) { return kernels::widen(data()[i]); }
+  std::vector<T> storage;
+  std::size_t offset;
+};
+
+template <class Stored>
+struct Problem {
+  using Real = kernels::Real<Stored>;
+  struct Arrays {
+    Array<Stored> grad, weight;
+    Array<Real> m, v;
+    std::int64_t step = 0;
+  };
+
+  /// Tensor i has its array number i % 5 misaligned, or none where that is 4.
+  Problem(const std::vector<std::size_t>& sizes, Dtype dtype) {
+    std::mt19937 random(static_cast<unsigned>(sizes.size()));
+    std::uniform_real_distribution<Real> draw(-1, 1);
+    tensors.reserve(sizes.size());
+    for (const std::size_t size : sizes) {
+      const auto skip = [&](std::size_t which) { return tensors.size() % 5 == which ? 1U : 0U; };
+      Arrays& t = tensors.emplace_back(
+          Arrays{{size, skip(0)}, {size, skip(1)}, {size, skip(2)}, {size, skip(3)}});
+      auto& expected = reference.parameters.emplace_back();
+      expected.options = {.lr = 0.25, .beta1 = 0.9, .beta2 = 0.99, .eps = 1e-3, .decay = 0.1};
+      for (std::size_t i = 0; i < size; ++i) {
+        kernels::narrow(draw(random), t.grad.data()[i]);
+        kernels::narrow(draw(random), t.weight.data()[i]);
+        expected.g.push_back(t.grad.at(i));
+        expected.w.push_back(t.weight.at(i));
+      }
+      slots.push_back({.grad = t.grad.data(),
+                       .weight = t.weight.data(),
+                       .exp_avg = t.m.data(),
+                       .exp_avg_sq = t.v.data(),
+                       .step = &t.step,
+                       .size = static_cast<std::int64_t>(size),
+                       .dtype = dtype});
+    }
+    kernels::plan_chunks(slots, chunk_slots);
+    slots.shrink_to_fit();
+    chunk_slots.shrink_to_fit();
+    factors.resize(slots.size());
+    partials.resize(chunk_slots.size());
+  }
+
+  kernels::Batch batch() {
+    return {.slots = slots.data(),
+            .chunk_slots = chunk_slots.data(),
+            .groups = &hyper,
+            .factors = factors.data(),
+            .partials = partials.data(),
+            .total = &total,
+            .slot_count = std::ssize(slots),
+            .chunk_count = std::ssize(chunk_slots)};
+  }
+
+  void expect_reference(double rounding) {
+    for (std::size_t t = 0; t < tensors.size(); ++t) {
+      const auto& expected = reference.parameters[t];
+      ASSERT_EQ(tensors[t].step, 1);
+      for (std::size_t i = 0; i < expected.w.size(); ++i) {
+        ASSERT_NEAR(tensors[t].weight.at(i), expected.w[i], rounding) << t << ' ' << i;
+        ASSERT_NEAR(tensors[t].m.at(i), expected.m[i], 1e-7) << t << ' ' << i;
+        ASSERT_NEAR(tensors[t].v.at(i), expected.v[i], 1e-8) << t << ' ' << i;
+      }
+    }
+  }
+
+  std::vector<Arrays> tensors;
+  std::vector<Slot> slots;
+  std::vector<std::int32_t> chunk_slots;
+  std::vector<kernels::SlotFactors> factors;
+  std::vector<kernels::Partial> partials;
+  kernels::Partial total;
+  kernels::Hyper hyper{.lr = 0.25, .beta1 = 0.9, .beta2 = 0.99, .eps = 1e-3, .weight_decay = 0.1};
+  ReferenceOptimizer reference;
+};
+
+/// Around every word, block and chunk boundary, five times each, and more slots than a block.
+std::vector<std::size_t> awkward_sizes() {
+  std::vector<std::size_t> sizes;
+  for (const std::size_t edge : {2, 8, 256, 512, 1024, 2048, 8192, 16384}) {
+    for (std::size_t size = edge - 2; size <= edge + 1; ++size) sizes.insert(sizes.end(), 5, size);
+  }
+  for (std::size_t size = 1; size < 120; ++size) sizes.push_back(size);
+  return sizes;
+}
+
+template <class Stored>
+void check_every_pass(Dtype dtype, double rounding) {
+  const kernels::Backend& grid = host_grid_backend();
+  for (const bool lamb : {false, true}) {
+    Problem<Stored> problem(awkward_sizes(), dtype);
+    kernels::Verdict verdict;
+    grid.scan(problem.batch(), nullptr);
+    grid.decide({.totals = &problem.total, .total_count = 1, .verdict = &verdict, .max_norm = 100},
+                nullptr);
+    EXPECT_NEAR(verdict.norm, problem.reference.grad_norm(), 1e-9);
+    ASSERT_LT(verdict.multiplier, 0.5);
+
+    (grid.*(lamb ? &kernels::Backend::lamb : &kernels::Backend::adam))(problem.batch(), &verdict,
+                                                                       nullptr);
+    problem.reference.lamb = lamb;
+    problem.reference.step(100);
+    problem.expect_reference(rounding);
+
+    grid.multiply(problem.batch(), &verdict, nullptr);
+    for (std::size_t t = 0; t < problem.tensors.size(); ++t) {
+      const std::vector<double>& before = problem.reference.parameters[t].g;
+      for (std::size_t i = 0; i < before.size(); ++i) {
+        ASSERT_NEAR(problem.tensors[t].grad.at(i), before[i] * verdict.multiplier, rounding);
+      }
+    }
+  }
+}
+
+// Weights stay below 2, where half a step of the type is the stated bound.
+TEST(Grid, Fp32) { check_every_pass<float>(Dtype::kF32, 4e-7); }
+TEST(Grid, Fp16) { check_every_pass<kernels::F16>(Dtype::kF16, 0x1p-11 + 4e-7); }
+TEST(Grid, Bf16) { check_every_pass<kernels::BF16>(Dtype::kBF16, 0x1p-8 + 4e-7); }
+TEST(Grid, Fp64) { check_every_pass<double>(Dtype::kF64, 1e-13); }
+
+TEST(Grid, SumsATensorWithMoreChunksThanABlockHasThreads) {
+  Problem<float> problem({3, kChunkSize * (kernels::cuda::kBlockThreads + 1) + 5}, Dtype::kF32);
+  const kernels::Verdict verdict;
+  host_grid_backend().scan(problem.batch(), nullptr);
+  EXPECT_NEAR(std::sqrt(problem.total.squares), problem.reference.grad_norm(), 1e-8);
+  host_grid_backend().lamb(problem.batch(), &verdict, nullptr);
+  problem.reference.lamb = true;
+  problem.reference.step();
+  problem.expect_reference(4e-7);
+}
+
+TEST(Grid, LaunchesDoNotGrowWithTheTensorCount) {
+  for (const std::size_t count : {1, 600}) {
+    Problem<float> problem(std::vector<std::size_t>(count, 9), Dtype::kF32);
+    const kernels::Verdict verdict;
+    HostLauncher::launches = 0;
+    host_grid_backend().scan(problem.batch(), nullptr);
+    host_grid_backend().adam(problem.batch(), &verdict, nullptr);
+    EXPECT_EQ(HostLauncher::launches, 4);
+  }
+}
+
+TEST(ChunkPlan, CoversATensorOfMoreThanTwoToThe31Elements) {
+  constexpr std::int64_t kSize = (std::int64_t{1} << 31) + 1;
+  std::vector<Slot> slots = {{.size = 5}, {.size = kSize}, {.size = 0}, {.size = 7}};
+  std::vector<std::int32_t> chunk_slots;
+  kernels::plan_chunks(slots, chunk_slots);
+  std::vector<std::int64_t> covered(slots.size());
+  for (std::size_t chunk = 0; chunk < chunk_slots.size(); ++chunk) {
+    const auto index = static_cast<std::size_t>(chunk_slots[chunk]);
+    const kernels::Span span = kernels::span_of(slots[index], static_cast<std::int64_t>(chunk));
+    ASSERT_EQ(span.offset, covered[index]);
+    ASSERT_GT(span.length, 0);
+    covered[index] += span.length;
+  }
+  EXPECT_EQ(covered, (std::vector<std::int64_t>{5, kSize, 0, 7}));
+}
+
+}  // namespace
+}  // namespace ampengine::test
