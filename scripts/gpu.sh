@@ -40,6 +40,14 @@ gpu_sanitize() {
   done
 }
 
+# gpu_bench [SUITE...]: each suite takes a few minutes at most.
+gpu_bench() {
+  local python=python3
+  torch_folder python3 >/dev/null 2>&1 || python=$deps/torch-$pinned_torch/bin/python
+  "$python" "$root/bench/bench.py" --worker "$root/build/gpu/bench/bench_worker" \
+    --device cuda --out runs/bench-gpu "$@"
+}
+
 run_gpu() {
   case ${1:-all} in
     fetch)
@@ -49,7 +57,8 @@ run_gpu() {
     build) gpu_build ;;
     test) require_gpu; gpu_build; gpu_test ;;
     sanitize) require_gpu; gpu_build; gpu_sanitize ;;
-    all) require_gpu; gpu_build; gpu_test; gpu_sanitize ;;
-    *) die "unknown stage \"$1\"; choose fetch, build, test or sanitize" ;;
+    bench) require_gpu; gpu_build; gpu_bench "${@:2}" ;;
+    all) require_gpu; gpu_build; gpu_test; gpu_sanitize; gpu_bench ;;
+    *) die "unknown stage \"$1\"; choose fetch, build, test, sanitize or bench" ;;
   esac
 }

@@ -2,6 +2,7 @@
 add_library(ampengine_kernels OBJECT
   kernels/cpu/cpu_backend.cpp
   kernels/cpu/instruction_set.cpp
+  kernels/cpu/matmul.cpp
   kernels/cpu/portable.cpp)
 target_include_directories(ampengine_kernels PUBLIC .)
 target_compile_options(ampengine_kernels PRIVATE
@@ -31,6 +32,7 @@ add_library(ampengine SHARED
   amp/amp_optimizer.cpp
   amp/autocast.cpp
   amp/buffer_watch.cpp
+  amp/cpu_product.cpp
   amp/forward_scope.cpp
   amp/grad_scaler.cpp
   amp/kernel_info.cpp
@@ -38,6 +40,9 @@ add_library(ampengine SHARED
   amp/scaler_state.cpp
   amp/widened_ops.cpp
   amp/widening_scope.cpp
+  ops/chunked_loss.cpp
+  ops/gelu.cpp
+  ops/linear_cross_entropy.cpp
   optim/aten_batch.cpp
   optim/batch_set.cpp
   optim/clip.cpp

@@ -24,7 +24,10 @@ add_executable(ampengine_tests
   amp/state_dict_test.cpp
   amp/widening_test.cpp
   amp/wrappers_test.cpp
+  kernels/matmul_test.cpp
   kernels/number_formats_test.cpp
+  ops/gelu_test.cpp
+  ops/linear_cross_entropy_test.cpp
   optim/clip_test.cpp
   optim/factory_test.cpp
   optim/kernel_faults_test.cpp
@@ -46,7 +49,7 @@ function(add_suite name filter)
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT "${ARGN}")
 endfunction()
 add_suite(cpu "-*/avx512:*/avx2:*/portable:*/aten:*/grid:*/cuda" AMPENGINE_CPU_16BIT=widen)
-add_suite(cpu_native_16_bit "Casting.*/cpu:Wrappers.*/cpu" AMPENGINE_CPU_16BIT=native)
+add_suite(cpu_native_16_bit "Casting.*/cpu:Wrappers.*/cpu:Loss.*/portable" AMPENGINE_CPU_16BIT=native)
 foreach(kernels avx512 avx2 portable aten grid cuda)
   add_suite(kernels_${kernels} "*/${kernels}")
 endforeach()

@@ -1,5 +1,7 @@
 #include "model.h"
 
+#include <ampengine/ops/gelu.h>
+
 #include <cmath>
 
 namespace gpt {
@@ -73,7 +75,7 @@ struct Mlp : torch::nn::Module {
         c_proj(register_module("c_proj", into_stream(shape, 4 * shape.width))) {}
 
   [[nodiscard]] torch::Tensor forward(const torch::Tensor& x) const {
-    return c_proj->forward(torch::gelu(c_fc->forward(x), "tanh"));
+    return c_proj->forward(ampengine::gelu_tanh(c_fc->forward(x)));
   }
 
   std::shared_ptr<Projection> c_fc;
@@ -129,11 +131,6 @@ std::vector<ampengine::ParamGroup> GptImpl::groups(double weight_decay) const {
     groups[parameter.dim() >= 2 ? 0 : 1].params.push_back(parameter);
   }
   return groups;
-}
-
-torch::Tensor next_token_loss(const torch::Tensor& features, const torch::Tensor& head,
-                              const torch::Tensor& targets) {
-  return torch::cross_entropy_loss(torch::linear(features, head).flatten(0, 1), targets.flatten());
 }
 
 }  // namespace gpt

@@ -36,8 +36,4 @@ class GptImpl : public torch::nn::Module {
 };
 TORCH_MODULE(Gpt);
 
-/// The mean cross-entropy of the next tokens.
-torch::Tensor next_token_loss(const torch::Tensor& features, const torch::Tensor& head,
-                              const torch::Tensor& targets);
-
 }  // namespace gpt

@@ -141,8 +141,9 @@ void run(const Settings& settings, const Corpus& corpus) {
 
   auto fused = ampengine::get_optimizer(settings.optimizer, net->groups(preset.weight_decay),
                                         preset.lr, {.betas = {0.9, preset.beta2}});
-  auto [model, optimizer, criterion] = ampengine::initialize(
-      net, fused, next_token_loss, pick_dtype(settings.dtype), {.max_norm = preset.max_norm});
+  auto [model, optimizer, criterion] =
+      ampengine::initialize(net, fused, ampengine::linear_cross_entropy, pick_dtype(settings.dtype),
+                            {.max_norm = preset.max_norm, .fast_cpu_matmul = true});
   optimizer.set_schedule(
       ampengine::cosine_schedule(preset.warmup_steps, preset.steps, preset.lr_floor));
 

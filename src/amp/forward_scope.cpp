@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "amp/widening_scope.h"
+
 namespace ampengine::detail {
 namespace {
 
@@ -24,10 +26,12 @@ void add_devices(const torch::nn::Module& module, std::vector<c10::DeviceType>& 
 }  // namespace
 
 AutocastScopes::AutocastScopes(const std::vector<c10::DeviceType>& devices,
-                               std::optional<c10::ScalarType> dtype) {
+                               const ForwardMode& mode) {
   scopes_.reserve(devices.size());
   try {
-    for (const auto device : devices) scopes_.push_back(std::make_unique<Autocast>(device, dtype));
+    for (const auto device : devices)
+      scopes_.push_back(std::make_unique<Autocast>(device, mode.dtype));
+    if (mode.fast_cpu_matmul) outer_widening_ = enter_widening(true);
   } catch (...) {
     close();
     throw;
@@ -38,6 +42,7 @@ AutocastScopes::~AutocastScopes() { close(); }
 
 // A vector would destroy the first scope first.
 void AutocastScopes::close() {
+  if (outer_widening_) leave_widening(*outer_widening_);
   while (!scopes_.empty()) scopes_.pop_back();
 }
 

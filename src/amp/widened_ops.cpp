@@ -1,15 +1,18 @@
 // On a CPU without a 16-bit matrix unit, LibTorch's 16-bit products are up to 100 times slower than
-// its fp32 ones. These kernels widen the operands, work in fp32 and round once, as tensor cores do.
+// its fp32 ones. These kernels widen the operands, work in fp32 and round once, as tensor cores do:
+// matrix products block by block in our own kernel, the rest whole, through LibTorch's fp32 code.
 // They sit at the BackendSelect key, below autograd, which so keeps its own formulas and saves the
 // 16-bit tensors.
 #include <ATen/Operators.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/native/Resize.h>
+#include <ATen/ops/empty.h>
 #include <torch/library.h>
 
 #include <optional>
 #include <tuple>
 
+#include "amp/cpu_product.h"
 #include "amp/widening_scope.h"
 
 namespace ampengine::detail {
@@ -26,6 +29,8 @@ DispatchKeySet next_keys(DispatchKeySet keys) {
 struct Operands {
   std::optional<c10::ScalarType> narrow;
   bool has_other_types = false;
+  bool all_fp32 = true;
+  std::int64_t shortest_side = INT64_MAX;  ///< Of the last tensor, which in a product is a factor.
   bool conflict = false;
   bool differentiable = false;
 
@@ -33,6 +38,8 @@ struct Operands {
     if (!tensor.defined()) return;
     const c10::ScalarType type = tensor.scalar_type();
     differentiable = differentiable || tensor.requires_grad();
+    all_fp32 = all_fp32 && type == at::kFloat;
+    if (tensor.dim() >= 2) shortest_side = std::min(tensor.size(-1), tensor.size(-2));
     if (type == at::kHalf || type == at::kBFloat16) {
       conflict = conflict || narrow.value_or(type) != type;
       narrow = type;
@@ -90,12 +97,52 @@ void narrow(std::tuple<Tensors...>& tensors, c10::ScalarType type) {
   std::apply([&](auto&... each) { (narrow(each, type), ...); }, tensors);
 }
 
+/// The dimensions of the operator's matrices if our product kernel can stand in for it, or else 0.
+template <class Op>
+constexpr int kProductDimensions =
+    std::is_same_v<Op, at::_ops::mm> || std::is_same_v<Op, at::_ops::addmm>      ? 2
+    : std::is_same_v<Op, at::_ops::bmm> || std::is_same_v<Op, at::_ops::baddbmm> ? 3
+                                                                                 : 0;
+
+/// The product by our kernel, or nothing where it does not apply. All floating types agree.
+at::Tensor own_product(int dimensions, const ProductOperands& operands) {
+  if (!operands.fit_kernel(dimensions) || !cpu_prefers_own_product(operands.a.scalar_type()))
+    return {};
+  at::Tensor out = at::empty(operands.out_shape(), operands.a.options());
+  cpu_product(operands, out);
+  return out;
+}
+at::Tensor own_product(int dimensions, const at::Tensor& a, const at::Tensor& b) {
+  return own_product(dimensions, {.a = a, .b = b});
+}
+at::Tensor own_product(int dimensions, const at::Tensor& addend, const at::Tensor& a,
+                       const at::Tensor& b, const at::Scalar& beta, const at::Scalar& alpha) {
+  if (alpha.isComplex() || beta.isComplex()) return {};
+  return own_product(
+      dimensions,
+      {.a = a, .b = b, .addend = addend, .alpha = alpha.toDouble(), .beta = beta.toDouble()});
+}
+
+/// Whether this is an fp32 product in a scope, and wide enough to fill the kernel's register block.
+template <class... Args>
+bool is_scoped_fp32(DispatchKeySet keys, const Args&... args) {
+  if (keys.highestPriorityTypeId() != DispatchKey::CPU) return false;
+  Operands operands;
+  (operands.add(args), ...);
+  return !operands.narrow && operands.all_fp32 && operands.shortest_side >= 16 &&
+         in_widening_scope(operands.differentiable);
+}
+
 template <class Op, Beside Allowed = Beside::kNothing, class Signature = typename Op::schema>
 struct Widened;
 
 template <class Op, Beside Allowed, class Result, class... Args>
 struct Widened<Op, Allowed, Result(Args...)> {
   static Result run(DispatchKeySet keys, c10::ScalarType type, Args... args) {
+    if constexpr (kProductDimensions<Op> > 0) {
+      if (Result result = own_product(kProductDimensions<Op>, args...); result.defined())
+        return result;
+    }
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     Result result = Op::redispatch(keys, widen(args)...);
     if constexpr (std::is_same_v<Op, at::_ops::_scaled_dot_product_flash_attention_for_cpu>) {
@@ -108,6 +155,12 @@ struct Widened<Op, Allowed, Result(Args...)> {
 
   static Result call(DispatchKeySet keys, Args... args) {
     keys = next_keys(keys);
+    if constexpr (kProductDimensions<Op> > 0) {
+      if (is_scoped_fp32(keys, args...)) {
+        if (Result result = own_product(kProductDimensions<Op>, args...); result.defined())
+          return result;
+      }
+    }
     const auto type = type_to_widen(keys, Allowed, args...);
     return type ? run(keys, *type, args...) : Op::redispatch(keys, args...);
   }

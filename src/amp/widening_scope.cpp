@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "diagnostics/require.h"
+#include "optim/devices.h"
 
 namespace ampengine::detail {
 namespace {
@@ -91,6 +92,7 @@ void switch_to(const WideningScope& scope) {
 }
 
 struct Needs {
+  bool own_fp32;
   bool fp16;
   bool bf16;
 };
@@ -100,22 +102,33 @@ Needs find_needs() {
   if (!wanted.empty()) {
     require(wanted == "widen" || wanted == "native", "ampengine: AMPENGINE_CPU_16BIT is \"", wanted,
             "\"; choose widen or native");
-    return {.fp16 = wanted == "widen", .bf16 = wanted == "widen"};
+    const bool ours = wanted == "widen";
+    return {.own_fp32 = ours, .fp16 = ours, .bf16 = ours};
   }
   const auto capabilities = at::cpu::get_cpu_capabilities();
   const auto has = [&](const char* name) {
     const auto found = capabilities.find(name);
     return found != capabilities.end() && found->second.isBool() && found->second.toBool();
   };
-  return {.fp16 = !has("amx_fp16") && !has("avx512_fp16") && !has("fp16_arith"),
+  return {.own_fp32 = has("sse4a"),  // an extension that only AMD has
+          .fp16 = !has("amx_fp16") && !has("avx512_fp16") && !has("fp16_arith"),
           .bf16 = !has("amx_bf16") && !has("avx512_bf16") && !has("bf16")};
+}
+
+const Needs& needs() {
+  static const Needs found = find_needs();
+  return found;
 }
 
 }  // namespace
 
 bool cpu_needs_widening(c10::ScalarType dtype) {
-  static const Needs needs = find_needs();
-  return dtype == at::kHalf ? needs.fp16 : dtype == at::kBFloat16 && needs.bf16;
+  return dtype == at::kHalf ? needs().fp16 : dtype == at::kBFloat16 && needs().bf16;
+}
+
+bool cpu_prefers_own_product(c10::ScalarType dtype) {
+  return &cpu_instruction_set() != &kernels::cpu::kPortable &&
+         (dtype == at::kFloat ? needs().own_fp32 : cpu_needs_widening(dtype));
 }
 
 WideningScope enter_widening(bool on) {

@@ -12,6 +12,10 @@ namespace ampengine::detail {
 /// AMPENGINE_CPU_16BIT set to "widen" or "native" overrides the answer.
 bool cpu_needs_widening(c10::ScalarType dtype);
 
+/// Whether our matrix product kernel is the faster one for `dtype`: with AVX2 or better, wherever
+/// widening is needed, and for fp32 on AMD processors, on which LibTorch's MKL is slow.
+bool cpu_prefers_own_product(c10::ScalarType dtype);
+
 /// Returns what `leave_widening` needs.
 WideningScope enter_widening(bool on);
 void leave_widening(const WideningScope& outer) noexcept;

@@ -1,6 +1,7 @@
 #include "optim/devices.h"
 
 #include <ATen/Parallel.h>
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <c10/util/env.h>
 
 #include <string>
@@ -11,10 +12,8 @@
 namespace ampengine::detail {
 namespace {
 
-std::optional<const kernels::Backend*>& cpu_override() {
-  static std::optional<const kernels::Backend*> backend;
-  return backend;
-}
+std::optional<const kernels::Backend*> backend_override;
+const kernels::cpu::InstructionSet* set_override = nullptr;
 
 const kernels::cpu::InstructionSet& choose_instruction_set() {
   const std::string wanted = c10::utils::get_env("AMPENGINE_CPU_KERNELS").value_or("");
@@ -37,7 +36,7 @@ void run_copies(int copies, void (*work)(const void*), const void* context) {
 
 const kernels::cpu::InstructionSet& cpu_instruction_set() {
   static const kernels::cpu::InstructionSet& set = choose_instruction_set();
-  return set;
+  return set_override != nullptr ? *set_override : set;
 }
 
 kernels::cpu::Threads libtorch_threads() {
@@ -47,12 +46,22 @@ kernels::cpu::Threads libtorch_threads() {
 const kernels::Backend* backend_for(c10::Device device) {
   if (device.is_cuda()) return cuda_backend(device);
   if (!device.is_cpu()) return nullptr;
-  static const kernels::cpu::CpuBackend backend(cpu_instruction_set(), libtorch_threads());
-  return cpu_override().value_or(&backend);
+  static const kernels::cpu::CpuBackend backend(choose_instruction_set(), libtorch_threads());
+  return backend_override.value_or(&backend);
 }
 
-void override_cpu_backend(std::optional<const kernels::Backend*> backend) {
-  cpu_override() = backend;
+bool is_ordinary_cpu_tensor(const at::Tensor& tensor) {
+  const c10::ScalarType type = tensor.scalar_type();
+  return tensor.is_cpu() && tensor.layout() == at::kStrided && !tensor.is_nested() &&
+         !at::isTensorSubclassLike(tensor) && !tensor._is_zerotensor() &&
+         (type == at::kFloat || type == at::kHalf || type == at::kBFloat16) &&
+         backend_for(at::kCPU) != nullptr;
+}
+
+void override_cpu_backend(std::optional<const kernels::Backend*> backend,
+                          const kernels::cpu::InstructionSet* set) {
+  backend_override = backend;
+  set_override = set;
 }
 
 }  // namespace ampengine::detail

@@ -1,7 +1,7 @@
 // Which kernels serve a device.
 #pragma once
 
-#include <c10/core/Device.h>
+#include <ATen/core/Tensor.h>
 
 #include <optional>
 
@@ -18,8 +18,13 @@ const kernels::Backend* backend_for(c10::Device device);
 const kernels::cpu::InstructionSet& cpu_instruction_set();
 kernels::cpu::Threads libtorch_threads();
 
-/// For tests: CPU tensors get this back end, null being the ATen twin, until `std::nullopt`.
-void override_cpu_backend(std::optional<const kernels::Backend*> backend);
+/// Whether the CPU kernels of the layers can take this tensor: strided, and fp32, fp16 or bf16.
+bool is_ordinary_cpu_tensor(const at::Tensor& tensor);
+
+/// For tests: CPU tensors get this back end, null being the ATen twins, until `std::nullopt`. The
+/// layers and the matrix product get `set`, if there is one.
+void override_cpu_backend(std::optional<const kernels::Backend*> backend,
+                          const kernels::cpu::InstructionSet* set = nullptr);
 
 // The build picks with_cuda.cpp or without_cuda.cpp for these.
 const kernels::Backend* cuda_backend(c10::Device device);

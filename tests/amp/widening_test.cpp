@@ -129,6 +129,34 @@ TEST_P(Widening, OutFormsAndErrorsAreLibTorchs) {
   EXPECT_THROW(torch::mm_out(out, a, a.t().to(torch::kFloat32)), c10::Error);
 }
 
+TEST_P(Widening, Fp32TakesOurKernelOnlyWhenAsked) {
+  torch::nn::Linear net(600, 40);
+  const torch::Tensor x = torch::randn({50, 600});
+  const auto run = [&](const auto& model) {
+    const torch::Tensor y = model(x);
+    return Tensors{y, torch::autograd::grad({y.square().sum()}, {net->weight})[0]};
+  };
+  const auto wrapped = [&](bool fast) {
+    return run(
+        std::get<0>(initialize(net, get_optimizer("adam", net->parameters(), 1),
+                               torch::nn::MSELoss(), std::nullopt, {.fast_cpu_matmul = fast})));
+  };
+  const Tensors stock = run([&](const torch::Tensor& input) { return net(input); });
+  EXPECT_TRUE(identical(wrapped(false), stock));
+  const Tensors fast = wrapped(true);
+  EXPECT_TRUE(close(fast[0], stock[0], 0, 1e-5));
+  EXPECT_TRUE(close(fast[1], stock[1], 0, 1e-4));
+  EXPECT_EQ(torch::equal(fast[0], stock[0]), !detail::cpu_prefers_own_product(torch::kFloat32));
+}
+
+TEST_P(Widening, AZeroFactorHidesNan) {
+  const torch::Tensor ones = torch::ones({2, 2});
+  const Autocast scope(torch::kCPU, torch::kBFloat16);
+  EXPECT_TRUE(close(torch::addmm(ones * kNaN, ones, ones, /*beta=*/0), {2, 2, 2, 2}));
+  EXPECT_TRUE(close(torch::addmm(ones, ones * kNaN, ones, 1, /*alpha=*/0), {1, 1, 1, 1}));
+  EXPECT_TRUE(close(torch::mm(torch::ones({2, 0}), torch::ones({0, 2})), {0, 0, 0, 0}));
+}
+
 /// Notes whether its backward counts as part of a scope.
 struct Probe : torch::autograd::Function<Probe> {
   static inline std::map<std::int64_t, bool> widened;

@@ -28,12 +28,6 @@ testing::AssertionResult within(const torch::Tensor& actual, const std::vector<d
   return testing::AssertionSuccess();
 }
 
-double peak_of(const std::vector<double>& values) {
-  double peak = 0;
-  for (const double value : values) peak = std::max(peak, std::abs(value));
-  return peak;
-}
-
 class Trial {
  public:
   Trial(unsigned seed, bool lamb, torch::Device device) : random_(seed), device_(device) {
@@ -137,13 +131,13 @@ class Trial {
     for (std::size_t i = 0; i < weights_.size(); ++i) {
       auto& expected = reference_.parameters[i];
       const torch::Dtype dtype = weights_[i].scalar_type();
-      const double arithmetic = dtype == torch::kFloat64 ? 1e-10 : 1e-3;
-      const double least = arithmetic * expected.options.lr + (dtype == torch::kHalf ? 0x1p-25 : 0);
+      const double arithmetic = dtype == torch::kFloat64 ? 1e-11 : 1e-5;
+      const double least = dtype == torch::kHalf ? 0x1p-25 : 0;  // its subnormals
       const double rounding = epsilon(dtype) / 2 + (dtype == torch::kFloat64 ? 1e-15 : 0x1p-23);
       ASSERT_TRUE(within(weights_[i], expected.w,
                          [&](std::size_t at) {
                            return rounding * std::abs(expected.w[at]) +
-                                  arithmetic * std::abs(expected.move[at]) + least;
+                                  arithmetic * expected.move_size[at] + least;
                          }))
           << "weight " << i << ' ' << c10::str(dtype, weights_[i].sizes(), weights_[i].strides());
       expected.w = values_of(weights_[i]);
@@ -156,10 +150,10 @@ class Trial {
       const auto& expected = reference_.parameters[i];
       const std::string prefix = c10::str("state.", i, ".");
       const double error = weights_[i].scalar_type() == torch::kFloat64 ? 1e-12 : 1e-5;
-      const double m_bound = error * (peak_of(expected.m) + std::sqrt(peak_of(expected.v)));
+
       EXPECT_EQ(state.scalars.at(prefix + "step"), expected.t);
       EXPECT_TRUE(within(state.tensors.at(prefix + "exp_avg"), expected.m,
-                         [&](std::size_t) { return m_bound; }));
+                         [&](std::size_t at) { return error * expected.m_size[at]; }));
       EXPECT_TRUE(within(state.tensors.at(prefix + "exp_avg_sq"), expected.v,
                          [&](std::size_t at) { return error * expected.v[at]; }));
     }

@@ -33,7 +33,7 @@ void OnKernels::SetUp() {
   for (const auto* set : kernels::cpu::supported_instruction_sets()) {
     if (set->name != simd.at(name)) continue;
     backend_ = std::make_unique<kernels::cpu::CpuBackend>(*set, detail::libtorch_threads());
-    detail::override_cpu_backend(backend_.get());
+    detail::override_cpu_backend(backend_.get(), set);
     return;
   }
   GTEST_SKIP() << "this processor has no " << simd.at(name);

@@ -15,7 +15,9 @@ struct ReferenceOptimizer {
   struct Parameter {
     Options options;
     std::vector<double> w, g, m, v;  ///< `g` is empty in a step without a gradient.
-    std::vector<double> move;        ///< What the last step added to `w`.
+    /// `m` and the last step's move as they would be if no terms cancelled. Rounding errors are
+    /// proportional to these.
+    std::vector<double> m_size, move_size;
     int t = 0;
   };
 
@@ -36,7 +38,7 @@ struct ReferenceOptimizer {
     const double clipped = grad_norm() * factor;
     if (lamb && clipped > max_grad_norm) factor /= clipped / max_grad_norm;
     for (Parameter& p : parameters) {
-      p.move.assign(p.w.size(), 0);
+      p.move_size.assign(p.w.size(), 0);
       if (!p.g.empty()) update(p, factor);
     }
   }
@@ -49,6 +51,7 @@ struct ReferenceOptimizer {
   void update(Parameter& p, double factor) const {
     const Options& o = p.options;
     p.m.resize(p.w.size());
+    p.m_size.resize(p.w.size());
     p.v.resize(p.w.size());
     ++p.t;
     const double c1 = o.bias_correction ? 1 - std::pow(o.beta1, p.t) : 1;
@@ -59,12 +62,17 @@ struct ReferenceOptimizer {
       p.m[i] = o.beta1 * p.m[i] + (o.grad_averaging ? 1 - o.beta1 : 1) * g;
       p.v[i] = o.beta2 * p.v[i] + (1 - o.beta2) * g * g;
       u[i] = p.m[i] / c1 / (std::sqrt(p.v[i] / c2) + o.eps) + (o.adamw_mode ? o.decay * p.w[i] : 0);
+
+      const double g_size = std::abs(p.g[i] * factor) + std::abs(g - p.g[i] * factor);
+      p.m_size[i] = o.beta1 * p.m_size[i] + (o.grad_averaging ? 1 - o.beta1 : 1) * g_size;
+      p.move_size[i] =
+          p.m_size[i] / c1 / (std::sqrt(p.v[i] / c2) + o.eps) + o.decay * std::abs(p.w[i]);
     }
     const bool adapts = lamb && (o.decay != 0 || o.use_nvlamb) && norm(p.w) != 0 && norm(u) != 0;
     const double ratio = adapts ? norm(p.w) / norm(u) : 1;
     for (std::size_t i = 0; i < u.size(); ++i) {
-      p.move[i] = -o.lr * ratio * u[i];
-      p.w[i] += p.move[i];
+      p.w[i] -= o.lr * ratio * u[i];
+      p.move_size[i] *= o.lr * ratio;
     }
   }
 };

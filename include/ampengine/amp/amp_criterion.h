@@ -26,14 +26,20 @@ class AMPCriterion : public detail::CriterionHandle<Criterion> {
     requires(!std::derived_from<std::decay_t<Holder>, AMPCriterion>)
   explicit AMPCriterion(Holder&& criterion, std::optional<c10::ScalarType> dtype = c10::kHalf,
                         std::shared_ptr<torch::nn::Module> model = nullptr)
-      : detail::CriterionHandle<Criterion>(detail::share(std::forward<Holder>(criterion))),
-        dtype_(detail::checked_precision(dtype, "AMPCriterion")),
+      : AMPCriterion(detail::share(std::forward<Holder>(criterion)),
+                     detail::ForwardMode{.dtype = detail::checked_precision(dtype, "AMPCriterion")},
+                     std::move(model)) {}
+
+  AMPCriterion(std::shared_ptr<Criterion> criterion, const detail::ForwardMode& mode,
+               std::shared_ptr<torch::nn::Module> model)
+      : detail::CriterionHandle<Criterion>(std::move(criterion)),
+        mode_(mode),
         model_(std::move(model)) {}
 
   template <class... Args>
   decltype(auto) forward(Args&&... args) const {
     const detail::AutocastScopes scopes(
-        detail::device_types(model_.get(), {detail::if_tensor(args)...}), dtype_);
+        detail::device_types(model_.get(), {detail::if_tensor(args)...}), mode_);
     if constexpr (std::derived_from<Criterion, torch::nn::Module>) {
       return this->get()->forward(std::forward<Args>(args)...);
     } else {
@@ -49,7 +55,7 @@ class AMPCriterion : public detail::CriterionHandle<Criterion> {
   const AMPCriterion* operator->() const { return this; }
 
  private:
-  std::optional<c10::ScalarType> dtype_;
+  detail::ForwardMode mode_;
   std::shared_ptr<torch::nn::Module> model_;
 };
 

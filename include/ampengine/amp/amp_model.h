@@ -18,15 +18,19 @@ class AMPModel : public detail::ModuleHandle<Module> {
   template <class Holder>
     requires(!std::derived_from<std::decay_t<Holder>, AMPModel>)
   explicit AMPModel(Holder&& module, std::optional<c10::ScalarType> dtype = c10::kHalf)
-      : detail::ModuleHandle<Module>(detail::share(std::forward<Holder>(module))),
-        dtype_(detail::checked_precision(dtype, "AMPModel")),
+      : AMPModel(detail::share(std::forward<Holder>(module)),
+                 detail::ForwardMode{.dtype = detail::checked_precision(dtype, "AMPModel")}) {}
+
+  AMPModel(std::shared_ptr<Module> module, const detail::ForwardMode& mode)
+      : detail::ModuleHandle<Module>(std::move(module)),
+        mode_(mode),
         watch_(detail::watch_buffers(this->ptr())) {}
 
   template <class... Args>
   decltype(auto) forward(Args&&... args) const {
     detail::note_forward(*watch_);
     const detail::AutocastScopes scopes(
-        detail::device_types(this->get(), {detail::if_tensor(args)...}), dtype_);
+        detail::device_types(this->get(), {detail::if_tensor(args)...}), mode_);
     return this->get()->forward(std::forward<Args>(args)...);
   }
 
@@ -38,7 +42,7 @@ class AMPModel : public detail::ModuleHandle<Module> {
   const AMPModel* operator->() const { return this; }
 
  private:
-  std::optional<c10::ScalarType> dtype_;
+  detail::ForwardMode mode_;
   std::shared_ptr<detail::BufferWatch> watch_;
 };
 

@@ -25,6 +25,9 @@ struct AMPOptions {
   /// Batches in one update. Only 1 is supported.
   std::int64_t accumulation_steps = 1;
   GradScalerOptions scaler = {};
+  /// For `initialize` with AMP off: on the CPU, matrix products use ampengine's kernel where it is
+  /// the faster one. Results then differ from LibTorch's by rounding. In 16 bits it is always used.
+  bool fast_cpu_matmul = false;
 };
 
 /// Wraps any LibTorch optimizer with loss scaling, skipping, clipping and a schedule. Copies share

@@ -16,10 +16,16 @@ class Module;
 
 namespace ampengine::detail {
 
+/// How a wrapper runs its forward.
+struct ForwardMode {
+  std::optional<c10::ScalarType> dtype;  ///< Checked; unset for no autocast.
+  bool fast_cpu_matmul = false;
+};
+
 /// `Autocast` for several types of device at once.
 class AutocastScopes {
  public:
-  AutocastScopes(const std::vector<c10::DeviceType>& devices, std::optional<c10::ScalarType> dtype);
+  AutocastScopes(const std::vector<c10::DeviceType>& devices, const ForwardMode& mode);
   ~AutocastScopes();
   AutocastScopes(const AutocastScopes&) = delete;
   AutocastScopes& operator=(const AutocastScopes&) = delete;
@@ -28,6 +34,7 @@ class AutocastScopes {
   void close();
 
   std::vector<std::unique_ptr<Autocast>> scopes_;
+  std::optional<WideningScope> outer_widening_;
 };
 
 /// The device types of the model's parameters. Where it has none, or is null, those of the

@@ -20,10 +20,11 @@ template <class Model, class Criterion>
 std::tuple<AMPModel<detail::Shared<Model>>, AMPOptimizer, AMPCriterion<detail::Shared<Criterion>>>
 initialize(Model&& model, detail::OptimizerRef optimizer, Criterion&& criterion,
            std::optional<c10::ScalarType> dtype = c10::kHalf, const AMPOptions& options = {}) {
-  dtype = detail::checked_precision(dtype, "initialize");
-  AMPModel<detail::Shared<Model>> amp_model(detail::share(std::forward<Model>(model)), dtype);
+  const detail::ForwardMode mode{.dtype = detail::checked_precision(dtype, "initialize"),
+                                 .fast_cpu_matmul = options.fast_cpu_matmul};
+  AMPModel<detail::Shared<Model>> amp_model(detail::share(std::forward<Model>(model)), mode);
   AMPCriterion<detail::Shared<Criterion>> amp_criterion(
-      detail::share(std::forward<Criterion>(criterion)), dtype, amp_model.ptr());
+      detail::share(std::forward<Criterion>(criterion)), mode, amp_model.ptr());
   AMPOptimizer amp_optimizer(std::move(optimizer), dtype, options, amp_model.ptr());
   return {std::move(amp_model), std::move(amp_optimizer), std::move(amp_criterion)};
 }

@@ -9,6 +9,7 @@ struct Avx2 {
   using Floats = float __attribute__((vector_size(32)));
   using Words = std::uint32_t __attribute__((vector_size(32)));
   using Doubles = double __attribute__((vector_size(32)));
+  static constexpr int kBlockRows = 6;
 
   static __m128i load_half(const void* from) {
     return _mm_loadu_si128(static_cast<const __m128i*>(from));

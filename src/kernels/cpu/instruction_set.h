@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "kernels/cpu/matmul.h"
 #include "kernels/passes.h"
 
 namespace ampengine::kernels::cpu {
@@ -13,6 +14,19 @@ struct InstructionSet {
   /// Runs a pass over the chunks from `begin` up to `end`.
   void (*run_pass)(Pass pass, const Batch& batch, const Verdict* verdict, std::int64_t begin,
                    std::int64_t end);
+
+  /// The size of the matrix product's register block.
+  int block_rows;
+  int block_columns;
+  void (*multiply_tile)(const Product& product, const Tile& tile, TileScratch& scratch);
+
+  /// GELU's tanh form.
+  void (*gelu)(Dtype dtype, void* x, void* y, std::int64_t size);
+  void (*gelu_backward)(Dtype dtype, void* x, void* grad_y, void* grad_x, std::int64_t size);
+  /// Returns one row's loss. Unless `gradient_scale` is 0, it replaces the logits by that multiple
+  /// of the loss's gradient.
+  float (*cross_entropy)(Dtype dtype, void* logits, std::int64_t size, std::int64_t target,
+                         float gradient_scale);
 };
 
 extern const InstructionSet kPortable;

@@ -8,6 +8,7 @@ struct Portable {
   using Floats = float __attribute__((vector_size(16)));
   using Words = std::uint32_t __attribute__((vector_size(16)));
   using Doubles = double __attribute__((vector_size(16)));
+  static constexpr int kBlockRows = 4;
 
   static Floats load_f16(const F16* from) {
     return Floats{widen(from[0]), widen(from[1]), widen(from[2]), widen(from[3])};

@@ -1,6 +1,8 @@
 #pragma once
 
 #include "kernels/cpu/instruction_set.h"
+#include "kernels/cpu/simd_activations.h"
+#include "kernels/cpu/simd_matmul.h"
 #include "kernels/cpu/simd_passes.h"
 
 namespace ampengine::kernels::cpu {
@@ -8,7 +10,14 @@ namespace ampengine::kernels::cpu {
 /// `Isa` must be local to its file, so that what is instantiated for it is local too.
 template <class Isa>
 constexpr InstructionSet make_instruction_set(const char* name) noexcept {
-  return {.name = name, .run_pass = run_pass<Isa>};
+  return {.name = name,
+          .run_pass = run_pass<Isa>,
+          .block_rows = TileProduct<Isa>::kRows,
+          .block_columns = TileProduct<Isa>::kColumns,
+          .multiply_tile = TileProduct<Isa>::run,
+          .gelu = Activations<Isa>::gelu,
+          .gelu_backward = Activations<Isa>::gelu_backward,
+          .cross_entropy = Activations<Isa>::cross_entropy};
 }
 
 }  // namespace ampengine::kernels::cpu

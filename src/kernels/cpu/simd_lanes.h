@@ -6,6 +6,14 @@
 
 namespace ampengine::kernels::cpu {
 
+/// Calls `use(pointer)` with the address as the type that is stored there, which is not fp64.
+template <class Use>
+AMPENGINE_INLINE void with_type(void* data, Dtype dtype, const Use& use) {
+  if (dtype == Dtype::kF32) return use(static_cast<float*>(data));
+  if (dtype == Dtype::kF16) return use(static_cast<F16*>(data));
+  return use(static_cast<BF16*>(data));
+}
+
 /// Lanes over one instruction set's fp32 vectors. `Isa` gives the vector types `Floats`, `Words`
 /// and `Doubles`, all one register wide, and the few operations that have no generic spelling.
 template <class Isa>

@@ -1,0 +1,11 @@
+add_executable(bench_worker memory_meter.cpp model_cases.cpp optimizer_cases.cpp worker.cpp)
+target_link_libraries(bench_worker PRIVATE gpt_model ampengine::json)
+target_compile_options(bench_worker PRIVATE "$<$<CONFIG:Release>:-O1>")
+ampengine_warnings(bench_worker)
+ampengine_precompile(bench_worker <torch/torch.h> <nlohmann/json.hpp>)
+
+find_package(Python3 REQUIRED COMPONENTS Interpreter)
+if(AMPENGINE_BUILD_TESTS)
+  add_test(NAME benchmark_tools
+           COMMAND Python3::Interpreter "${PROJECT_SOURCE_DIR}/tests/bench/bench_test.py" $<TARGET_FILE:bench_worker>)
+endif()

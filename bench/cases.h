@@ -1,0 +1,25 @@
+// The work that the benchmark times. Each case is built from a JSON description from bench.py.
+#pragma once
+
+#include <nlohmann/json.hpp>
+#include <torch/types.h>
+
+#include <functional>
+
+namespace bench {
+
+using Json = nlohmann::json;
+
+/// Does the work once, and returns its loss if it has one.
+using Work = std::function<torch::Tensor()>;
+
+/// Unscale, check, clip and update, on given gradients.
+Work optimizer_step(const Json& spec, torch::Device device);
+/// A pass over arrays far larger than any cache.
+Work memory_pass(const Json& spec, torch::Device device);
+/// Forward, backward and update.
+Work training_step(const Json& spec, torch::Device device);
+/// The output projection and the loss, forward and backward.
+Work output_loss(const Json& spec, torch::Device device);
+
+}  // namespace bench

@@ -1,0 +1,112 @@
+"""Times contenders in turn, each in a process of its own."""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+Spec = dict[str, Any]
+
+SAMPLE_MS = 150
+# Lets the last contender's threads stop spinning before the next one is timed.
+PAUSE_S = 0.02
+
+
+class WorkerError(Exception):
+    pass
+
+
+@dataclass
+class Timing:
+    samples: list[float]
+    first_loss: float
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.samples)
+
+    @property
+    def spread(self) -> float:
+        """The interquartile range, as a share of the median."""
+        if len(self.samples) < 2:
+            return 0
+        low, _, high = statistics.quantiles(self.samples, n=4, method="inclusive")
+        return (high - low) / self.median
+
+    def over(self, other: "Timing") -> float:
+        """This time over the other. Pairing by round cancels most of a noisy machine's drift."""
+        return statistics.median(a / b for a, b in zip(self.samples, other.samples, strict=False))
+
+
+class Worker:
+    def __init__(self, command: list[str], spec: Spec, stack: ExitStack) -> None:
+        self.errors = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
+        self.process = stack.enter_context(
+            subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self.errors,
+                text=True,
+            )
+        )
+        stack.callback(self.process.kill)
+        self.greeting = self.ask(spec)
+
+    def ask(self, message: Spec | int) -> Spec:
+        assert self.process.stdin and self.process.stdout
+        print(json.dumps(message), file=self.process.stdin, flush=True)
+        if line := self.process.stdout.readline():
+            return dict(json.loads(line))
+        status = self.process.wait()
+        self.errors.seek(0)
+        raise WorkerError(f"{self.errors.read()[-2000:].strip()} (exit status {status})")
+
+
+@dataclass
+class Harness:
+    worker: Path
+    device: str
+    rounds: int
+    facts: Spec = field(default_factory=dict)
+    missing: dict[str, str] = field(default_factory=dict)
+
+    def start(self, spec: Spec, stack: ExitStack) -> Worker:
+        peer = [sys.executable, str(Path(__file__).with_name("python_peer.py"))]
+        command = peer if spec.get("python") else [str(self.worker)]
+        worker = Worker(command, {"device": self.device, **spec}, stack)
+        self.facts |= {key: value for key, value in worker.greeting.items() if key != "first_loss"}
+        return worker
+
+    def race(self, specs: dict[str, Spec], rounds: int | None = None) -> dict[str, Timing]:
+        """A spec may have "rounds" of its own, and "optional" if it may fail to start."""
+        with ExitStack() as stack:
+            workers, repeats = {}, {}
+            for name, spec in specs.items():
+                try:
+                    workers[name] = self.start(spec, stack)
+                except WorkerError as error:
+                    if not spec.get("optional"):
+                        raise
+                    self.missing[name] = str(error).splitlines()[-1]
+                    continue
+                slow = "rounds" in spec
+                repeats[name] = 1 if slow else 1 + int(SAMPLE_MS / workers[name].ask(2)["ms"])
+            timings = {name: Timing([], w.greeting["first_loss"]) for name, w in workers.items()}
+            for turn in range(rounds or self.rounds):
+                for name, worker in workers.items():
+                    if turn < specs[name].get("rounds", turn + 1):
+                        time.sleep(PAUSE_S)
+                        timings[name].samples.append(worker.ask(repeats[name])["ms"])
+            return timings
+
+    def memory(self, spec: Spec) -> Spec:
+        """The second step's "peak_bytes" and "allocations"."""
+        with ExitStack() as stack:
+            return self.start({**spec, "count_memory": True}, stack).ask(1)

@@ -1,0 +1,152 @@
+#include <ATen/autocast_mode.h>
+#include <ampengine/ampengine.h>
+
+#include "cases.h"
+#include "model.h"
+
+namespace bench {
+namespace {
+
+namespace nn = torch::nn;
+
+torch::Dtype dtype_of(const Json& spec) {
+  const std::string name = spec.at("dtype");
+  if (name == "fp32") return torch::kFloat32;
+  return name == "bf16" ? torch::kBFloat16 : torch::kFloat16;
+}
+
+torch::Tensor plain_loss(const torch::Tensor& features, const torch::Tensor& head,
+                         const torch::Tensor& targets) {
+  return torch::cross_entropy_loss(torch::linear(features, head).flatten(0, -2), targets.flatten());
+}
+
+/// LibTorch's own autocast, with none of ampengine's matrix products.
+class StockAutocast {
+ public:
+  StockAutocast(torch::Device device, torch::Dtype dtype) : device_(device.type()) {
+    at::autocast::set_autocast_dtype(device_, dtype);
+    at::autocast::set_autocast_enabled(device_, true);
+  }
+  ~StockAutocast() {
+    at::autocast::set_autocast_enabled(device_, false);
+    at::autocast::clear_cache();
+  }
+  StockAutocast(const StockAutocast&) = delete;
+  StockAutocast& operator=(const StockAutocast&) = delete;
+
+ private:
+  c10::DeviceType device_;
+};
+
+/// `our_loss` and `stock_loss` take the network's output.
+template <class Net>
+Work train(const Json& spec, Net net, const std::vector<ampengine::ParamGroup>& groups,
+           const torch::Tensor& inputs, const auto& our_loss, const auto& stock_loss) {
+  const torch::Dtype dtype = dtype_of(spec);
+  const bool stock = spec.value("stock_autocast", false);
+  // A scale that does not overflow, as a skipped step would be a cheaper one.
+  const ampengine::AMPOptions options{
+      .max_norm = 1, .scaler = {.init_scale = 1024}, .fast_cpu_matmul = true};
+  auto wrapped = ampengine::initialize(net, ampengine::get_optimizer("adamw", groups, 1e-5),
+                                       our_loss, dtype, options);
+  return [=]() mutable {
+    auto& [model, optimizer, criterion] = wrapped;
+    optimizer.zero_grad();
+    torch::Tensor loss;
+    if (stock) {
+      const StockAutocast scope(inputs.device(), dtype);
+      loss = stock_loss(net->forward(inputs));
+    } else {
+      loss = criterion(model(inputs));
+    }
+    optimizer.backward(loss);
+    optimizer.step();
+    return loss;
+  };
+}
+
+Work gpt_step(const Json& spec, torch::Device device) {
+  const Json& sizes = spec.at("shape");
+  const gpt::Shape shape{.layers = sizes.at("layers"),
+                         .heads = sizes.at("heads"),
+                         .width = sizes.at("width"),
+                         .context = sizes.at("context"),
+                         .vocabulary = sizes.at("vocabulary"),
+                         .bias = sizes.at("bias"),
+                         .dropout = sizes.at("dropout")};
+  gpt::Gpt net(shape);
+  net->to(device);
+  const std::int64_t batch = spec.at("batch");
+  const torch::Tensor text = torch::randint(shape.vocabulary, {2, batch, shape.context}).to(device);
+  const torch::Tensor targets = text[1];
+  return train(
+      spec, net, net->groups(0.1), text[0],
+      [=](const torch::Tensor& y) {
+        return ampengine::linear_cross_entropy(y, net->head(), targets);
+      },
+      [=](const torch::Tensor& y) { return plain_loss(y, net->head(), targets); });
+}
+
+nn::Sequential mlp() {
+  return nn::Sequential(nn::Linear(784, 1024), nn::ReLU(), nn::Linear(1024, 1024), nn::ReLU(),
+                        nn::Linear(1024, 1024), nn::ReLU(), nn::Linear(1024, 10));
+}
+
+nn::Sequential cnn() {
+  nn::Sequential net;
+  std::int64_t channels = 3;
+  for (const std::int64_t width : {32, 64, 128}) {
+    for (int repeat = 0; repeat < 2; ++repeat) {
+      net->push_back(
+          nn::Conv2d(nn::Conv2dOptions(std::exchange(channels, width), width, 3).padding(1)));
+      net->push_back(nn::BatchNorm2d(width));
+      net->push_back(nn::ReLU());
+    }
+    net->push_back(nn::MaxPool2d(2));
+  }
+  net->push_back(nn::Flatten());
+  net->push_back(nn::Linear(channels * 4 * 4, 10));
+  return net;
+}
+
+}  // namespace
+
+Work training_step(const Json& spec, torch::Device device) {
+  const std::string model = spec.at("model");
+  if (model == "gpt") return gpt_step(spec, device);
+  const std::int64_t batch = spec.at("batch");
+  nn::Sequential net = model == "mlp" ? mlp() : cnn();
+  net->to(device);
+  const torch::Tensor inputs =
+      model == "mlp" ? torch::randn({batch, 784}) : torch::randn({batch, 3, 32, 32});
+  const torch::Tensor labels = torch::randint(10, {batch}).to(device);
+  const auto loss = [=](const torch::Tensor& y) { return torch::cross_entropy_loss(y, labels); };
+  return train(spec, net, {{.params = net->parameters()}}, inputs.to(device), loss, loss);
+}
+
+Work output_loss(const Json& spec, torch::Device device) {
+  const std::int64_t tokens = spec.at("tokens");
+  const std::int64_t width = spec.at("width");
+  const std::int64_t words = spec.at("vocabulary");
+  const torch::Tensor features = torch::randn({tokens, width}, device).requires_grad_();
+  const torch::Tensor head = torch::randn({words, width}, device).mul_(0.02).requires_grad_();
+  const torch::Tensor targets = torch::randint(words, {tokens}).to(device);
+  const bool chunked = spec.at("chunked");
+  // Both get ampengine's matrix products, so that only the chunking differs.
+  const auto loss = [=](const torch::Tensor& x) {
+    return chunked ? ampengine::linear_cross_entropy(x, head, targets)
+                   : plain_loss(x, head, targets);
+  };
+  const auto criterion =
+      std::get<2>(ampengine::initialize(nn::Identity(), ampengine::get_optimizer("adam", {head}, 0),
+                                        loss, dtype_of(spec), {.fast_cpu_matmul = true}));
+  return [=] {
+    features.mutable_grad().reset();
+    head.mutable_grad().reset();
+    torch::Tensor result = criterion(features);
+    result.backward();
+    return result;
+  };
+}
+
+}  // namespace bench

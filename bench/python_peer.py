@@ -1,0 +1,126 @@
+"""The peers that run in Python. It speaks the protocol of worker.cpp."""
+
+import json
+import math
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+Spec = dict[str, Any]
+
+
+class Block(nn.Module):  # type: ignore[misc]
+    def __init__(self, shape: Spec) -> None:
+        super().__init__()
+        width, bias = shape["width"], shape["bias"]
+        self.heads, self.dropout = shape["heads"], shape["dropout"]
+        self.norms = nn.ModuleList(nn.LayerNorm(width, bias=bias) for _ in range(2))
+        self.qkv = nn.Linear(width, 3 * width, bias)
+        self.mix = nn.Linear(width, width, bias)
+        self.up = nn.Linear(width, 4 * width, bias)
+        self.down = nn.Linear(4 * width, width, bias)
+        for layer in (self.qkv, self.mix, self.up, self.down):
+            shrink = math.sqrt(2 * shape["layers"]) if layer in (self.mix, self.down) else 1
+            nn.init.normal_(layer.weight, std=0.02 / shrink)
+
+    def forward(self, x: Tensor) -> Tensor:
+        qkv = self.qkv(self.norms[0](x)).unflatten(2, (3, self.heads, -1)).unbind(2)
+        mixed = functional.scaled_dot_product_attention(
+            *(part.transpose(1, 2) for part in qkv), dropout_p=self.dropout, is_causal=True
+        )
+        x = x + functional.dropout(self.mix(mixed.transpose(1, 2).flatten(2)), self.dropout)
+        hidden = functional.gelu(self.up(self.norms[1](x)), approximate="tanh")
+        return x + functional.dropout(self.down(hidden), self.dropout)
+
+
+class Gpt(nn.Module):  # type: ignore[misc]
+    """The network of examples/gpt, with its loss."""
+
+    def __init__(self, shape: Spec) -> None:
+        super().__init__()
+        self.dropout = shape["dropout"]
+        self.words = nn.Parameter(torch.randn(shape["vocabulary"], shape["width"]) * 0.02)
+        self.places = nn.Parameter(torch.randn(shape["context"], shape["width"]) * 0.02)
+        self.blocks = nn.Sequential(*(Block(shape) for _ in range(shape["layers"])))
+        self.norm = nn.LayerNorm(shape["width"], bias=shape["bias"])
+
+    def forward(self, tokens: Tensor, targets: Tensor) -> Tensor:
+        x = functional.dropout(functional.embedding(tokens, self.words) + self.places, self.dropout)
+        logits = functional.linear(self.norm(self.blocks(x)), self.words)
+        return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+
+def gpt_step(spec: Spec, device: torch.device) -> Callable[[], Tensor]:
+    shape = spec["shape"]
+    net = Gpt(shape).to(device)
+    parameters = list(net.parameters())
+    groups = [
+        {"params": [p for p in parameters if p.dim() >= 2], "weight_decay": 0.1},
+        {"params": [p for p in parameters if p.dim() < 2], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.AdamW(groups, lr=1e-5, fused=True)
+    model = torch.compile(net) if spec["compiled"] else net
+    tokens, targets = torch.randint(shape["vocabulary"], (2, spec["batch"], shape["context"])).to(
+        device
+    )
+
+    def step() -> Tensor:
+        optimizer.zero_grad()
+        with torch.autocast(device.type, torch.bfloat16, enabled=spec["dtype"] == "bf16"):
+            loss = model(tokens, targets)
+        loss.backward()
+        nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
+        optimizer.step()
+        return loss
+
+    return step
+
+
+def deepspeed_step(spec: Spec) -> Callable[[], Tensor]:
+    """The update alone: DeepSpeed's CPU Adam does not unscale, check or clip."""
+    from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+    parameters = [
+        nn.Parameter(torch.empty(shape).uniform_(-0.05, 0.05)) for shape in spec["shapes"]
+    ]
+    for parameter in parameters:
+        parameter.grad = torch.empty_like(parameter).uniform_(-0.05, 0.05)
+    optimizer = DeepSpeedCPUAdam(parameters, lr=1e-4, weight_decay=0.1)
+
+    def step() -> Tensor:
+        optimizer.step()
+        return torch.zeros(())
+
+    return step
+
+
+def main() -> None:
+    # Libraries print to standard output, so the answers get a descriptor of their own.
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    spec = json.loads(sys.stdin.readline())
+    device = torch.device(spec["device"])
+    torch.manual_seed(0)
+    work = gpt_step(spec, device) if spec["kind"] == "training" else deepspeed_step(spec)
+    print(json.dumps({"first_loss": work().item(), "pytorch": torch.__version__}), file=answers)
+
+    def now() -> float:
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    for line in sys.stdin:
+        start = now()
+        for _ in range(int(line)):
+            work()
+        print(json.dumps({"ms": (now() - start) * 1000 / int(line)}), file=answers)
+
+
+if __name__ == "__main__":
+    main()

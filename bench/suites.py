@@ -1,0 +1,241 @@
+"""What is measured, and against which targets."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from harness import Harness, Spec, Timing
+
+MB = 1e6
+# An H100 SXM's dense bf16 peak, and llm.c's published rate for GPT-2 124M on one.
+H100_FLOPS = 989e12
+LLMC_TOKENS_PER_S = 468_000
+
+
+@dataclass
+class Figure:
+    name: str
+    value: float
+    unit: str = "x"
+    least: float | None = None
+    most: float | None = None
+    in_chart: bool = False
+
+    @property
+    def met(self) -> bool:
+        return (self.least is None or self.value >= self.least) and (
+            self.most is None or self.value <= self.most
+        )
+
+
+@dataclass
+class Result:
+    title: str
+    timings: dict[str, Timing] = field(default_factory=dict)
+    figures: list[Figure] = field(default_factory=list)
+
+    def add(
+        self,
+        name: str,
+        value: float,
+        unit: str = "x",
+        least: float | None = None,
+        most: float | None = None,
+    ) -> None:
+        self.figures.append(Figure(name, value, unit, least, most))
+
+    def beats(self, peer: str, least: float | None = None, in_chart: bool = True) -> None:
+        if peer in self.timings:
+            ratio = self.timings[peer].over(self.timings["ampengine"])
+            self.figures.append(Figure(f"speed over {peer}", ratio, least=least, in_chart=in_chart))
+
+
+def gpt_shape(layers: int, heads: int, width: int, context: int, **changes: float) -> Spec:
+    sizes = {"layers": layers, "heads": heads, "width": width, "context": context}
+    return {**sizes, "vocabulary": 65, "bias": False, "dropout": 0.0, **changes}
+
+
+SHAPES = {
+    "tiny": gpt_shape(4, 4, 128, 64),
+    "small": gpt_shape(6, 6, 384, 256, dropout=0.2),
+    "gpt2": gpt_shape(12, 12, 768, 1024, vocabulary=50257, bias=True),
+}
+
+
+def gpt2_tensors(width: int = 768) -> list[list[int]]:
+    block = [[width]] * 6 + [[3 * width], [4 * width], [3 * width, width], [width, width]]
+    block += [[4 * width, width], [width, 4 * width]]
+    return [[50257, width], [1024, width], *block * 12, [width], [width]]
+
+
+def count(shapes: list[list[int]]) -> int:
+    return sum(map(math.prod, shapes))
+
+
+def step(method: str, shapes: list[list[int]]) -> Spec:
+    return {"kind": "optimizer", "method": method, "shapes": shapes}
+
+
+def gpt(preset: str, batch: int, dtype: str) -> Spec:
+    return {
+        "kind": "training",
+        "model": "gpt",
+        "shape": SHAPES[preset],
+        "batch": batch,
+        "dtype": dtype,
+    }
+
+
+def optimizer_race(
+    harness: Harness, title: str, shapes: list[list[int]], more: dict[str, Spec]
+) -> Result:
+    specs = {
+        "ampengine": step("adamw", shapes),
+        "ampengine LAMB": step("lamb", shapes),
+        "stock LibTorch": step("libtorch", shapes),
+        "PyTorch fused": step("pytorch", shapes),
+        "ATen, folded norm": step("folded_norm", shapes),
+        "ATen, folded dot": step("folded_dot", shapes),
+    }
+    result = Result(title, harness.race(specs | more))
+    times = result.timings
+    cheapest = min(("ATen, folded norm", "ATen, folded dot"), key=lambda name: times[name].median)
+    result.beats(cheapest, 1, in_chart=False)
+    result.add(
+        "LAMB's time over Adam's", times["ampengine LAMB"].over(times["ampengine"]), most=1.5
+    )
+    allocations = harness.memory(specs["ampengine"])["allocations"]
+    result.add("tensors allocated in a step", allocations, "", most=0)
+    return result
+
+
+def optimizer(harness: Harness) -> Iterator[Result]:
+    on_cpu = harness.device == "cpu"
+    shapes = gpt2_tensors()
+    size = count(shapes)
+    passes = {"scale": 8, "add": 12, "copy": 8}  # bytes moved for each element
+    more: dict[str, Spec] = {
+        f"memory {name}": {"kind": "bandwidth", "method": name, "elements": size} for name in passes
+    }
+    if on_cpu:
+        more["DeepSpeed (update only)"] = step("", shapes) | {"python": True, "optional": True}
+    result = optimizer_race(harness, "Optimizer step, GPT-2 124M", shapes, more)
+    ours = result.timings["ampengine"]
+    result.beats("PyTorch fused", 1.4)
+    result.beats("stock LibTorch", 5 if on_cpu else None)
+    result.beats("DeepSpeed (update only)", in_chart=False)
+    share = min(
+        result.timings[f"memory {name}"].over(ours) * 32 / moved for name, moved in passes.items()
+    )
+    result.add("rate at 32 bytes a parameter", 32 * size / ours.median / MB, " GB/s")
+    result.add("share of the best memory pass's rate", 100 * share, "%", least=85)
+    if not on_cpu:
+        result.add("time", ours.median, " ms", most=1.55)
+    yield result
+
+    result = optimizer_race(harness, "Optimizer step, 2,000 small tensors", [[1024]] * 2000, {})
+    result.beats("PyTorch fused", 3)
+    result.beats("stock LibTorch", in_chart=False)
+    yield result
+
+
+def scaling(harness: Harness) -> Iterator[Result]:
+    models = {f"{count(s) / MB:.0f}M parameters": s for s in map(gpt2_tensors, (160, 384, 768))}
+    lists = {f"{n:,} tensors": [[1024]] * n for n in (200, 2000, 20000)}
+    for title, cases in (("parameters", models), ("tensors", lists)):
+        specs = {name: step("adamw", shapes) for name, shapes in cases.items()}
+        result = Result(f"Optimizer step as {title} grow", harness.race(specs))
+        for name, shapes in cases.items():
+            peak = harness.memory(specs[name])["peak_bytes"]
+            result.add(
+                f"{name}: time a parameter", result.timings[name].median * MB / count(shapes), " ns"
+            )
+            result.add(f"{name}: memory a parameter", peak / count(shapes), " bytes")
+        yield result
+
+
+def python(harness: Harness) -> Iterator[Result]:
+    on_cpu = harness.device == "cpu"
+    for preset, batch in (("tiny", 12), ("small", 8)) if on_cpu else (("gpt2", 16),):
+        spec = gpt(preset, batch, "fp32" if on_cpu else "bf16")
+        specs = {
+            "ampengine": spec,
+            "PyTorch eager": spec | {"python": True, "compiled": False},
+            "torch.compile": spec | {"python": True, "compiled": True, "optional": True},
+        }
+        result = Result(f"GPT step, {preset}, batch {batch}, {spec['dtype']}", harness.race(specs))
+        result.beats("PyTorch eager", 1.15)
+        result.beats("torch.compile", 1 if on_cpu else None)
+        rate = batch * SHAPES[preset]["context"] / result.timings["ampengine"].median * 1000
+        result.add("rate", rate, " tokens/s")
+        if not on_cpu:
+            flops = 6 * count(gpt2_tensors()) + 12 * 12 * 768 * 1024
+            result.add("MFU of an H100 SXM", 100 * rate * flops / H100_FLOPS, "%")
+            result.add("rate over llm.c's published one", rate / LLMC_TOKENS_PER_S)
+        yield result
+
+
+def precision(harness: Harness) -> Iterator[Result]:
+    on_cpu = harness.device == "cpu"
+    more = 1 if on_cpu else 32
+    models: dict[str, Spec] = {
+        "GPT": gpt("tiny", 12, "") if on_cpu else gpt("gpt2", 8, ""),
+        "MLP": {"kind": "training", "model": "mlp", "batch": 256 * more},
+        "CNN": {"kind": "training", "model": "cnn", "batch": 32 * more},
+    }
+    for name, model in models.items():
+        specs = {dtype: model | {"dtype": dtype} for dtype in ("fp32", "bf16", "fp16")}
+        for dtype in ("bf16", "fp16") if on_cpu else ():
+            specs[f"stock {dtype}"] = specs[dtype] | {"stock_autocast": True, "rounds": 2}
+        result = Result(f"16-bit step, {name}, batch {model['batch']}", harness.race(specs))
+        times = result.timings
+        for dtype in ("bf16", "fp16"):
+            result.add(
+                f"{dtype} time over fp32",
+                times[dtype].over(times["fp32"]),
+                most=1.25 if on_cpu else 0.5,
+            )
+            if on_cpu:
+                result.add(
+                    f"{dtype} speed over stock autocast",
+                    times[f"stock {dtype}"].over(times[dtype]),
+                    least=8,
+                )
+            error = abs(times[dtype].first_loss / times["fp32"].first_loss - 1)
+            result.add(f"{dtype} loss off fp32's by", 100 * error, "%", most=2)
+        yield result
+
+
+def batches(harness: Harness) -> Iterator[Result]:
+    preset, sizes = ("tiny", (1, 12, 96)) if harness.device == "cpu" else ("gpt2", (1, 4, 16))
+    for batch in sizes:
+        specs = {dtype: gpt(preset, batch, dtype) for dtype in ("fp32", "bf16")}
+        result = Result(f"Time and memory, {preset}, batch {batch}", harness.race(specs))
+        peaks = {dtype: harness.memory(spec)["peak_bytes"] for dtype, spec in specs.items()}
+        result.add("bf16 time over fp32", result.timings["bf16"].over(result.timings["fp32"]))
+        for dtype, peak in peaks.items():
+            result.add(f"{dtype} peak memory", peak / MB, " MB")
+        saved = 100 * (1 - peaks["bf16"] / peaks["fp32"])
+        result.add("memory saved by bf16", saved, "%", least=25 if batch == sizes[-1] else None)
+        yield result
+
+
+def loss(harness: Harness) -> Iterator[Result]:
+    for dtype in ("fp32", "bf16"):
+        spec = {"kind": "loss", "tokens": 4096, "width": 768, "vocabulary": 50257, "dtype": dtype}
+        if harness.device == "cpu":
+            spec["rounds"] = 3
+        specs = {"chunked": spec | {"chunked": True}, "plain": spec | {"chunked": False}}
+        result = Result(f"linear_cross_entropy, {dtype}", harness.race(specs))
+        peaks = {name: harness.memory(each)["peak_bytes"] for name, each in specs.items()}
+        result.add(
+            "time over plain", result.timings["chunked"].over(result.timings["plain"]), most=1.1
+        )
+        result.add("peak memory", peaks["chunked"] / MB, " MB")
+        result.add("peak memory over plain", peaks["chunked"] / peaks["plain"], most=0.25)
+        yield result
+
+
+SUITES: dict[str, Callable[[Harness], Iterator[Result]]] = {
+    suite.__name__: suite for suite in (optimizer, scaling, python, precision, batches, loss)
+}

@@ -1,0 +1,56 @@
+#include "amp/cpu_product.h"
+
+#include <ATen/ExpandUtils.h>
+
+#include "optim/devices.h"
+#include "optim/entries.h"
+
+namespace ampengine::detail {
+namespace {
+
+kernels::cpu::Matrix matrix_of(const at::Tensor& tensor) {
+  return {.data = const_cast<void*>(tensor.const_data_ptr()),  // only `out` is written
+          .dtype = kernel_dtype(tensor.scalar_type()).value_or(kernels::Dtype{}),
+          .row_stride = tensor.stride(-2),
+          .column_stride = tensor.stride(-1),
+          .batch_stride = tensor.dim() == 3 ? tensor.stride(0) : 0};
+}
+
+bool is_readable(const at::Tensor& tensor) {
+  return tensor.numel() > 0 && !tensor.is_neg() && !tensor._is_zerotensor();
+}
+
+}  // namespace
+
+at::DimVector ProductOperands::out_shape() const {
+  at::DimVector shape(a.sizes());
+  shape.back() = b.size(-1);
+  return shape;
+}
+
+bool ProductOperands::fit_kernel(std::int64_t dimensions) const {
+  return a.dim() == dimensions && b.dim() == dimensions && a.size(-1) == b.size(-2) &&
+         (dimensions == 2 || a.size(0) == b.size(0)) && is_readable(a) && is_readable(b) &&
+         alpha != 0 &&  // then BLAS does not read a and b, and so ignores their NaNs
+         (!addend.defined() ||
+          (is_readable(addend) && at::is_expandable_to(addend.sizes(), out_shape())));
+}
+
+void cpu_product(const ProductOperands& operands, const at::Tensor& out) {
+  kernels::cpu::Product product{.a = matrix_of(operands.a),
+                                .b = matrix_of(operands.b),
+                                .out = matrix_of(out),
+                                .rows = out.size(-2),
+                                .columns = out.size(-1),
+                                .depth = operands.a.size(-1),
+                                .batches = out.dim() == 3 ? out.size(0) : 1,
+                                .alpha = static_cast<float>(operands.alpha),
+                                .beta = static_cast<float>(operands.beta)};
+  product.out.data = out.mutable_data_ptr();
+  if (operands.addend.defined() && operands.beta != 0) {
+    product.addend = matrix_of(operands.addend.expand(out.sizes()));
+  }
+  kernels::cpu::matmul(cpu_instruction_set(), libtorch_threads(), product);
+}
+
+}  // namespace ampengine::detail

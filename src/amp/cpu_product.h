@@ -1,0 +1,24 @@
+// The CPU's matrix product kernel, on tensors.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace ampengine::detail {
+
+/// out = alpha a b + beta addend, for matrices or for batches of them.
+struct ProductOperands {
+  const at::Tensor& a;
+  const at::Tensor& b;
+  at::Tensor addend = {};  ///< Optional, and broadcast. It may be the output.
+  double alpha = 1;
+  double beta = 1;
+
+  /// Whether the shapes agree, nothing is empty, and the memory holds the values as they are.
+  [[nodiscard]] bool fit_kernel(std::int64_t dimensions) const;
+  [[nodiscard]] at::DimVector out_shape() const;
+};
+
+/// The operands must fit. Each tensor may be fp32, fp16 or bf16; `out` has dense rows.
+void cpu_product(const ProductOperands& operands, const at::Tensor& out);
+
+}  // namespace ampengine::detail

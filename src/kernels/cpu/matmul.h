@@ -1,0 +1,63 @@
+// A matrix product that reads fp32, fp16 or bf16, sums in fp32 and rounds once. BLAS libraries
+// would need whole fp32 copies of 16-bit operands; this converts while it packs cache blocks.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cpu/threads.h"
+#include "kernels/number_formats.h"
+
+namespace ampengine::kernels::cpu {
+
+struct InstructionSet;
+
+/// A batch of matrices. Strides count elements, and may be 0. fp64 is not supported.
+struct Matrix {
+  void* data = nullptr;
+  Dtype dtype = Dtype::kF32;
+  std::int64_t row_stride = 0;
+  std::int64_t column_stride = 0;
+  std::int64_t batch_stride = 0;
+};
+
+/// out = alpha a b + beta addend, where a is rows x depth and b is depth x columns.
+struct Product {
+  Matrix a = {};
+  Matrix b = {};
+  Matrix addend = {};  ///< Optional. It may be `out` itself.
+  Matrix out = {};     ///< Its column stride is 1.
+  std::int64_t rows = 0;
+  std::int64_t columns = 0;
+  std::int64_t depth = 0;  ///< At least 1.
+  std::int64_t batches = 1;
+  float alpha = 1;
+  float beta = 1;
+};
+
+/// One thread's piece of the output.
+struct Tile {
+  std::int64_t batch;
+  std::int64_t first_row;
+  std::int64_t first_column;
+  int rows;
+  int columns;
+};
+
+// A block of `a` stays in the level 2 cache, and a strip of `b` in the level 1 cache. The sizes
+// across are multiples of every instruction set's register block.
+inline constexpr int kDepthBlock = 256;
+inline constexpr int kRowBlock = 144;
+inline constexpr int kMostTileRows = 576;
+inline constexpr int kMostTileColumns = 768;
+
+/// One thread's working memory. The slack after each array lets packing write whole vectors.
+struct alignas(64) TileScratch {
+  float a[kRowBlock * (kDepthBlock + 16) + 16];
+  float b[kMostTileColumns * kDepthBlock + 16];
+  float sums[kMostTileRows * kMostTileColumns];
+};
+
+/// Each element's sum is formed in one order, so the result does not depend on the thread count.
+void matmul(const InstructionSet& set, const Threads& threads, const Product& product);
+
+}  // namespace ampengine::kernels::cpu

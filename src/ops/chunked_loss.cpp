@@ -1,0 +1,157 @@
+#include "ops/chunked_loss.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "amp/cpu_product.h"
+#include "amp/widening_scope.h"
+#include "optim/devices.h"
+#include "optim/entries.h"
+#include "optim/fused_state.h"
+
+namespace ampengine::detail {
+namespace {
+
+/// GPUs multiply 16-bit matrices several times faster when their sides are multiples of this.
+constexpr std::int64_t kVocabularyMultiple = 64;
+
+/// An eighth of the tokens, within limits: each chunk costs a pass over the weight's gradient.
+std::int64_t chunk_tokens(std::int64_t tokens) {
+  const std::int64_t most = std::clamp<std::int64_t>((tokens + 7) / 8, 512, 2048);
+  const std::int64_t chunks = std::max<std::int64_t>(1, (tokens + most - 1) / most);
+  return ((tokens + chunks - 1) / chunks + 7) / 8 * 8;
+}
+
+/// out = a b + addend. `out` has the operands' type or is fp32, and may be the addend.
+void multiply(at::Tensor out, const at::Tensor& a, const at::Tensor& b, const at::Tensor& addend,
+              bool with_kernels) {
+  const c10::ScalarType type = a.scalar_type();
+  const bool wider = out.scalar_type() != type;
+  const ProductOperands operands{.a = a, .b = b, .addend = addend};
+  if (with_kernels && (cpu_prefers_own_product(type) || (wider && type == at::kHalf)) &&
+      operands.fit_kernel(2)) {
+    cpu_product(operands, out);
+  } else if (!wider) {
+    addend.defined() ? at::addmm_out(out, addend, a, b) : at::mm_out(out, a, b);
+  } else {
+    // A scaled sum would overflow fp16. bf16 has the range, and is rounded once a chunk.
+    const at::Tensor product = type == at::kBFloat16 ? at::mm(a, b)
+                               : a.is_cuda()         ? at::mm(a, b, at::kFloat)
+                                                     : at::mm(a.to(at::kFloat), b.to(at::kFloat));
+    addend.defined() ? at::add_out(out, addend, product) : out.copy_(product);
+  }
+}
+
+/// Some tokens' logits, which become their gradients, times `scale`, unless that is 0.
+struct Rows {
+  at::Tensor logits;
+  at::Tensor target;
+  at::Tensor losses;
+  std::int64_t ignore_index;
+  double scale;
+};
+
+void softmax_by_kernel(const Rows& rows) {
+  const auto dtype = kernel_dtype(rows.logits.scalar_type()).value_or(kernels::Dtype{});
+  const std::int64_t words = rows.logits.size(1);
+  const std::int64_t row_bytes = words * rows.logits.element_size();
+  auto* logits = static_cast<std::byte*>(rows.logits.mutable_data_ptr());
+  auto* losses = rows.losses.mutable_data_ptr<float>();
+  const auto* targets = rows.target.const_data_ptr<std::int64_t>();
+  const auto& set = cpu_instruction_set();
+  const auto some_rows = [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t i = begin; i < end; ++i) {
+      std::byte* row = logits + i * row_bytes;
+      if (targets[i] == rows.ignore_index) {
+        std::fill_n(row, row_bytes, std::byte{0});
+        losses[i] = 0;
+      } else {
+        losses[i] =
+            set.cross_entropy(dtype, row, words, targets[i], static_cast<float>(rows.scale));
+      }
+    }
+  };
+  kernels::cpu::share_out(libtorch_threads(), rows.logits.size(0), 1 + kernels::kChunkSize / words,
+                          some_rows);
+}
+
+/// The twin in ATen operators. Columns from `words` on are padding.
+void softmax_by_aten(Rows rows, std::int64_t words) {
+  rows.logits.slice(1, words).fill_(-HUGE_VAL);
+  const at::Tensor ignored = rows.target.eq(rows.ignore_index).unsqueeze(1);
+  const at::Tensor target = rows.target.unsqueeze(1).masked_fill(ignored, 0);
+  const at::Tensor log_chances = at::log_softmax(rows.logits, 1, rows.losses.scalar_type());
+  const at::Tensor picked = log_chances.slice(1, 0, words).gather(1, target);
+  rows.losses.copy_(picked.neg().masked_fill_(ignored, 0).squeeze(1));
+  if (rows.scale == 0) return;
+  const at::Tensor scales = at::full_like(picked, rows.scale).masked_fill_(ignored, 0);
+  at::mul_out(rows.logits, log_chances.exp_().scatter_(1, target, picked.expm1()), scales);
+}
+
+/// In `type`, with rows of zeros up to `rows`.
+at::Tensor padded(const at::Tensor& tensor, std::int64_t rows, c10::ScalarType type) {
+  if (!tensor.defined()) return tensor;
+  if (rows == tensor.size(0)) return tensor.to(type);
+  at::DimVector shape(tensor.sizes());
+  shape[0] = rows;
+  at::Tensor result = at::empty(shape, tensor.options().dtype(type));
+  result.slice(0, 0, tensor.size(0)).copy_(tensor);
+  result.slice(0, tensor.size(0)).zero_();
+  return result;
+}
+
+}  // namespace
+
+LossAndGradients chunked_loss(const LossProblem& problem) {
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const c10::ScalarType type = problem.compute_type;
+  const bool with_kernels = is_ordinary_cpu_tensor(problem.input);
+  const std::int64_t tokens = problem.input.size(0);
+  const std::int64_t words = problem.weight.size(0);
+  const bool pads = !with_kernels && c10::isReducedFloatingType(type);
+  const std::int64_t columns =
+      pads ? (words + kVocabularyMultiple - 1) / kVocabularyMultiple * kVocabularyMultiple : words;
+  const at::Tensor weight = padded(problem.weight, columns, type);
+  const at::Tensor bias = padded(problem.bias, columns, type);
+
+  const at::TensorOptions wide = weight.options().dtype(moment_type(type));
+  const auto [wants_input, wants_weight, wants_bias] = problem.wanted;
+  at::Tensor grad_input = wants_input ? at::empty(problem.input.sizes(), wide) : at::Tensor();
+  at::Tensor grad_weight = wants_weight ? at::empty(weight.sizes(), wide) : at::Tensor();
+  at::Tensor grad_bias = wants_bias ? at::zeros({columns}, wide) : at::Tensor();
+  if (wants_weight && tokens == 0) grad_weight.zero_();
+
+  const std::int64_t step = chunk_tokens(tokens);
+  const at::Tensor all_logits = at::empty({std::min(step, tokens), columns}, weight.options());
+  const at::Tensor losses = at::empty({tokens}, wide);
+  for (std::int64_t first = 0; first < tokens; first += step) {
+    const auto chunk = [&](const at::Tensor& tensor) {
+      return tensor.slice(0, first, first + step);
+    };
+    const at::Tensor input = chunk(problem.input).to(type);
+    const Rows rows{.logits = all_logits.slice(0, 0, input.size(0)),
+                    .target = chunk(problem.target),
+                    .losses = chunk(losses),
+                    .ignore_index = problem.ignore_index,
+                    .scale = wants_input || wants_weight || wants_bias ? kLogitGradientScale : 0};
+    multiply(rows.logits, input, weight.t(), bias, with_kernels);
+    with_kernels ? softmax_by_kernel(rows) : softmax_by_aten(rows, words);
+
+    if (wants_input) multiply(chunk(grad_input), rows.logits, weight, {}, with_kernels);
+    if (wants_weight) {
+      multiply(grad_weight, rows.logits.t(), input, first > 0 ? grad_weight : at::Tensor(),
+               with_kernels);
+    }
+    if (wants_bias) {
+      multiply(grad_bias.unsqueeze(0), input.new_ones({1, input.size(0)}), rows.logits,
+               grad_bias.unsqueeze(0), with_kernels);
+    }
+  }
+  if (wants_weight && pads) grad_weight = grad_weight.slice(0, 0, words);
+  if (wants_bias && pads) grad_bias = grad_bias.slice(0, 0, words);
+  return {.loss_sum = losses.sum(), .gradients = {grad_input, grad_weight, grad_bias}};
+}
+
+}  // namespace ampengine::detail

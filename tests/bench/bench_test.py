@@ -1,0 +1,53 @@
+"""The benchmark's tools on tiny inputs; no speed is asserted. Usage: bench_test.py WORKER"""
+
+import sys
+import unittest
+from pathlib import Path
+from xml.etree import ElementTree
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "bench"))
+
+import chart
+import suites
+from harness import Harness, Timing, WorkerError
+
+HARNESS = Harness(Path(sys.argv.pop(1)), "cpu", rounds=2)
+
+
+class BenchTest(unittest.TestCase):
+    def test_gpt2_has_its_published_size(self):
+        shapes = suites.gpt2_tensors()
+        self.assertEqual((len(shapes), suites.count(shapes)), (148, 124_439_808))
+
+    def test_ratios_pair_the_rounds(self):
+        self.assertEqual(Timing([2, 20, 9], 0).over(Timing([1, 10, 1], 0)), 2)
+
+    def test_a_fused_step_holds_16_bytes_a_parameter_and_allocates_nothing(self):
+        for method in ("adamw", "lamb"):
+            reading = HARNESS.memory(suites.step(method, [[1000, 1000]]))
+            self.assertEqual(reading["allocations"], 0)
+            self.assertAlmostEqual(reading["peak_bytes"] / 16e6, 1, delta=0.001)
+        self.assertGreater(HARNESS.memory(suites.step("libtorch", [[10]]))["allocations"], 0)
+
+    def test_contenders_do_the_same_work(self):
+        spec = {"kind": "loss", "tokens": 9, "width": 8, "vocabulary": 7, "dtype": "fp32"}
+        times = HARNESS.race({str(c): spec | {"chunked": c} for c in (True, False)})
+        self.assertEqual(len(times["True"].samples), 2)
+        self.assertAlmostEqual(times["True"].first_loss, times["False"].first_loss, places=5)
+
+    def test_only_an_optional_peer_may_fail(self):
+        broken = suites.step("no such method", [[1]])
+        with self.assertRaisesRegex(WorkerError, "exit status 1"):
+            HARNESS.race({"peer": broken})
+        self.assertEqual(HARNESS.race({"peer": broken | {"optional": True}}), {})
+        self.assertIn("peer", HARNESS.missing)
+
+    def test_names_in_the_chart_stay_text(self):
+        result = suites.Result("a <b> & c", figures=[suites.Figure("x", 2, in_chart=True)])
+        self.assertIn(
+            "a <b> & c", "".join(ElementTree.fromstring(chart.draw([result], "")).itertext())
+        )
+
+
+if __name__ == "__main__":
+    unittest.main()
