@@ -59,6 +59,8 @@ SHAPES = {
     "tiny": gpt_shape(4, 4, 128, 64),
     "small": gpt_shape(6, 6, 384, 256, dropout=0.2),
     "gpt2": gpt_shape(12, 12, 768, 1024, vocabulary=50257, bias=True),
+    # On a GPU, linear_cross_entropy pads the vocabulary itself. This gives the peers the same help.
+    "gpt2 padded": gpt_shape(12, 12, 768, 1024, vocabulary=50304, bias=True),
 }
 
 
@@ -156,7 +158,9 @@ def scaling(harness: Harness) -> Iterator[Result]:
 
 def python(harness: Harness) -> Iterator[Result]:
     on_cpu = harness.device == "cpu"
-    for preset, batch in (("tiny", 12), ("small", 8)) if on_cpu else (("gpt2", 16),):
+    for preset, batch in (
+        (("tiny", 12), ("small", 8)) if on_cpu else (("gpt2", 16), ("gpt2 padded", 16))
+    ):
         spec = gpt(preset, batch, "fp32" if on_cpu else "bf16")
         specs = {
             "ampengine": spec,
@@ -221,12 +225,13 @@ def batches(harness: Harness) -> Iterator[Result]:
 
 
 def loss(harness: Harness) -> Iterator[Result]:
-    for dtype in ("fp32", "bf16"):
-        spec = {"kind": "loss", "tokens": 4096, "width": 768, "vocabulary": 50257, "dtype": dtype}
+    cases = [("fp32", 50257), ("bf16", 50257)] + [("bf16", 50304)] * (harness.device != "cpu")
+    for dtype, words in cases:
+        spec = {"kind": "loss", "tokens": 4096, "width": 768, "vocabulary": words, "dtype": dtype}
         if harness.device == "cpu":
             spec["rounds"] = 3
         specs = {"chunked": spec | {"chunked": True}, "plain": spec | {"chunked": False}}
-        result = Result(f"linear_cross_entropy, {dtype}", harness.race(specs))
+        result = Result(f"linear_cross_entropy, {dtype}, {words:,} words", harness.race(specs))
         peaks = {name: harness.memory(each)["peak_bytes"] for name, each in specs.items()}
         result.add(
             "time over plain", result.timings["chunked"].over(result.timings["plain"]), most=1.1

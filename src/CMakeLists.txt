@@ -1,5 +1,6 @@
 # The kernels: raw pointers, no LibTorch. They are optimised whatever the build type.
 add_library(ampengine_kernels OBJECT
+  kernels/cpu/attention.cpp
   kernels/cpu/cpu_backend.cpp
   kernels/cpu/instruction_set.cpp
   kernels/cpu/matmul.cpp
@@ -40,7 +41,9 @@ add_library(ampengine SHARED
   amp/scaler_state.cpp
   amp/widened_ops.cpp
   amp/widening_scope.cpp
+  ops/attention.cpp
   ops/chunked_loss.cpp
+  ops/dropout.cpp
   ops/gelu.cpp
   ops/linear_cross_entropy.cpp
   optim/aten_batch.cpp

@@ -14,9 +14,10 @@ add_test(NAME cuda_grid_on_host COMMAND grid_test)
 # LeakSanitizer cannot run in some containers, and the kernels allocate nothing.
 set_tests_properties(cuda_grid_on_host PROPERTIES ENVIRONMENT ASAN_OPTIONS=detect_leaks=0)
 
-add_library(host_grid OBJECT support/host_grid.cpp)
-target_include_directories(host_grid PUBLIC . ../src)
-ampengine_warnings(host_grid)
+add_library(test_kernels OBJECT support/host_grid.cpp support/wide_vectors.cpp)
+target_include_directories(test_kernels PUBLIC . ../src)
+target_compile_options(test_kernels PRIVATE -O1 -Wno-psabi)  # the wide vectors never leave their file
+ampengine_warnings(test_kernels)
 
 add_executable(ampengine_tests
   amp/autocast_test.cpp
@@ -26,6 +27,8 @@ add_executable(ampengine_tests
   amp/wrappers_test.cpp
   kernels/matmul_test.cpp
   kernels/number_formats_test.cpp
+  ops/attention_test.cpp
+  ops/dropout_test.cpp
   ops/gelu_test.cpp
   ops/linear_cross_entropy_test.cpp
   optim/clip_test.cpp
@@ -34,7 +37,7 @@ add_executable(ampengine_tests
   optim/property_test.cpp
   optim/schedule_test.cpp
   support/fixtures.cpp)
-target_link_libraries(ampengine_tests PRIVATE ampengine::ampengine host_grid test_main)
+target_link_libraries(ampengine_tests PRIVATE ampengine::ampengine test_kernels test_main)
 target_compile_options(ampengine_tests PRIVATE -O0)  # halves the build; the library does the work
 ampengine_warnings(ampengine_tests)
 ampengine_precompile(ampengine_tests <torch/torch.h> <gtest/gtest.h>)
@@ -48,10 +51,10 @@ function(add_suite name filter)
   add_test(NAME ${name} COMMAND ampengine_tests "--gtest_filter=${filter}")
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT "${ARGN}")
 endfunction()
-add_suite(cpu "-*/avx512:*/avx2:*/portable:*/aten:*/grid:*/cuda" AMPENGINE_CPU_16BIT=widen)
+add_suite(cpu "-*/avx512:*/wide:*/avx2:*/portable:*/aten:*/grid:*/cuda" AMPENGINE_CPU_16BIT=widen)
 add_suite(cpu_native_16_bit "Casting.*/cpu:Wrappers.*/cpu:Loss.*/portable" AMPENGINE_CPU_16BIT=native)
-foreach(kernels avx512 avx2 portable aten grid cuda)
-  add_suite(kernels_${kernels} "*/${kernels}")
+foreach(kernels avx512 wide avx2 portable aten grid cuda)
+  add_suite(kernels_${kernels} "*/${kernels}" AMPENGINE_CPU_16BIT=widen)
 endforeach()
 
 if(AMPENGINE_BUILD_EXAMPLES)

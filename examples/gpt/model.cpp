@@ -1,5 +1,7 @@
 #include "model.h"
 
+#include <ampengine/ops/attention.h>
+#include <ampengine/ops/dropout.h>
 #include <ampengine/ops/gelu.h>
 
 #include <cmath>
@@ -57,9 +59,9 @@ struct Attention : torch::nn::Module {
 
   [[nodiscard]] torch::Tensor forward(const torch::Tensor& x) const {
     const auto qkv = c_attn->forward(x).view({x.size(0), x.size(1), 3, heads, -1}).unbind(2);
-    const torch::Tensor mixed = torch::scaled_dot_product_attention(
-        qkv[0].transpose(1, 2), qkv[1].transpose(1, 2), qkv[2].transpose(1, 2), std::nullopt,
-        is_training() ? dropout : 0, /*is_causal=*/true);
+    const torch::Tensor mixed =
+        ampengine::causal_attention(qkv[0].transpose(1, 2), qkv[1].transpose(1, 2),
+                                    qkv[2].transpose(1, 2), is_training() ? dropout : 0);
     return c_proj->forward(mixed.transpose(1, 2).flatten(2));
   }
 
@@ -91,8 +93,8 @@ struct Block : torch::nn::Module {
         mlp(register_module("mlp", std::make_shared<Mlp>(shape))) {}
 
   [[nodiscard]] torch::Tensor forward(torch::Tensor x) const {
-    x = x + torch::dropout(attn->forward(ln_1->forward(x)), dropout, is_training());
-    return x + torch::dropout(mlp->forward(ln_2->forward(x)), dropout, is_training());
+    x = x + ampengine::dropout(attn->forward(ln_1->forward(x)), dropout, is_training());
+    return x + ampengine::dropout(mlp->forward(ln_2->forward(x)), dropout, is_training());
   }
 
   double dropout;
@@ -119,7 +121,7 @@ GptImpl::GptImpl(const Shape& shape)
 
 torch::Tensor GptImpl::forward(const torch::Tensor& tokens) {
   torch::Tensor x = wte_(tokens) + wpe_->weight.narrow(0, 0, tokens.size(1));
-  x = torch::dropout(x, dropout_, is_training());
+  x = ampengine::dropout(x, dropout_, is_training());
   for (const auto& block : *blocks_) x = block->as<Block>()->forward(x);
   return ln_f_->forward(x);
 }

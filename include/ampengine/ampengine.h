@@ -8,6 +8,8 @@
 #include "ampengine/amp/initialize.h"
 #include "ampengine/diagnostics/kernel_info.h"
 #include "ampengine/diagnostics/logging.h"
+#include "ampengine/ops/attention.h"
+#include "ampengine/ops/dropout.h"
 #include "ampengine/ops/gelu.h"
 #include "ampengine/ops/linear_cross_entropy.h"
 #include "ampengine/optim/clip.h"

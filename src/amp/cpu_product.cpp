@@ -8,19 +8,19 @@
 namespace ampengine::detail {
 namespace {
 
-kernels::cpu::Matrix matrix_of(const at::Tensor& tensor) {
-  return {.data = const_cast<void*>(tensor.const_data_ptr()),  // only `out` is written
-          .dtype = kernel_dtype(tensor.scalar_type()).value_or(kernels::Dtype{}),
-          .row_stride = tensor.stride(-2),
-          .column_stride = tensor.stride(-1),
-          .batch_stride = tensor.dim() == 3 ? tensor.stride(0) : 0};
-}
-
 bool is_readable(const at::Tensor& tensor) {
   return tensor.numel() > 0 && !tensor.is_neg() && !tensor._is_zerotensor();
 }
 
 }  // namespace
+
+kernels::cpu::Matrix matrix_of(const at::Tensor& tensor) {
+  return {.data = const_cast<void*>(tensor.const_data_ptr()),  // only `out` is written
+          .dtype = dtype_of(tensor),
+          .row_stride = tensor.stride(-2),
+          .column_stride = tensor.stride(-1),
+          .batch_stride = tensor.dim() == 3 ? tensor.stride(0) : 0};
+}
 
 at::DimVector ProductOperands::out_shape() const {
   at::DimVector shape(a.sizes());

@@ -3,7 +3,12 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "kernels/cpu/matmul.h"
+
 namespace ampengine::detail {
+
+/// A tensor's last two dimensions and, if it has three, its first.
+kernels::cpu::Matrix matrix_of(const at::Tensor& tensor);
 
 /// out = alpha a b + beta addend, for matrices or for batches of them.
 struct ProductOperands {

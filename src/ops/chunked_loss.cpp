@@ -37,8 +37,9 @@ void multiply(at::Tensor out, const at::Tensor& a, const at::Tensor& b, const at
     addend.defined() ? at::addmm_out(out, addend, a, b) : at::mm_out(out, a, b);
   } else {
     // A scaled sum would overflow fp16. bf16 has the range, and is rounded once a chunk.
+    const bool has_wide_product = a.is_cuda() && !at::globalContext().allowFP16AccumulationCuBLAS();
     const at::Tensor product = type == at::kBFloat16 ? at::mm(a, b)
-                               : a.is_cuda()         ? at::mm(a, b, at::kFloat)
+                               : has_wide_product    ? at::mm(a, b, at::kFloat)
                                                      : at::mm(a.to(at::kFloat), b.to(at::kFloat));
     addend.defined() ? at::add_out(out, addend, product) : out.copy_(product);
   }
@@ -54,7 +55,7 @@ struct Rows {
 };
 
 void softmax_by_kernel(const Rows& rows) {
-  const auto dtype = kernel_dtype(rows.logits.scalar_type()).value_or(kernels::Dtype{});
+  const auto dtype = dtype_of(rows.logits);
   const std::int64_t words = rows.logits.size(1);
   const std::int64_t row_bytes = words * rows.logits.element_size();
   auto* logits = static_cast<std::byte*>(rows.logits.mutable_data_ptr());
@@ -78,7 +79,7 @@ void softmax_by_kernel(const Rows& rows) {
 }
 
 /// The twin in ATen operators. Columns from `words` on are padding.
-void softmax_by_aten(Rows rows, std::int64_t words) {
+void softmax_of_slice(Rows rows, std::int64_t words) {
   rows.logits.slice(1, words).fill_(-HUGE_VAL);
   const at::Tensor ignored = rows.target.eq(rows.ignore_index).unsqueeze(1);
   const at::Tensor target = rows.target.unsqueeze(1).masked_fill(ignored, 0);
@@ -88,6 +89,17 @@ void softmax_by_aten(Rows rows, std::int64_t words) {
   if (rows.scale == 0) return;
   const at::Tensor scales = at::full_like(picked, rows.scale).masked_fill_(ignored, 0);
   at::mul_out(rows.logits, log_chances.exp_().scatter_(1, target, picked.expm1()), scales);
+}
+
+/// In slices, as it takes up to two fp32 copies of what it works on.
+void softmax_by_aten(const Rows& rows, std::int64_t words) {
+  const std::int64_t step = std::max<std::int64_t>(128, (rows.logits.size(0) + 3) / 4);
+  for (std::int64_t first = 0; first < rows.logits.size(0); first += step) {
+    Rows slice = rows;
+    for (at::Tensor* tensor : {&slice.logits, &slice.target, &slice.losses})
+      *tensor = tensor->slice(0, first, first + step);
+    softmax_of_slice(std::move(slice), words);
+  }
 }
 
 /// In `type`, with rows of zeros up to `rows`.
@@ -145,8 +157,8 @@ LossAndGradients chunked_loss(const LossProblem& problem) {
                with_kernels);
     }
     if (wants_bias) {
-      multiply(grad_bias.unsqueeze(0), input.new_ones({1, input.size(0)}), rows.logits,
-               grad_bias.unsqueeze(0), with_kernels);
+      const at::Tensor sums = grad_bias.unsqueeze(0);
+      multiply(sums, input.new_ones({1, input.size(0)}), rows.logits, sums, with_kernels);
     }
   }
   if (wants_weight && pads) grad_weight = grad_weight.slice(0, 0, words);

@@ -1,13 +1,12 @@
 #include "ampengine/ops/linear_cross_entropy.h"
 
-#include <ATen/autocast_mode.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <span>
 
 #include "diagnostics/require.h"
 #include "ops/chunked_loss.h"
-#include "optim/entries.h"
+#include "ops/cpu_op.h"
 
 namespace ampengine::detail {
 namespace {
@@ -92,17 +91,6 @@ void check_shapes(const at::Tensor& input, const at::Tensor& weight, const at::T
   }
 }
 
-/// The type that the tensor has once autocast has had its say.
-c10::ScalarType type_under_autocast(const at::Tensor& tensor) {
-  require(kernel_dtype(tensor.scalar_type()).has_value(), kCall, ": a tensor has type ",
-          tensor.scalar_type(), "; fp32, fp16, bf16 and fp64 are supported");
-  const c10::DeviceType device = tensor.device().type();
-  const bool casts = tensor.scalar_type() != at::kDouble &&
-                     at::autocast::is_autocast_available(device) &&
-                     at::autocast::is_autocast_enabled(device);
-  return casts ? at::autocast::get_autocast_dtype(device) : tensor.scalar_type();
-}
-
 /// On a GPU this would wait, so there the kernels' own assertion reports it, as in LibTorch.
 void check_targets(const at::Tensor& target, std::int64_t words, std::int64_t ignore_index) {
   if (!target.is_cpu()) return;
@@ -125,12 +113,14 @@ at::Tensor LinearCrossEntropy::operator()(const at::Tensor& input, const at::Ten
   const std::array tensors = {input, weight, bias};
   for (std::size_t i = 0; i < tensors.size(); ++i) {
     if (!tensors[i].defined()) continue;
+    require(kernel_dtype(tensors[i].scalar_type()).has_value(), kCall, ": a tensor has type ",
+            tensors[i].scalar_type(), "; fp32, fp16, bf16 and fp64 are supported");
     require(type_under_autocast(tensors[i]) == kept->compute_type, kCall, ": input is ",
             input.scalar_type(), " and weight or bias ", tensors[i].scalar_type(),
             "; outside autocast they must have one type");
     kept->wanted[i] = at::GradMode::is_enabled() && tensors[i].requires_grad();
   }
-  const at::Tensor targets = target.flatten().resolve_neg().contiguous();
+  const at::Tensor targets = dense(target.flatten());
   check_targets(targets, weight.size(0), options.ignore_index);
   if (options.reduction == Reduction::kMean) kept->divisor = targets.ne(options.ignore_index).sum();
 

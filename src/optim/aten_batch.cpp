@@ -55,7 +55,7 @@ class AtenBatch final : public DeviceBatch {
     kernels::Partial total;
     for (const Entry* entry : entries_) {
       const double norm = norm_of(entry->grad, 2);
-      const auto dtype = kernel_dtype(entry->grad.scalar_type()).value_or(kernels::Dtype{});
+      const auto dtype = dtype_of(entry->grad);
       const kernels::Partial partial{
           .squares = norm * norm, .peak = norm_of(entry->grad, HUGE_VAL) / kernels::largest(dtype)};
       partials_.emplace_back(entry->parameter, partial);

@@ -36,6 +36,10 @@ struct Entries {
 };
 
 std::optional<kernels::Dtype> kernel_dtype(c10::ScalarType type);
+/// For a tensor whose type is known to be supported.
+inline kernels::Dtype dtype_of(const at::Tensor& tensor) {
+  return kernel_dtype(tensor.scalar_type()).value_or(kernels::Dtype{});
+}
 
 enum class Access : std::uint8_t { kRead, kWrite };
 

@@ -13,7 +13,7 @@ kernels::Slot slot_of(const Entry& entry) {
   kernels::Slot slot{.grad = entry.grad.mutable_data_ptr(),
                      .size = entry.grad.numel(),
                      .group = entry.group,
-                     .dtype = kernel_dtype(entry.grad.scalar_type()).value_or(kernels::Dtype{})};
+                     .dtype = dtype_of(entry.grad)};
   if (entry.weight.defined()) {
     slot.weight = entry.weight.mutable_data_ptr();
     slot.exp_avg = entry.exp_avg.mutable_data_ptr();

@@ -47,7 +47,7 @@ class Matmul : public OnKernels {
 
   std::mt19937 random_{5};  // NOLINT(bugprone-random-generator-seed): a test must repeat
 };
-AMPENGINE_TEST_ON(Matmul, "avx512", "avx2", "portable");
+AMPENGINE_TEST_ON(Matmul, "avx512", "wide", "avx2", "portable");
 
 TEST_P(Matmul, MatchesFp64AroundTheRegisterBlock) {
   for (int trial = 0; trial < 600; ++trial) {

@@ -8,6 +8,7 @@
 #include "optim/devices.h"
 #include "optim/optimizer_state.h"
 #include "support/host_grid.h"
+#include "support/wide_vectors.h"
 
 namespace ampengine::test {
 
@@ -17,7 +18,7 @@ void OnKernels::SetUp() {
     if (level >= LogLevel::kWarning) warnings_.push_back(text);
   });
   const std::map<std::string, std::string> simd = {
-      {"avx512", "AVX-512"}, {"avx2", "AVX2"}, {"portable", "portable"}};
+      {"avx512", "AVX-512"}, {"wide", "wide"}, {"avx2", "AVX2"}, {"portable", "portable"}};
   const std::string& name = GetParam();
   if (name == "cuda") {
     if (torch::cuda::is_available() && detail::backend_for(device()) != nullptr) {
@@ -30,7 +31,9 @@ void OnKernels::SetUp() {
   if (name == "aten") detail::override_cpu_backend(nullptr);
   if (name == "grid") detail::override_cpu_backend(&host_grid_backend());
   if (!simd.contains(name)) return;
-  for (const auto* set : kernels::cpu::supported_instruction_sets()) {
+  auto sets = kernels::cpu::supported_instruction_sets();
+  sets.push_back(&kWideVectors);
+  for (const auto* set : sets) {
     if (set->name != simd.at(name)) continue;
     backend_ = std::make_unique<kernels::cpu::CpuBackend>(*set, detail::libtorch_threads());
     detail::override_cpu_backend(backend_.get(), set);

@@ -41,9 +41,9 @@ class OnKernels : public testing::TestWithParam<std::string> {
 #define AMPENGINE_TEST_ON(suite, ...)                             \
   INSTANTIATE_TEST_SUITE_P(, suite, testing::Values(__VA_ARGS__), \
                            [](const auto& test) { return test.param; })
-/// "grid" is the CUDA kernels' code run on the host.
+/// "grid" is the CUDA kernels' code run on the host; "wide" is `kWideVectors`.
 #define AMPENGINE_TEST_ON_ALL_KERNELS(suite) \
-  AMPENGINE_TEST_ON(suite, "avx512", "avx2", "portable", "aten", "grid", "cuda")
+  AMPENGINE_TEST_ON(suite, "avx512", "wide", "avx2", "portable", "aten", "grid", "cuda")
 #define AMPENGINE_TEST_ON_DEVICES(suite) AMPENGINE_TEST_ON(suite, "cpu", "cuda")
 
 /// Whether |actual - expected| <= absolute + relative |expected| for every element.

@@ -3,10 +3,14 @@
 #include <cstdint>
 #include <vector>
 
+#include "kernels/cpu/dropout_mask.h"
 #include "kernels/cpu/matmul.h"
 #include "kernels/passes.h"
 
 namespace ampengine::kernels::cpu {
+
+/// A multiple of every instruction set's vector width.
+inline constexpr std::int64_t kRowMultiple = 16;
 
 /// The kernels of one instruction set. Each runs on the calling thread.
 struct InstructionSet {
@@ -23,6 +27,12 @@ struct InstructionSet {
   /// GELU's tanh form.
   void (*gelu)(Dtype dtype, void* x, void* y, std::int64_t size);
   void (*gelu_backward)(Dtype dtype, void* x, void* grad_y, void* grad_x, std::int64_t size);
+  void (*dropout)(Dtype dtype, void* x, void* y, std::int64_t size, const DropoutMask& mask);
+  /// In place, on a multiple of `kRowMultiple` scores.
+  void (*softmax_dropout)(float* row, std::int64_t size, const DropoutMask& mask);
+  /// The same, and turns the gradients of the results into those of the scores.
+  void (*softmax_dropout_backward)(float* row, float* grads, std::int64_t size,
+                                   const DropoutMask& mask);
   /// Returns one row's loss. Unless `gradient_scale` is 0, it replaces the logits by that multiple
   /// of the loss's gradient.
   float (*cross_entropy)(Dtype dtype, void* logits, std::int64_t size, std::int64_t target,

@@ -1,4 +1,4 @@
-// GELU and the softmax of a cross-entropy, on fp32, fp16 or bf16 arrays, with fp32 arithmetic.
+// GELU, dropout and softmax, on fp32, fp16 or bf16 arrays, with fp32 arithmetic.
 #pragma once
 
 #include <cmath>
@@ -6,6 +6,7 @@
 #include <numbers>
 #include <type_traits>
 
+#include "kernels/cpu/dropout_mask.h"
 #include "kernels/cpu/simd_lanes.h"
 
 namespace ampengine::kernels::cpu {
@@ -34,25 +35,51 @@ class Activations {
     });
   }
 
+  static void dropout(Dtype dtype, void* x, void* y, std::int64_t size, const DropoutMask& mask) {
+    with_type(x, dtype, [&]<class S>(const S* in) {
+      over_vectors(size, [&](std::int64_t i, auto count) {
+        store(static_cast<S*>(y) + i, count,
+              load(in + i, count, 0) * mask.factors<Floats, Words>(i));
+      });
+    });
+  }
+
+  static void softmax_dropout(float* row, std::int64_t size, const DropoutMask& mask) {
+    const float factor = exponentiate(row, size);
+    for (std::int64_t i = 0; i < size; i += kWidth) {
+      Lanes::store(row + i, Lanes::load(row + i) * factor * mask.factors<Floats, Words>(i));
+    }
+  }
+
+  static void softmax_dropout_backward(float* row, float* grads, std::int64_t size,
+                                       const DropoutMask& mask) {
+    const float factor = exponentiate(row, size);
+    Floats products = {};
+    for (std::int64_t i = 0; i < size; i += kWidth) {
+      const Floats weighted =
+          Lanes::load(row + i) * factor * mask.factors<Floats, Words>(i) * Lanes::load(grads + i);
+      Lanes::store(grads + i, weighted);
+      products += weighted;
+    }
+    const auto mean = static_cast<float>(total(products));
+    for (std::int64_t i = 0; i < size; i += kWidth) {
+      const Floats chances = Lanes::load(row + i) * factor;
+      Lanes::store(grads + i, Lanes::load(grads + i) - chances * mean);
+      Lanes::store(row + i, chances * mask.factors<Floats, Words>(i));
+    }
+  }
+
   static float cross_entropy(Dtype dtype, void* logits, std::int64_t size, std::int64_t target,
                              float gradient_scale) {
     float loss = 0;
     with_type(logits, dtype, [&](auto* row) {
-      Floats peaks = Floats{} - INFINITY;
-      over_vectors(size, [&](std::int64_t i, auto count) {
-        const Floats value = load(row + i, count, -INFINITY);
-        peaks = value > peaks ? value : peaks;
-      });
-      float peak = -INFINITY;
-      for (int i = 0; i < kWidth; ++i) peak = peaks[i] > peak ? peaks[i] : peak;
-
+      const float peak = peak_of(row, size);
       typename Isa::Doubles sums = {};
       over_vectors(size, [&](std::int64_t i, auto count) {
         const Floats terms = exp(load(row + i, count, -INFINITY) - peak);
         sums += Isa::low_half(terms) + Isa::high_half(terms);
       });
-      double sum = 0;
-      for (int i = 0; i < kWidth / 2; ++i) sum += sums[i];
+      const double sum = total(sums);
       const double log_chance = static_cast<double>(widen(row[target])) - peak - log(sum);
       loss = static_cast<float>(-log_chance);
       if (gradient_scale == 0) return;
@@ -122,6 +149,39 @@ class Activations {
     series = series * r + 1.0F;
     const auto two_to_n = same_bits<Floats>((same_bits<Words>(shifted) + 127U) << 23U);
     return x < -80.0F ? Floats{} : series * two_to_n;
+  }
+
+  template <class Vector>
+  static AMPENGINE_INLINE double total(Vector values) {
+    double sum = 0;
+    for (std::size_t i = 0; i < sizeof(values) / sizeof(values[0]); ++i) sum += values[i];
+    return sum;
+  }
+
+  /// Ignores NaN, which the sum that follows does not.
+  template <class S>
+  static AMPENGINE_INLINE float peak_of(const S* row, std::int64_t size) {
+    Floats peaks = Floats{} - INFINITY;
+    over_vectors(size, [&](std::int64_t i, auto count) {
+      const Floats value = load(row + i, count, -INFINITY);
+      peaks = value > peaks ? value : peaks;
+    });
+    float peak = -INFINITY;
+    for (int i = 0; i < kWidth; ++i) peak = peaks[i] > peak ? peaks[i] : peak;
+
+    return peak;
+  }
+
+  /// Replaces scores by their softmax, but for the factor that it returns.
+  static AMPENGINE_INLINE float exponentiate(float* row, std::int64_t size) {
+    const float peak = peak_of(row, size);
+    Floats sums = {};
+    for (std::int64_t i = 0; i < size; i += kWidth) {
+      const Floats terms = exp(Lanes::load(row + i) - peak);
+      Lanes::store(row + i, terms);
+      sums += terms;
+    }
+    return static_cast<float>(1 / total(sums));
   }
 
   struct Gate {

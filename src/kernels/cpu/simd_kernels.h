@@ -17,6 +17,9 @@ constexpr InstructionSet make_instruction_set(const char* name) noexcept {
           .multiply_tile = TileProduct<Isa>::run,
           .gelu = Activations<Isa>::gelu,
           .gelu_backward = Activations<Isa>::gelu_backward,
+          .dropout = Activations<Isa>::dropout,
+          .softmax_dropout = Activations<Isa>::softmax_dropout,
+          .softmax_dropout_backward = Activations<Isa>::softmax_dropout_backward,
           .cross_entropy = Activations<Isa>::cross_entropy};
 }
 
