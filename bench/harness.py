@@ -1,6 +1,7 @@
 """Times contenders in turn, each in a process of its own."""
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -16,6 +17,11 @@ Spec = dict[str, Any]
 SAMPLE_MS = 150
 # Lets the last contender's threads stop spinning before the next one is timed.
 PAUSE_S = 0.02
+# What ampengine::keep_freed_memory() sets. Every contender gets it, the Python ones too.
+KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 40),
+}
 
 
 class WorkerError(Exception):
@@ -54,6 +60,7 @@ class Worker:
                 stdout=subprocess.PIPE,
                 stderr=self.errors,
                 text=True,
+                env=os.environ | KEEP_FREED_MEMORY,
             )
         )
         stack.callback(self.process.kill)

@@ -41,6 +41,7 @@ add_library(ampengine SHARED
   amp/scaler_state.cpp
   amp/widened_ops.cpp
   amp/widening_scope.cpp
+  diagnostics/memory.cpp
   ops/attention.cpp
   ops/chunked_loss.cpp
   ops/dropout.cpp

@@ -25,6 +25,7 @@ add_executable(ampengine_tests
   amp/state_dict_test.cpp
   amp/widening_test.cpp
   amp/wrappers_test.cpp
+  diagnostics/memory_test.cpp
   kernels/matmul_test.cpp
   kernels/number_formats_test.cpp
   ops/attention_test.cpp

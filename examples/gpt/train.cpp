@@ -132,6 +132,7 @@ void run(const Settings& settings, const Corpus& corpus) {
   const torch::Device device = pick_device(settings.device);
   Report report(settings.out, preset.steps);
 
+  ampengine::keep_freed_memory();
   torch::manual_seed(settings.seed);
   Shape shape = preset.shape;
   shape.vocabulary = std::max(shape.vocabulary, corpus.vocabulary());

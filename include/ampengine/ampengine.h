@@ -8,6 +8,7 @@
 #include "ampengine/amp/initialize.h"
 #include "ampengine/diagnostics/kernel_info.h"
 #include "ampengine/diagnostics/logging.h"
+#include "ampengine/diagnostics/memory.h"
 #include "ampengine/ops/attention.h"
 #include "ampengine/ops/dropout.h"
 #include "ampengine/ops/gelu.h"

@@ -7,10 +7,12 @@
 
 namespace ampengine::kernels {
 
-enum class Pass : std::uint8_t { kScan, kMultiply, kAdam, kLambMoments, kLambApply };
+/// `kLambSums` forms the sums of `kLambMoments` again, and writes nothing.
+enum class Pass : std::uint8_t { kScan, kMultiply, kAdam, kLambMoments, kLambSums, kLambApply };
 
 template <Pass Which>
-inline constexpr bool kPassHasSums = Which == Pass::kScan || Which == Pass::kLambMoments;
+inline constexpr bool kPassHasSums =
+    Which == Pass::kScan || Which == Pass::kLambMoments || Which == Pass::kLambSums;
 
 AMPENGINE_INLINE bool is_aligned(const void* address) {
   return reinterpret_cast<std::uintptr_t>(address) % 16 == 0;
@@ -70,13 +72,13 @@ class UpdatePass {
     const auto w = Lanes::load(weight_ + i);
     auto m = Lanes::load(exp_avg_ + i);
     auto v = Lanes::load(exp_avg_sq_ + i);
-    if constexpr (Which != Pass::kLambApply) {
+    if constexpr (Which == Pass::kAdam || Which == Pass::kLambMoments) {
       maths_.advance(Lanes::load(grad_ + i), w, m, v);
       Lanes::store(exp_avg_ + i, m);
       Lanes::store(exp_avg_sq_ + i, v);
     }
     const auto u = maths_.template direction<Lanes>(w, m, v);
-    if constexpr (Which == Pass::kLambMoments) {
+    if constexpr (kPassHasSums<Which>) {
       lanes.add_squares(w);
       lanes.add_direction_squares(u);
     } else {

@@ -108,6 +108,14 @@ TEST_P(KernelFaults, LambMovesZeroWeights) {
   EXPECT_TRUE(close(weight, {-0.1, -0.1, -0.1, -0.1}, 1e-5));
 }
 
+TEST_P(KernelFaults, LambSizesItsStepForHugeAndTinyWeights) {
+  for (const double size : {1e-30, 1e30}) {
+    const torch::Tensor weight = parameter(std::vector(64, size), std::vector(64, 0.1));
+    FusedLAMB({weight}, {.lr = 0.25}).step();
+    EXPECT_TRUE(close(weight, std::vector(64, 0.75 * size)));
+  }
+}
+
 TEST_P(KernelFaults, Fp16WeightsSurviveAZeroGradient) {
   const torch::Tensor weight = randn({37}).to(torch::kFloat16);
   const torch::Tensor before = weight.clone();

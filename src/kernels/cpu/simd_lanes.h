@@ -82,4 +82,32 @@ class SimdLanes {
   Floats peak_ = {};
 };
 
+/// Keeps the sums of squares in fp32, at a sixth of the instructions. They can overflow or vanish.
+template <class Isa>
+class QuickLanes : public SimdLanes<Isa> {
+ public:
+  using Floats = typename Isa::Floats;
+
+  AMPENGINE_INLINE void add_squares(Floats values) { squares_ += values * values; }
+  AMPENGINE_INLINE void add_direction_squares(Floats values) {
+    direction_squares_ += values * values;
+  }
+
+  [[nodiscard]] AMPENGINE_INLINE Partial sums() const {
+    Partial sum;
+    for (int i = 0; i < SimdLanes<Isa>::kWidth; ++i) {
+      sum.squares += squares_[i];
+      sum.direction_squares += direction_squares_[i];
+    }
+    return sum;
+  }
+
+  /// Whether no square overflowed, and those that vanished do not matter.
+  static AMPENGINE_INLINE bool in_range(double sum) { return sum > 1e-25 && sum < HUGE_VAL; }
+
+ private:
+  Floats squares_ = {};
+  Floats direction_squares_ = {};
+};
+
 }  // namespace ampengine::kernels::cpu

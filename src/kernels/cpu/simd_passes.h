@@ -8,16 +8,16 @@
 namespace ampengine::kernels::cpu {
 
 /// Whole vectors, then the rest one by one. fp64 is rare and takes the second loop alone.
-template <class Isa>
+template <class Lanes>
 struct SimdWalk {
   template <class ElementPass>
   AMPENGINE_INLINE Partial operator()(const ElementPass& pass, int length) const {
     using T = Real<typename ElementPass::Stored>;
-    SimdLanes<Isa> wide;
+    Lanes wide;
     ScalarLanes<T> rest;
     int i = 0;
     if constexpr (std::is_same_v<T, float>) {
-      constexpr int kWidth = SimdLanes<Isa>::kWidth;
+      constexpr int kWidth = Lanes::kWidth;
       for (; i + kWidth <= length; i += kWidth) pass(wide, i);
     }
     for (; i < length; ++i) pass(rest, i);
@@ -28,7 +28,18 @@ struct SimdWalk {
 template <class Isa, Pass Which>
 void run_chunks(const Batch& batch, const Verdict* verdict, std::int64_t begin, std::int64_t end) {
   for (std::int64_t chunk = begin; chunk < end; ++chunk) {
-    const Partial sums = walk_chunk<Which>(batch, verdict, chunk, SimdWalk<Isa>{});
+    Partial sums;
+    if constexpr (Which == Pass::kLambMoments) {
+      // With two sums in fp64, this pass would be bound by arithmetic instead of memory.
+      using Quick = QuickLanes<Isa>;
+      sums = walk_chunk<Which>(batch, verdict, chunk, SimdWalk<Quick>{});
+      if (!Quick::in_range(sums.squares) || !Quick::in_range(sums.direction_squares)) {
+        run_chunks<Isa, Pass::kLambSums>(batch, verdict, chunk, chunk + 1);
+        continue;
+      }
+    } else {
+      sums = walk_chunk<Which>(batch, verdict, chunk, SimdWalk<SimdLanes<Isa>>{});
+    }
     if (kPassHasSums<Which>) store_partial(batch, chunk, sums);
   }
 }
@@ -45,6 +56,8 @@ void run_pass(Pass pass, const Batch& batch, const Verdict* verdict, std::int64_
       return run_chunks<Isa, Pass::kAdam>(batch, verdict, begin, end);
     case Pass::kLambMoments:
       return run_chunks<Isa, Pass::kLambMoments>(batch, verdict, begin, end);
+    case Pass::kLambSums:
+      return run_chunks<Isa, Pass::kLambSums>(batch, verdict, begin, end);
     case Pass::kLambApply:
       return run_chunks<Isa, Pass::kLambApply>(batch, verdict, begin, end);
   }
