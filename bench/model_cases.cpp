@@ -88,8 +88,9 @@ Work gpt_step(const Json& spec, torch::Device device) {
 }
 
 nn::Sequential mlp() {
-  return nn::Sequential(nn::Linear(784, 1024), nn::ReLU(), nn::Linear(1024, 1024), nn::ReLU(),
-                        nn::Linear(1024, 1024), nn::ReLU(), nn::Linear(1024, 10));
+  nn::Sequential net(nn::Linear(784, 1024), nn::ReLU(), nn::Linear(1024, 1024), nn::ReLU(),
+                     nn::Linear(1024, 1024), nn::ReLU(), nn::Linear(1024, 10));
+  return net;
 }
 
 nn::Sequential cnn() {

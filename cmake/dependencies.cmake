@@ -20,6 +20,7 @@ endfunction()
 
 # Defines ampengine::<name>, with the folder that holds `header`.
 function(ampengine_header_library name header repository tag)
+  set(folder folder-NOTFOUND)  # or a variable of the calling project would stop the search
   find_path(folder "${header}" PATHS "${AMPENGINE_DEPENDENCY_ROOT}/include" NO_DEFAULT_PATH NO_CACHE)
   find_path(folder "${header}" NO_CACHE)
   if(NOT folder)

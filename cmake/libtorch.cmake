@@ -16,6 +16,7 @@ function(ampengine_locate_torch out)
   elseif(ARGV1)
     set(root "${ARGV1}")
   else()
+    set(root root-NOTFOUND)  # or a variable of the calling project would stop the search
     # ../.. serves a prefix path set to Python's torch.utils.cmake_prefix_path.
     find_path(root NAMES include/torch/csrc/api/include/torch/torch.h
               PATHS ${CMAKE_PREFIX_PATH} ENV CMAKE_PREFIX_PATH ENV CONDA_PREFIX /usr/local /usr
@@ -36,6 +37,7 @@ function(ampengine_locate_torch out)
 endfunction()
 
 function(ampengine_read_torch_version root out)
+  set(version "")
   foreach(header torch/headeronly/version.h torch/csrc/api/include/torch/version.h)
     if(NOT version AND EXISTS "${root}/include/${header}")
       file(READ "${root}/include/${header}" text)

@@ -25,7 +25,7 @@ using Model = ampengine::AMPModel<GptImpl>;
 torch::Device pick_device(const std::string& name) {
   if (name == "auto") return torch::cuda::is_available() ? torch::kCUDA : torch::kCPU;
   if (name == "cpu") return torch::kCPU;
-  const auto gpus = static_cast<int>(torch::cuda::device_count());
+  const auto gpus = int{static_cast<unsigned char>(torch::cuda::device_count())};
   for (int i = 0; i < gpus; ++i) {
     if (name == "cuda" || name == "cuda:" + std::to_string(i)) return {name};
   }

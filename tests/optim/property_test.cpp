@@ -38,7 +38,7 @@ class Trial {
     const std::vector<ParamGroup> groups = {make_group(lamb, seed), make_group(lamb, seed + 2)};
     max_norm_ = pick({20.0, kInf});
     scale_ = pick({1.0, 128.0, 0.25});
-    optimizer_.emplace(
+    optimizer_ = std::make_unique<AMPOptimizer>(
         get_optimizer(lamb ? "lamb" : "adam", groups, 1, shared), torch::kFloat16,
         AMPOptions{.max_norm = max_norm_, .scaler = {.init_scale = scale_, .dynamic = false}});
   }
@@ -64,7 +64,7 @@ class Trial {
 
   /// Random values that are contiguous, permuted, at an odd offset, or with gaps.
   torch::Tensor draw(torch::IntArrayRef shape, torch::Dtype dtype, double size) {
-    const torch::Tensor values = (torch::randn(shape, torch::kFloat64) * size).to(device_, dtype);
+    torch::Tensor values = (torch::randn(shape, torch::kFloat64) * size).to(device_, dtype);
     switch (pick({0, 0, 1, 2, 3})) {
       case 1:
         return values.transpose(0, -1).contiguous().transpose(0, -1);
@@ -165,7 +165,7 @@ class Trial {
   double scale_ = 1;
   std::vector<torch::Tensor> weights_;
   ReferenceOptimizer reference_;
-  std::optional<AMPOptimizer> optimizer_;
+  std::unique_ptr<AMPOptimizer> optimizer_;
 };
 
 class Property : public OnKernels {};

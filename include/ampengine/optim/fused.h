@@ -27,8 +27,8 @@ class FusedOptimizer : public torch::optim::Optimizer {
   /// LibTorch's optimizers it does not look for NaN; `GradScaler` and `AMPOptimizer` do.
   at::Tensor step(LossClosure closure = nullptr) final;
 
-  /// Refuses a group with options, which LibTorch's method may replace without a word. Use
-  /// `ampengine::add_param_group` for those.
+  /// Refuses options, which LibTorch's method may drop; `ampengine::add_param_group` keeps them.
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): LibTorch's is not virtual
   void add_param_group(const torch::optim::OptimizerParamGroup& group);
 
   /// A group's present options.

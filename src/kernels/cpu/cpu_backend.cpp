@@ -21,10 +21,12 @@ void begin_steps(const Batch& batch) {
 
 void CpuBackend::run(Pass pass, const Batch& batch, const Verdict* verdict,
                      std::int64_t first_chunk, std::int64_t end_chunk) const {
-  share_out(threads_, end_chunk - first_chunk, kGrainChunks,
-            [&](std::int64_t begin, std::int64_t end) {
-              set_->run_pass(pass, batch, verdict, first_chunk + begin, first_chunk + end);
-            });
+  share_out(
+      threads_, end_chunk - first_chunk, kGrainChunks, [&](std::int64_t begin, std::int64_t end) {
+        // LAMB's second pass starts where its first ended, which is what the cache still holds.
+        const std::int64_t first = pass == Pass::kLambApply ? end_chunk - end : first_chunk + begin;
+        set_->run_pass(pass, batch, verdict, first, first + end - begin);
+      });
 }
 
 void CpuBackend::run(Pass pass, const Batch& batch, const Verdict* verdict) const {

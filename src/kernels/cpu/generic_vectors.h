@@ -42,8 +42,8 @@ struct GenericVectors : Types {
   template <class Vector, class Lane>
   static Vector each(const Lane& lane) {
     Vector values = {};
-    for (int i = 0; i < static_cast<int>(sizeof(values) / sizeof(values[0])); ++i)
-      values[i] = lane(i);
+    constexpr int kLanes = sizeof(values) / sizeof(values[0]);
+    for (int i = 0; i < kLanes; ++i) values[i] = lane(i);
     return values;
   }
 };

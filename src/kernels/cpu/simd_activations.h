@@ -139,6 +139,7 @@ class Activations {
     const Floats shifted = x * std::numbers::log2e_v<float> + kRounder;
     const Floats n = shifted - kRounder;
     // r = x - n ln 2, with ln 2 in two parts, the first short enough for an exact product.
+    // NOLINTNEXTLINE(modernize-use-std-numbers)
     const Floats r = x - n * 0x1.62e4p-1F - n * 0x1.7f7d1cp-20F;
     Floats series = r * (1.0F / 5040) + 1.0F / 720;
     series = series * r + 1.0F / 120;

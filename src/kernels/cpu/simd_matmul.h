@@ -69,7 +69,7 @@ class TileProduct {
     const bool first = block.k == 0;
     const bool last = block.k + block.depth == product.depth;
     const int padded_columns = (tile.columns + kColumns - 1) / kColumns * kColumns;
-    auto* kept = reinterpret_cast<Sums*>(scratch.sums + block.row * padded_columns);
+    auto* kept = reinterpret_cast<Sums*>(scratch.sums + std::ptrdiff_t{block.row} * padded_columns);
     for (int column = 0; column < tile.columns; column += kColumns) {
       const float* b = scratch.b + column * block.depth;
       for (int row = 0; row < rows; row += kRows, ++kept) {
@@ -102,8 +102,8 @@ class TileProduct {
       const Floats b_right = Lanes::load(b + kWidth);
 #pragma GCC unroll 16
       for (int i = 0; i < kRows; ++i) {
-        left[i] += b_left * a[i * RowStep];
-        right[i] += b_right * a[i * RowStep];
+        left[i] += b_left * a[std::ptrdiff_t{i} * RowStep];
+        right[i] += b_right * a[std::ptrdiff_t{i} * RowStep];
       }
     }
 #pragma GCC unroll 16

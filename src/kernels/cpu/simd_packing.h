@@ -97,7 +97,8 @@ class Packing {
         for (int i = 0; i < kWidth; ++i) square[i] = Lanes::load(from.at(line + i, k));
         transpose(square, std::make_index_sequence<kWidth>());
 #pragma GCC unroll 16
-        for (int i = 0; i < kWidth; ++i) Lanes::store(target + (k + i) * Strip, square[i]);
+        for (int i = 0; i < kWidth; ++i)
+          Lanes::store(target + std::ptrdiff_t{k + i} * Strip, square[i]);
       }
     }
     for (int line = 0; line < lines; line += Strip) gather_strip<Strip>(from, line, whole, to);
@@ -118,7 +119,7 @@ class Packing {
   static AMPENGINE_INLINE void transpose(Floats (&square)[kWidth],
                                          std::index_sequence<I...> lanes) {
 #pragma GCC unroll 16
-    for (std::size_t row = 0; row < kWidth; ++row) {
+    for (std::size_t row = 0; row < sizeof...(I); ++row) {
       if ((row & Block) != 0) continue;
       const Floats upper = square[row];
       const Floats lower = square[row + Block];
