@@ -78,7 +78,8 @@ class TileProduct {
         const Sums* earlier = first ? nullptr : kept;
         if (last) prefetch_output(product.out, tile, block.row + row, column);
         if (by_rows) {
-          multiply<kLinePitch, 1>(scratch.a + row * kLinePitch, b, block.depth, earlier, sums);
+          multiply<kLinePitch, 1>(scratch.a + std::ptrdiff_t{row} * kLinePitch, b, block.depth,
+                                  earlier, sums);
         } else {
           multiply<1, kRows>(scratch.a + row * block.depth, b, block.depth, earlier, sums);
         }
