@@ -20,8 +20,6 @@ class CpuBackend final : public Backend {
 
  private:
   void run(Pass pass, const Batch& batch, const Verdict* verdict) const;
-  void run(Pass pass, const Batch& batch, const Verdict* verdict, std::int64_t first_chunk,
-           std::int64_t end_chunk) const;
 
   const InstructionSet* set_;
   Threads threads_;
