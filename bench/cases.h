@@ -10,6 +10,12 @@ namespace bench {
 
 using Json = nlohmann::json;
 
+inline torch::Dtype dtype_of(const Json& spec) {
+  const std::string name = spec.at("dtype");
+  if (name == "fp32") return torch::kFloat32;
+  return name == "bf16" ? torch::kBFloat16 : torch::kFloat16;
+}
+
 /// Does the work once, and returns its loss if it has one.
 using Work = std::function<torch::Tensor()>;
 

@@ -114,6 +114,6 @@ class Harness:
             return timings
 
     def memory(self, spec: Spec) -> Spec:
-        """The second step's "peak_bytes" and "allocations"."""
+        """The second step's "peak_bytes" and "allocations", and the "live_bytes" after it."""
         with ExitStack() as stack:
             return self.start({**spec, "count_memory": True}, stack).ask(1)

@@ -23,8 +23,8 @@ class CountingAllocator final : public c10::Allocator {
     if (data != nullptr) {
       const std::scoped_lock lock(mutex_);
       live_ += sizes_[data] = static_cast<std::int64_t>(size);
-      reading_ = {.peak_bytes = std::max(reading_.peak_bytes, live_),
-                  .allocations = reading_.allocations + 1};
+      peak_ = std::max(peak_, live_);
+      ++allocations_;
     }
     return {data, data, release, c10::Device(c10::kCPU)};
   }
@@ -33,8 +33,13 @@ class CountingAllocator final : public c10::Allocator {
     default_copy_data(to, from, size);
   }
 
-  void reset() { reading_ = {.peak_bytes = live_, .allocations = 0}; }
-  [[nodiscard]] MemoryMeter::Reading read() const { return reading_; }
+  void reset() {
+    peak_ = live_;
+    allocations_ = 0;
+  }
+  [[nodiscard]] MemoryMeter::Reading read() const {
+    return {.peak_bytes = peak_, .allocations = allocations_, .live_bytes = live_};
+  }
 
  private:
   static void release(void* data) {
@@ -48,7 +53,8 @@ class CountingAllocator final : public c10::Allocator {
   std::mutex mutex_;
   std::unordered_map<void*, std::int64_t> sizes_;
   std::int64_t live_ = 0;
-  MemoryMeter::Reading reading_{};
+  std::int64_t peak_ = 0;
+  std::int64_t allocations_ = 0;
 };
 
 }  // namespace
@@ -68,7 +74,8 @@ MemoryMeter::Reading MemoryMeter::read() const {
   const auto stats = c10::getDeviceAllocator(device_.type())->getDeviceStats(device_.index());
   const auto all = static_cast<std::size_t>(c10::CachingAllocator::StatType::AGGREGATE);
   return {.peak_bytes = stats.allocated_bytes[all].peak,
-          .allocations = stats.allocation[all].allocated};
+          .allocations = stats.allocation[all].allocated,
+          .live_bytes = stats.allocated_bytes[all].current};
 }
 
 }  // namespace bench

@@ -13,6 +13,7 @@ class MemoryMeter {
   struct Reading {
     std::int64_t peak_bytes;  ///< Of all live tensors.
     std::int64_t allocations;
+    std::int64_t live_bytes;
   };
 
   explicit MemoryMeter(c10::Device device);

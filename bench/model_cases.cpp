@@ -9,12 +9,6 @@ namespace {
 
 namespace nn = torch::nn;
 
-torch::Dtype dtype_of(const Json& spec) {
-  const std::string name = spec.at("dtype");
-  if (name == "fp32") return torch::kFloat32;
-  return name == "bf16" ? torch::kBFloat16 : torch::kFloat16;
-}
-
 torch::Tensor plain_loss(const torch::Tensor& features, const torch::Tensor& head,
                          const torch::Tensor& targets) {
   return torch::cross_entropy_loss(torch::linear(features, head).flatten(0, -2), targets.flatten());
@@ -38,31 +32,48 @@ class StockAutocast {
   c10::DeviceType device_;
 };
 
-/// `our_loss` and `stock_loss` take the network's output.
+/// `our_loss` and `stock_loss` take the network's output and the number of the batch.
 template <class Net>
 Work train(const Json& spec, Net net, const std::vector<ampengine::ParamGroup>& groups,
            const torch::Tensor& inputs, const auto& our_loss, const auto& stock_loss) {
   const torch::Dtype dtype = dtype_of(spec);
   const bool stock = spec.value("stock_autocast", false);
-  // A scale that does not overflow, as a skipped step would be a cheaper one.
-  const ampengine::AMPOptions options{
-      .max_norm = 1, .scaler = {.init_scale = 1024}, .fast_cpu_matmul = true};
-  auto wrapped = ampengine::initialize(net, ampengine::get_optimizer("adamw", groups, 1e-5),
-                                       our_loss, dtype, options);
-  return [=]() mutable {
-    auto& [model, optimizer, criterion] = wrapped;
-    optimizer.zero_grad();
-    torch::Tensor loss;
-    if (stock) {
-      const StockAutocast scope(inputs.device(), dtype);
-      loss = stock_loss(net->forward(inputs));
-    } else {
-      loss = criterion(model(inputs));
-    }
-    optimizer.backward(loss);
-    optimizer.step();
-    return loss;
+  const bool keep_gradients = spec.value("keep_gradients", false);
+  const std::vector<torch::Tensor> batches = inputs.tensor_split(spec.value("accumulate", 1));
+  const auto loop = [=](auto model, ampengine::AMPOptimizer optimizer, auto criterion) -> Work {
+    return [=, net = Net(net)]() mutable {
+      torch::Tensor loss;
+      for (std::size_t i = 0; i < batches.size(); ++i) {
+        optimizer.zero_grad(!keep_gradients);
+        if (stock) {
+          const StockAutocast scope(inputs.device(), dtype);
+          loss = stock_loss(net->forward(batches[i]), i);
+        } else {
+          loss = criterion(model(batches[i]), i);
+        }
+        optimizer.backward(loss);
+        optimizer.step();
+      }
+      return loss;
+    };
   };
+  const auto adamw = ampengine::get_optimizer("adamw", groups, 1e-5);
+  // A scale that does not overflow, as a skipped step would be a cheaper one.
+  const ampengine::GradScalerOptions scaler{.init_scale = 1024};
+  if (spec.value("narrow_weights", false)) {
+    const auto [model, optimizer] =
+        ampengine::convert_to_naive_amp(net, adamw,
+                                        {.dtype = dtype,
+                                         .clip_grad_norm = 1,
+                                         .accumulation_steps = std::ssize(batches),
+                                         .scaler = scaler});
+    return loop(model, optimizer, ampengine::AMPCriterion(our_loss, dtype, net.ptr()));
+  }
+  return std::apply(loop, ampengine::initialize(net, adamw, our_loss, dtype,
+                                                {.max_norm = 1,
+                                                 .accumulation_steps = std::ssize(batches),
+                                                 .scaler = scaler,
+                                                 .fast_cpu_matmul = true}));
 }
 
 Work gpt_step(const Json& spec, torch::Device device) {
@@ -74,17 +85,19 @@ Work gpt_step(const Json& spec, torch::Device device) {
                          .vocabulary = sizes.at("vocabulary"),
                          .bias = sizes.at("bias"),
                          .dropout = sizes.at("dropout")};
-  gpt::Gpt net(shape);
+  gpt::Gpt net(shape, spec.value("recompute", false));
   net->to(device);
   const std::int64_t batch = spec.at("batch");
   const torch::Tensor text = torch::randint(shape.vocabulary, {2, batch, shape.context}).to(device);
-  const torch::Tensor targets = text[1];
+  const std::vector<torch::Tensor> targets = text[1].tensor_split(spec.value("accumulate", 1));
   return train(
       spec, net, net->groups(0.1), text[0],
-      [=](const torch::Tensor& y) {
-        return ampengine::linear_cross_entropy(y, net->head(), targets);
+      [=](const torch::Tensor& y, std::size_t i) {
+        return ampengine::linear_cross_entropy(y, net->head(), targets[i]);
       },
-      [=](const torch::Tensor& y) { return plain_loss(y, net->head(), targets); });
+      [=](const torch::Tensor& y, std::size_t i) {
+        return plain_loss(y, net->head(), targets[i]);
+      });
 }
 
 nn::Sequential mlp() {
@@ -121,7 +134,9 @@ Work training_step(const Json& spec, torch::Device device) {
   const torch::Tensor inputs =
       model == "mlp" ? torch::randn({batch, 784}) : torch::randn({batch, 3, 32, 32});
   const torch::Tensor labels = torch::randint(10, {batch}).to(device);
-  const auto loss = [=](const torch::Tensor& y) { return torch::cross_entropy_loss(y, labels); };
+  const auto loss = [=](const torch::Tensor& y, std::size_t /*batch*/) {
+    return torch::cross_entropy_loss(y, labels);
+  };
   return train(spec, net, {{.params = net->parameters()}}, inputs.to(device), loss, loss);
 }
 

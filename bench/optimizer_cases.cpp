@@ -33,6 +33,19 @@ Work ours(const std::string& name, const Tensors& parameters) {
   };
 }
 
+Work ours_with_masters(const Tensors& parameters, torch::Dtype dtype) {
+  const auto net = std::make_shared<torch::nn::ParameterListImpl>();
+  for (const torch::Tensor& parameter : parameters) net->append(parameter);
+  auto optimizer = std::get<1>(ampengine::convert_to_naive_amp(
+      net, ampengine::get_optimizer("adamw", parameters, kLr, {.weight_decay = kDecay}),
+      {.dtype = dtype, .clip_grad_norm = kMaxNorm, .scaler = {.init_scale = 2, .enabled = true}}));
+  static_cast<void>(optimizer.scaler().scale(parameters[0].new_zeros({})));
+  return [optimizer]() mutable {
+    optimizer.step();
+    return torch::Tensor();
+  };
+}
+
 Work stock_libtorch(const Tensors& parameters) {
   auto adamw = std::make_shared<torch::optim::AdamW>(
       parameters, torch::optim::AdamWOptions(kLr).weight_decay(kDecay));
@@ -66,6 +79,19 @@ class AtenStep {
     update(std::nullopt, found_inf);
   }
 
+  /// The same on masters, between a cast of the gradients and one of the weights. The fp32
+  /// gradients are allocated once.
+  void with_masters(torch::Dtype dtype) {
+    if (narrow_weights_.empty()) {
+      const auto narrow = [&](const torch::Tensor& tensor) { return tensor.to(dtype); };
+      narrow_weights_ = c10::fmap(weights_, narrow);
+      narrow_grads_ = c10::fmap(grads_, narrow);
+    }
+    at::_foreach_copy_(grads_, narrow_grads_);
+    pytorch_sequence();
+    at::_foreach_copy_(narrow_weights_, weights_);
+  }
+
   /// One pass for the norm, which also finds overflows, and the rest inside the update.
   void folded(bool by_dot_products) {
     const torch::Tensor norm = by_dot_products ? dot_norm() : foreach_norm();
@@ -92,6 +118,8 @@ class AtenStep {
   Tensors exp_avgs_;
   Tensors exp_avg_sqs_;
   Tensors steps_;
+  Tensors narrow_weights_;
+  Tensors narrow_grads_;
   torch::Tensor one_;
 };
 
@@ -100,6 +128,14 @@ class AtenStep {
 Work optimizer_step(const Json& spec, torch::Device device) {
   const std::string method = spec.at("method");
   const Tensors parameters = make_parameters(spec.at("shapes"), device);
+  if (spec.contains("dtype")) {
+    if (method == "adamw") return ours_with_masters(parameters, dtype_of(spec));
+    return [dtype = dtype_of(spec), step = AtenStep(parameters)]() mutable {
+      const torch::NoGradGuard no_grad;
+      step.with_masters(dtype);
+      return torch::Tensor();
+    };
+  }
   if (method == "adamw" || method == "lamb") return ours(method, parameters);
   if (method == "libtorch") return stock_libtorch(parameters);
   TORCH_CHECK(method == "pytorch" || method == "folded_norm" || method == "folded_dot",

@@ -58,6 +58,7 @@ def gpt_shape(layers: int, heads: int, width: int, context: int, **changes: floa
 SHAPES = {
     "tiny": gpt_shape(4, 4, 128, 64),
     "small": gpt_shape(6, 6, 384, 256, dropout=0.2),
+    "deep": gpt_shape(12, 4, 256, 256),
     "gpt2": gpt_shape(12, 12, 768, 1024, vocabulary=50257, bias=True),
     # On a GPU, linear_cross_entropy pads the vocabulary itself. This gives the peers the same help.
     "gpt2 padded": gpt_shape(12, 12, 768, 1024, vocabulary=50304, bias=True),
@@ -241,6 +242,51 @@ def loss(harness: Harness) -> Iterator[Result]:
         yield result
 
 
+def masters(harness: Harness) -> Iterator[Result]:
+    for dtype in ("bf16", "fp16"):
+        specs = {
+            name: step(method, gpt2_tensors()) | {"dtype": dtype}
+            for name, method in (("ampengine", "adamw"), ("ATen with masters", "pytorch"))
+        }
+        result = Result(f"Optimizer step, GPT-2 124M, {dtype} weights", harness.race(specs))
+        result.beats("ATen with masters", 1.8, in_chart=dtype == "bf16")
+        for name, spec in specs.items():
+            held = harness.memory(spec)["peak_bytes"] / count(gpt2_tensors())
+            result.add(f"{name}: memory a parameter", held, " bytes")
+        yield result
+
+
+def modes(harness: Harness) -> Iterator[Result]:
+    preset, batch = ("deep", 8) if harness.device == "cpu" else ("gpt2", 16)
+    bf16 = gpt(preset, batch, "bf16")
+    narrow, recompute, split = {"narrow_weights": True}, {"recompute": True}, {"accumulate": 4}
+    specs = {
+        "fp32": gpt(preset, batch, "fp32"),
+        "bf16": bf16,
+        "bf16 weights": bf16 | narrow,
+        "bf16, recompute": bf16 | recompute,
+        "bf16, accumulate 4": bf16 | split,
+        "bf16 weights, recompute": bf16 | narrow | recompute,
+        "all three": bf16 | narrow | recompute | split,
+    }
+    result = Result(f"Modes, {preset}, batch {batch}", harness.race(specs))
+    times = result.timings
+    for name, spec in specs.items():
+        result.add(f"{name}: time over fp32", times[name].over(times["fp32"]))
+        result.add(f"{name}: peak", harness.memory(spec)["peak_bytes"] / MB, " MB")
+
+    # With the gradients kept between steps, all that comes and goes in a step is activations.
+    activations = []
+    for name in ("bf16", "bf16, recompute"):
+        reading = harness.memory(specs[name] | {"keep_gradients": True})
+        activations.append(reading["peak_bytes"] - reading["live_bytes"])
+        result.add(f"{name}: peak activations", activations[-1] / MB, " MB")
+    result.add("recompute: activations cut", activations[0] / activations[1], least=4)
+    result.add("recompute: time", times["bf16, recompute"].over(times["bf16"]), most=1.4)
+    yield result
+
+
 SUITES: dict[str, Callable[[Harness], Iterator[Result]]] = {
-    suite.__name__: suite for suite in (optimizer, scaling, python, precision, batches, loss)
+    suite.__name__: suite
+    for suite in (optimizer, scaling, python, precision, batches, loss, masters, modes)
 }

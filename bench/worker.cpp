@@ -51,6 +51,7 @@ void serve() {
         {"ms", std::chrono::duration<double, std::milli>(now() - start).count() / repeats}};
     if (meter) {
       answer["peak_bytes"] = meter->read().peak_bytes;
+      answer["live_bytes"] = meter->read().live_bytes;
       answer["allocations"] = meter->read().allocations;
     }
     reply(answer);

@@ -33,14 +33,22 @@ add_library(ampengine SHARED
   amp/amp_optimizer.cpp
   amp/autocast.cpp
   amp/buffer_watch.cpp
+  amp/checkpoint.cpp
   amp/cpu_product.cpp
   amp/forward_scope.cpp
   amp/grad_scaler.cpp
   amp/kernel_info.cpp
+  amp/naive_amp.cpp
+  amp/optimizer_core.cpp
+  amp/optimizer_core_state.cpp
+  amp/random_state.cpp
+  amp/replay_state.cpp
+  amp/saved_tensors.cpp
   amp/scaler.cpp
   amp/scaler_state.cpp
   amp/widened_ops.cpp
   amp/widening_scope.cpp
+  amp/window.cpp
   diagnostics/memory.cpp
   ops/attention.cpp
   ops/chunked_loss.cpp
@@ -57,6 +65,8 @@ add_library(ampengine SHARED
   optim/fused.cpp
   optim/fused_state.cpp
   optim/kernel_batch.cpp
+  optim/layout.cpp
+  optim/masters.cpp
   optim/optimizer_state.cpp
   optim/param_groups.cpp
   optim/parameters.cpp

@@ -20,8 +20,12 @@ target_compile_options(test_kernels PRIVATE -O1 -Wno-psabi)  # the wide vectors 
 ampengine_warnings(test_kernels)
 
 add_executable(ampengine_tests
+  amp/accumulation_test.cpp
   amp/autocast_test.cpp
+  amp/checkpoint_test.cpp
+  amp/combinations_test.cpp
   amp/grad_scaler_test.cpp
+  amp/naive_amp_test.cpp
   amp/state_dict_test.cpp
   amp/widening_test.cpp
   amp/wrappers_test.cpp

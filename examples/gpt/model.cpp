@@ -1,5 +1,6 @@
 #include "model.h"
 
+#include <ampengine/amp/checkpoint.h>
 #include <ampengine/ops/attention.h>
 #include <ampengine/ops/dropout.h>
 #include <ampengine/ops/gelu.h>
@@ -8,7 +9,8 @@
 
 namespace gpt {
 
-/// LibTorch's LayerNorm module cannot go without a bias.
+/// LibTorch's LayerNorm module cannot go without a bias. Its name keeps it fp32 among 16-bit
+/// weights.
 struct Norm : torch::nn::Module {
   explicit Norm(const Shape& shape)
       : weight(register_parameter("weight", torch::ones(shape.width))),
@@ -106,8 +108,9 @@ struct Block : torch::nn::Module {
 
 }  // namespace
 
-GptImpl::GptImpl(const Shape& shape)
+GptImpl::GptImpl(const Shape& shape, bool recompute)
     : dropout_(shape.dropout),
+      recompute_(recompute),
       wte_(register_module("wte", torch::nn::Embedding(shape.vocabulary, shape.width))),
       wpe_(register_module("wpe", torch::nn::Embedding(shape.context, shape.width))),
       blocks_(register_module("h", torch::nn::ModuleList())),
@@ -122,7 +125,11 @@ GptImpl::GptImpl(const Shape& shape)
 torch::Tensor GptImpl::forward(const torch::Tensor& tokens) {
   torch::Tensor x = wte_(tokens) + wpe_->weight.narrow(0, 0, tokens.size(1));
   x = ampengine::dropout(x, dropout_, is_training());
-  for (const auto& block : *blocks_) x = block->as<Block>()->forward(x);
+  for (const auto& module : *blocks_) {
+    const Block& block = *module->as<Block>();
+    x = recompute_ ? ampengine::checkpoint(block, /*activation_offload=*/false, x)
+                   : block.forward(x);
+  }
   return ln_f_->forward(x);
 }
 

@@ -16,7 +16,8 @@ namespace gpt {
 
 class GptImpl : public torch::nn::Module {
  public:
-  explicit GptImpl(const Shape& shape);
+  /// With `recompute`, each block keeps only its input for backward.
+  explicit GptImpl(const Shape& shape, bool recompute = false);
 
   /// From [batch, time] tokens to [batch, time, width] features.
   torch::Tensor forward(const torch::Tensor& tokens);
@@ -29,6 +30,7 @@ class GptImpl : public torch::nn::Module {
 
  private:
   double dropout_;
+  bool recompute_;
   torch::nn::Embedding wte_;
   torch::nn::Embedding wpe_;
   torch::nn::ModuleList blocks_;

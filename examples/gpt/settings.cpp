@@ -38,6 +38,13 @@ std::optional<Settings> parse_flags(int argc, const char* const* argv) {
   choice("--tokens", tokens, "What one token is", {"chars", "bytes"});
   choice("--preset", preset, "The model and its recipe", {"tiny", "small", "gpt2"});
   choice("--dtype", settings.dtype, "The precision", {"fp32", "bf16", "fp16"});
+  choice("--weights", settings.weights, "The weights' type, and the default for --dtype",
+         {"fp32", "bf16", "fp16"});
+  app.add_flag("--recompute", settings.recompute,
+               "Run each block again in backward, to save memory");
+  app.add_option("--accumulate", settings.accumulate,
+                 "Work through each batch in this many pieces, to save memory")
+      ->check(count);
   choice("--optimizer", settings.optimizer, "The fused optimizer", {"adam", "adamw", "lamb"});
   app.add_option("--steps", steps, "The length of the run and of its schedule")->check(count);
   app.add_option("--batch", batch, "Sequences in a step")->check(count);
@@ -66,6 +73,17 @@ std::optional<Settings> parse_flags(int argc, const char* const* argv) {
   recipe.eval_batches = eval_batches.value_or(recipe.eval_batches);
   // LAMB's rate is a share of each tensor's norm, not a distance, and so is larger than Adam's.
   recipe.lr = lr.value_or(settings.optimizer == "lamb" ? 10 * recipe.lr : recipe.lr);
+  if (settings.accumulate > recipe.batch) {
+    throw std::invalid_argument("--accumulate is " + std::to_string(settings.accumulate) +
+                                ", but a batch has only " + std::to_string(recipe.batch) +
+                                " sequences to cut into pieces; raise --batch");
+  }
+  if (app.count("--weights") > 0 && app.count("--dtype") == 0) settings.dtype = settings.weights;
+  if (settings.weights != "fp32" && settings.dtype != settings.weights) {
+    throw std::invalid_argument("--weights " + settings.weights + " computes in " +
+                                settings.weights + ", not in --dtype " + settings.dtype +
+                                "; leave one of them out");
+  }
   settings.by_bytes = tokens == "bytes";
   settings.seed = static_cast<std::uint64_t>(seed);
   settings.out = out;

@@ -14,6 +14,9 @@ struct Settings {
   std::optional<std::filesystem::path> data;  ///< Unset: the project's own docs and sources.
   bool by_bytes = false;
   std::string dtype = "bf16";
+  std::string weights = "fp32";
+  bool recompute = false;
+  std::int64_t accumulate = 1;  ///< The pieces that a batch is cut into.
   std::string optimizer = "adamw";
   std::string device = "auto";
   std::uint64_t seed = 1337;

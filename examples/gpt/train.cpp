@@ -82,7 +82,7 @@ double evaluate(const Model& model, const auto& criterion, const Batches& batche
                 std::int64_t count) {
   const torch::NoGradGuard no_grad;
   model->eval();
-  torch::Tensor sum = torch::zeros({}, (*model).head().options());
+  torch::Tensor sum = torch::zeros({}, (*model).head().device());
   for (std::int64_t i = 0; i < count; ++i) {
     const auto [tokens, targets] = batches.at(i);
     sum += criterion(model(tokens), (*model).head(), targets);
@@ -95,14 +95,14 @@ std::string sample(const Model& model, const Corpus& corpus, std::int64_t contex
   const torch::NoGradGuard no_grad;
   model->eval();
   // A preset's vocabulary may be larger than the text's.
-  const torch::Tensor head = (*model).head().narrow(0, 0, corpus.vocabulary());
+  const torch::Tensor head = (*model).head().narrow(0, 0, corpus.vocabulary()).to(torch::kFloat32);
   std::vector<std::int64_t> tokens = {corpus.training().front()};
   while (std::ssize(tokens) < kSampleLength) {
     const std::int64_t seen = std::min(context, std::ssize(tokens));
     const torch::Tensor window =
         torch::tensor(torch::IntArrayRef(tokens).slice(tokens.size() - seen)).to(head.device());
     const torch::Tensor logits =
-        torch::mv(head, model(window.unsqueeze(0))[0][-1].to(head.dtype()));
+        torch::mv(head, model(window.unsqueeze(0))[0][-1].to(torch::kFloat32));
     if (!logits.isfinite().all().item<bool>()) {
       throw std::runtime_error("training diverged: the model's output is not finite; lower --lr");
     }
@@ -116,8 +116,9 @@ void print_header(const Settings& settings, const Corpus& corpus, const Gpt& net
   std::int64_t parameters = 0;
   for (const torch::Tensor& parameter : net->parameters()) parameters += parameter.numel();
   std::cout << "model    " << settings.preset.name << ", " << parameters << " parameters, "
-            << settings.dtype << ", " << settings.optimizer << ", on " << device << " with "
-            << torch::get_num_threads() << " threads\n"
+            << settings.dtype << (settings.weights != "fp32" ? " weights, " : ", ")
+            << settings.optimizer << ", on " << device << " with " << torch::get_num_threads()
+            << " threads\n"
             << "kernels  " << ampengine::describe_kernels(device, pick_dtype(settings.dtype))
             << '\n'
             << "data     " << corpus.size() << ' ' << corpus.unit() << ", " << corpus.vocabulary()
@@ -125,6 +126,26 @@ void print_header(const Settings& settings, const Corpus& corpus, const Gpt& net
             << '\n'
             << "metrics  " << (settings.out / "metrics.jsonl").string() << '\n'
             << std::flush;
+}
+
+using Criterion = decltype(ampengine::AMPCriterion(ampengine::linear_cross_entropy));
+
+std::tuple<Model, ampengine::AMPOptimizer, Criterion> wrap(
+    const Gpt& net, const std::shared_ptr<torch::optim::Optimizer>& fused,
+    const Settings& settings) {
+  const torch::Dtype dtype = pick_dtype(settings.dtype);
+  const double max_norm = settings.preset.max_norm;
+  if (settings.weights == "fp32") {
+    return ampengine::initialize(
+        net, fused, ampengine::linear_cross_entropy, dtype,
+        {.max_norm = max_norm, .accumulation_steps = settings.accumulate, .fast_cpu_matmul = true});
+  }
+  const auto [model, optimizer] = ampengine::convert_to_naive_amp(
+      net, fused,
+      {.dtype = dtype, .clip_grad_norm = max_norm, .accumulation_steps = settings.accumulate});
+  // Tokens need no cast down, nor the loss's features one up, so a plain wrapper will do.
+  return {Model(net, dtype), optimizer,
+          Criterion(ampengine::linear_cross_entropy, dtype, net.ptr())};
 }
 
 void run(const Settings& settings, const Corpus& corpus) {
@@ -136,15 +157,13 @@ void run(const Settings& settings, const Corpus& corpus) {
   torch::manual_seed(settings.seed);
   Shape shape = preset.shape;
   shape.vocabulary = std::max(shape.vocabulary, corpus.vocabulary());
-  Gpt net(shape);
+  Gpt net(shape, settings.recompute);
   net->to(device);
   print_header(settings, corpus, net, device);
 
   auto fused = ampengine::get_optimizer(settings.optimizer, net->groups(preset.weight_decay),
                                         preset.lr, {.betas = {0.9, preset.beta2}});
-  auto [model, optimizer, criterion] =
-      ampengine::initialize(net, fused, ampengine::linear_cross_entropy, pick_dtype(settings.dtype),
-                            {.max_norm = preset.max_norm, .fast_cpu_matmul = true});
+  auto [model, optimizer, criterion] = wrap(net, fused, settings);
   optimizer.set_schedule(
       ampengine::cosine_schedule(preset.warmup_steps, preset.steps, preset.lr_floor));
 
@@ -154,10 +173,19 @@ void run(const Settings& settings, const Corpus& corpus) {
   std::int64_t last_step = 0;
   for (std::int64_t step = 1; step <= preset.steps; ++step) {
     const auto [tokens, targets] = training.at(step);
-    optimizer.zero_grad();
-    const torch::Tensor loss = criterion(model(tokens), net->head(), targets);
-    optimizer.backward(loss);
-    const ampengine::StepResult result = optimizer.step();
+    const auto inputs = tokens.tensor_split(settings.accumulate);
+    const auto labels = targets.tensor_split(settings.accumulate);
+    torch::Tensor loss = torch::zeros({}, device);
+    ampengine::StepResult result;
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      const double share =
+          static_cast<double>(inputs[i].numel()) / static_cast<double>(tokens.numel());
+      optimizer.zero_grad();
+      const torch::Tensor mean = criterion(model(inputs[i]), net->head(), labels[i]);
+      optimizer.backward(mean, share);
+      result = optimizer.step();
+      loss.add_(mean.detach(), share);
+    }
 
     // Only the lines below make the host wait for a GPU.
     const bool last = step == preset.steps;

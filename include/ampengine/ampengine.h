@@ -4,8 +4,10 @@
 #include <torch/torch.h>
 
 #include "ampengine/amp/autocast.h"
+#include "ampengine/amp/checkpoint.h"
 #include "ampengine/amp/grad_scaler.h"
 #include "ampengine/amp/initialize.h"
+#include "ampengine/amp/naive_amp.h"
 #include "ampengine/diagnostics/kernel_info.h"
 #include "ampengine/diagnostics/logging.h"
 #include "ampengine/diagnostics/memory.h"

@@ -3,7 +3,7 @@
 #include <ATen/ExpandUtils.h>
 
 #include "optim/devices.h"
-#include "optim/entries.h"
+#include "optim/layout.h"
 
 namespace ampengine::detail {
 namespace {

@@ -4,6 +4,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <iomanip>
 #include <utility>
 
 #include "diagnostics/log.h"
@@ -34,6 +35,7 @@ at::Tensor Scaler::scale(const at::Tensor& loss) {
 }
 
 Scaler::Record& Scaler::record_for(const torch::optim::Optimizer& optimizer, const char* call) {
+  if (owner_ != &optimizer) require_outside_window(call);
   require<std::logic_error>(
       owner_ == nullptr || owner_ == &optimizer || scaled_this_round_ || !enabled(), call,
       ": this scaler's AMPOptimizer has already stepped and changed the scale; step other "
@@ -41,13 +43,14 @@ Scaler::Record& Scaler::record_for(const torch::optim::Optimizer& optimizer, con
   return records_[&optimizer];
 }
 
-void Scaler::unscale(torch::optim::Optimizer& optimizer) {
+void Scaler::unscale(torch::optim::Optimizer& optimizer, StepSettings settings) {
   Record& record = record_for(optimizer, "unscale_");
   require<std::logic_error>(!record.stepped, "unscale_: called after step(); call it before");
   require<std::logic_error>(!record.pipeline.unscaled(),
                             "unscale_: this optimizer's gradients are already unscaled; call it at "
                             "most once between two updates of the scale");
-  record.pipeline.unscale(optimizer, state_);
+  settings.scaler = &state_;
+  record.pipeline.unscale(optimizer, settings);
 }
 
 StepResult Scaler::step(torch::optim::Optimizer& optimizer, StepSettings settings) {
@@ -94,7 +97,23 @@ void Scaler::update() {
   const c10::Device home = state_.device();
   const c10::DeviceGuard guard(home);
   scalar_backend(home).update_scale(state_.on(home), config_.rule, current_stream(home));
-  if (!is_capturing(home)) check_progress();
+  if (is_capturing(home)) return;
+  log_scales();
+  check_progress();
+}
+
+void Scaler::log_scales() {
+  if (!logged_scale_) return;
+  unlogged_.emplace_back(state_.bytes());
+  while (!unlogged_.empty() && unlogged_.front().ready()) {
+    const float scale = unlogged_.front().get<kernels::ScalerState>().scale;
+    unlogged_.pop_front();
+    const float before = std::exchange(*logged_scale_, scale);
+    if (scale == before) continue;
+    announce(c10::str(
+        scale < before ? "a gradient overflowed, and the loss scale falls" : "the loss scale grows",
+        " from ", std::setprecision(10), before, " to ", scale));
+  }
 }
 
 // On a GPU this looks at a copy that an earlier step started, so that it need not wait.
@@ -152,9 +171,18 @@ void Scaler::require_between_rounds(const char* call) const {
                             "update, first");
 }
 
+void Scaler::require_outside_window(const char* call) const {
+  require<std::logic_error>(
+      !in_window_, call,
+      ": this scaler's AMPOptimizer is accumulating or weighting gradients, which works for that "
+      "optimizer alone; put all parameters in it, as groups");
+}
+
 void Scaler::restore(const ScalerSnapshot& snapshot) {
   state_.write(snapshot.state);
   config_ = snapshot.config;
+  unlogged_.clear();
+  if (logged_scale_) logged_scale_ = snapshot.state.scale;
   progress_.reset();
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
@@ -42,9 +43,14 @@ class Scaler {
   /// Says that this optimizer's `AMPOptimizer` calls `update` as part of each step.
   void set_owner(const torch::optim::Optimizer& optimizer) { owner_ = &optimizer; }
   void set_namer(Namer namer) { namer_ = std::move(namer); }
+  /// While on, the owner's gradients are sums or weighted, and only its own step can undo that.
+  void set_in_window(bool on) { in_window_ = on; }
+  void require_outside_window(const char* call) const;
+  /// From now on, logs each change of the scale: on a GPU, once the host has heard of it.
+  void log_changes() { logged_scale_ = state_.read().scale; }
 
   [[nodiscard]] at::Tensor scale(const at::Tensor& loss);
-  void unscale(torch::optim::Optimizer& optimizer);
+  void unscale(torch::optim::Optimizer& optimizer, StepSettings settings);
   StepResult step(torch::optim::Optimizer& optimizer, StepSettings settings);
   void update();
 
@@ -71,6 +77,7 @@ class Scaler {
   Record& record_for(const torch::optim::Optimizer& optimizer, const char* call);
   [[nodiscard]] bool any_in_round() const;
   void check_progress();
+  void log_scales();
   [[nodiscard]] std::string overflowed_names() const;
 
   ScalerConfig config_;
@@ -79,8 +86,11 @@ class Scaler {
   /// The keys are never followed. A record is dropped after a round in which it took no part.
   std::map<const void*, Record> records_;
   std::optional<Readback> progress_;
+  std::optional<float> logged_scale_;
+  std::deque<Readback> unlogged_;
   bool expects_scaled_loss_ = false;
   bool scaled_this_round_ = false;
+  bool in_window_ = false;
   const void* owner_ = nullptr;
 };
 

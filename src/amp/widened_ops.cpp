@@ -226,6 +226,8 @@ TORCH_LIBRARY_IMPL(aten, BackendSelect, library) {
   widen_op<ops::convolution_backward>(library);
   widen_op<ops::_scaled_dot_product_flash_attention_for_cpu, Beside::kOtherTypes>(library);
   widen_op<ops::_scaled_dot_product_flash_attention_for_cpu_backward, Beside::kOtherTypes>(library);
+  // LibTorch adds the rows of repeated tokens up in 16 bits, and loses the later ones.
+  widen_op<ops::embedding_dense_backward, Beside::kOtherTypes>(library);
   // LSTM, which on these CPUs otherwise fails under autocast.
   widen_op<ops::mkldnn_rnn_layer, Beside::kOtherTypes>(library);
   widen_op<ops::mkldnn_rnn_layer_backward, Beside::kOtherTypes>(library);

@@ -18,7 +18,7 @@ void print(LogLevel level, const std::string& text) {
   static spdlog::logger printer = [] {
     spdlog::logger made("ampengine", std::make_shared<spdlog::sinks::stderr_color_sink_mt>());
     made.set_pattern("[%n %^%l%$] %v");
-    made.set_level(spdlog::level::warn);
+    made.set_level(spdlog::level::info);
     return made;
   }();
   constexpr std::array kLevels = {spdlog::level::debug, spdlog::level::info, spdlog::level::warn,

@@ -8,4 +8,7 @@ namespace ampengine::detail {
 
 void log(LogLevel level, const std::string& text);
 
+/// A message that the user asked for. Its level is kInfo, and the default logger prints it.
+inline void announce(const std::string& text) { log(LogLevel::kInfo, text); }
+
 }  // namespace ampengine::detail

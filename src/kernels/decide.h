@@ -43,6 +43,7 @@ struct Decision {
   ScheduleRule schedule = {};
   double max_norm = HUGE_VAL;
   double lamb_max_norm = HUGE_VAL;
+  double divisor = 1;  ///< Turns a sum over batches into their mean. It is applied with the scale.
   bool already_unscaled = false;
   bool keep_skip = false;  ///< A skip that `verdict` holds from the unscaling pass stands.
 };
@@ -81,7 +82,8 @@ AMPENGINE_INLINE void decide(const Decision& in) {
 
   Verdict verdict;
   if (in.scaler != nullptr) {
-    if (!in.already_unscaled) verdict.inv_scale = 1 / static_cast<double>(in.scaler->scale);
+    if (!in.already_unscaled)
+      verdict.inv_scale = 1 / (static_cast<double>(in.scaler->scale) * in.divisor);
     verdict.skip = overflows(total, verdict.inv_scale) || (in.keep_skip && in.verdict->skip);
     if (verdict.skip) in.scaler->overflowed = true;
   }

@@ -46,30 +46,79 @@ class GradientPass {
   Multiplier<Real<S>> multiplier_;
 };
 
+/// Weights that are updated as they are stored.
+template <class S>
+class PlainWeights {
+ public:
+  AMPENGINE_INLINE PlainWeights(const Slot& slot, std::int64_t offset)
+      : weight_(static_cast<S*>(slot.weight) + offset) {}
+
+  [[nodiscard]] AMPENGINE_INLINE bool aligned() const { return is_aligned(weight_); }
+
+  template <class Lanes>
+  [[nodiscard]] AMPENGINE_INLINE auto load(int i) const {
+    return Lanes::load(weight_ + i);
+  }
+  template <class Lanes, class V>
+  AMPENGINE_INLINE void store(int i, const V& w) const {
+    Lanes::store(weight_ + i, w);
+  }
+
+ private:
+  S* weight_;
+};
+
+/// 16-bit weights with fp32 masters. A weight that is not its rounded master was written by the
+/// user, and takes the master's place.
+template <class S>
+class MasteredWeights {
+ public:
+  AMPENGINE_INLINE MasteredWeights(const Slot& slot, std::int64_t offset)
+      : weight_(static_cast<S*>(slot.weight) + offset), master_(slot.master + offset) {}
+
+  [[nodiscard]] AMPENGINE_INLINE bool aligned() const {
+    return is_aligned(weight_) && is_aligned(master_);
+  }
+
+  template <class Lanes>
+  [[nodiscard]] AMPENGINE_INLINE auto load(int i) const {
+    return Lanes::template refine<S>(Lanes::load(weight_ + i), Lanes::load(master_ + i));
+  }
+  template <class Lanes, class V>
+  AMPENGINE_INLINE void store(int i, const V& w) const {
+    Lanes::store(master_ + i, w);
+    Lanes::store(weight_ + i, w);
+  }
+
+ private:
+  S* weight_;
+  float* master_;
+};
+
 /// Adam is one pass. LAMB needs |u| before it can move a weight, so it takes two, and the second
 /// works u out again from the moments, which costs no memory.
-template <Pass Which, class S>
+template <Pass Which, class Grad, class Weights>
 class UpdatePass {
  public:
-  using Stored = S;
+  using Stored = Real<Grad>;  ///< The widest of the arrays.
   static constexpr bool kReadOnly = false;
 
   AMPENGINE_INLINE UpdatePass(const Slot& slot, std::int64_t offset,
-                              const AdamMaths<Real<S>>& maths)
-      : grad_(static_cast<const S*>(slot.grad) + offset),
-        weight_(static_cast<S*>(slot.weight) + offset),
-        exp_avg_(static_cast<Real<S>*>(slot.exp_avg) + offset),
-        exp_avg_sq_(static_cast<Real<S>*>(slot.exp_avg_sq) + offset),
+                              const AdamMaths<Real<Grad>>& maths)
+      : grad_(static_cast<const Grad*>(slot.grad) + offset),
+        weights_(slot, offset),
+        exp_avg_(static_cast<Real<Grad>*>(slot.exp_avg) + offset),
+        exp_avg_sq_(static_cast<Real<Grad>*>(slot.exp_avg_sq) + offset),
         maths_(maths) {}
 
   [[nodiscard]] AMPENGINE_INLINE bool aligned() const {
-    return is_aligned(grad_) && is_aligned(weight_) && is_aligned(exp_avg_) &&
+    return is_aligned(grad_) && weights_.aligned() && is_aligned(exp_avg_) &&
            is_aligned(exp_avg_sq_);
   }
 
   template <class Lanes>
   AMPENGINE_INLINE void operator()(Lanes& lanes, int i) const {
-    const auto w = Lanes::load(weight_ + i);
+    const auto w = weights_.template load<Lanes>(i);
     auto m = Lanes::load(exp_avg_ + i);
     auto v = Lanes::load(exp_avg_sq_ + i);
     if constexpr (Which == Pass::kAdam || Which == Pass::kLambMoments) {
@@ -82,16 +131,16 @@ class UpdatePass {
       lanes.add_squares(w);
       lanes.add_direction_squares(u);
     } else {
-      Lanes::store(weight_ + i, maths_.descend(w, u));
+      weights_.template store<Lanes>(i, maths_.descend(w, u));
     }
   }
 
  private:
-  const S* grad_;
-  S* weight_;
-  Real<S>* exp_avg_;
-  Real<S>* exp_avg_sq_;
-  AdamMaths<Real<S>> maths_;
+  const Grad* grad_;
+  Weights weights_;
+  Real<Grad>* exp_avg_;
+  Real<Grad>* exp_avg_sq_;
+  AdamMaths<Real<Grad>> maths_;
 };
 
 template <Pass Which, class S, class Walk>
@@ -104,7 +153,22 @@ AMPENGINE_INLINE Partial walk_typed_chunk(const Batch& batch, const Verdict* ver
     return walk(GradientPass<Which, S>(slot, span.offset, verdict), span.length);
   } else {
     const AdamMaths<Real<S>> maths(batch.groups[slot.group], batch.factors[index], *verdict);
-    return walk(UpdatePass<Which, S>(slot, span.offset, maths), span.length);
+    if constexpr (std::is_same_v<S, float>) {
+      if (slot.weight_dtype == Dtype::kF16) {
+        return walk(UpdatePass<Which, S, MasteredWeights<F16>>(slot, span.offset, maths),
+                    span.length);
+      }
+      if (slot.weight_dtype == Dtype::kBF16) {
+        return walk(UpdatePass<Which, S, MasteredWeights<BF16>>(slot, span.offset, maths),
+                    span.length);
+      }
+    } else if constexpr (!std::is_same_v<S, double>) {
+      if (slot.master != nullptr) {
+        return walk(UpdatePass<Which, S, MasteredWeights<S>>(slot, span.offset, maths),
+                    span.length);
+      }
+    }
+    return walk(UpdatePass<Which, S, PlainWeights<S>>(slot, span.offset, maths), span.length);
   }
 }
 
@@ -124,9 +188,9 @@ AMPENGINE_INLINE Partial walk_chunk(const Batch& batch, const Verdict* verdict, 
   }
 }
 
-/// Stores the sums over a whole chunk, with the peak made relative to the chunk's type.
+/// Stores the sums over a whole chunk, with the peak made relative to the slot's limit.
 AMPENGINE_INLINE void store_partial(const Batch& batch, std::int64_t chunk, Partial sums) {
-  sums.peak /= largest(batch.slots[batch.chunk_slots[chunk]].dtype);
+  sums.peak /= gradient_limit(batch.slots[batch.chunk_slots[chunk]]);
   batch.partials[chunk] = sums;
 }
 

@@ -20,6 +20,13 @@ class ScalarLanes {
   static AMPENGINE_INLINE void store(Stored* to, T value) {
     narrow(value, *to);
   }
+  /// `fine` where, rounded to `Stored`, it is `coarse`; elsewhere `coarse`.
+  template <class Stored>
+  static AMPENGINE_INLINE T refine(T coarse, T fine) {
+    Stored rounded{};
+    narrow(fine, rounded);
+    return widen(rounded) == coarse ? fine : coarse;
+  }
   static AMPENGINE_INLINE float root(float value) { return sqrtf(value); }
   static AMPENGINE_INLINE double root(double value) { return sqrt(value); }
 

@@ -19,11 +19,13 @@ struct Slot {
   void* exp_avg = nullptr;
   void* exp_avg_sq = nullptr;
   std::int64_t* step = nullptr;
+  float* master = nullptr;  ///< Of a 16-bit weight, or null.
   std::int64_t size = 0;
   std::int64_t first_chunk = 0;
   std::int32_t group = 0;
-  Dtype dtype = Dtype::kF32;  ///< Of `grad` and `weight`; the moments are `Real` of it.
-  std::uint8_t padding[3] = {};
+  Dtype dtype = Dtype::kF32;   ///< Of `grad`; the moments are `Real` of it.
+  Dtype weight_dtype = dtype;  ///< Differs only where `grad` is fp32 and there is a master.
+  std::uint8_t padding[2] = {};
 };
 
 /// One parameter group's options.
@@ -43,7 +45,7 @@ struct Hyper {
 /// What a pass learned about some elements.
 struct Partial {
   double squares = 0;            ///< Sum of g^2 in a scan, of w^2 in LAMB. NaN if any is NaN.
-  double peak = 0;               ///< Largest |g|, as a share of its type's largest finite value.
+  double peak = 0;               ///< Largest |g|, as a share of the slot's `gradient_limit`.
   double direction_squares = 0;  ///< Sum of u^2 in LAMB.
 };
 
@@ -77,6 +79,11 @@ struct Batch {
 
 AMPENGINE_INLINE std::int64_t chunks_in(std::int64_t size) {
   return (size + kChunkSize - 1) / kChunkSize;
+}
+
+/// The largest unscaled gradient that does not overflow. With a master it is only ever fp32.
+AMPENGINE_INLINE double gradient_limit(const Slot& slot) {
+  return largest(slot.master != nullptr ? Dtype::kF32 : slot.dtype);
 }
 
 /// The elements of a slot that one chunk covers.

@@ -8,8 +8,7 @@
 #include "amp/cpu_product.h"
 #include "amp/widening_scope.h"
 #include "optim/devices.h"
-#include "optim/entries.h"
-#include "optim/fused_state.h"
+#include "optim/layout.h"
 
 namespace ampengine::detail {
 namespace {

@@ -8,7 +8,7 @@
 #include <mutex>
 
 #include "optim/devices.h"
-#include "optim/entries.h"
+#include "optim/layout.h"
 
 namespace ampengine::detail {
 

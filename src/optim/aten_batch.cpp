@@ -24,7 +24,9 @@ void update_entry(const Entry& entry, const kernels::Hyper& hyper, Algorithm alg
   const double c1 = hyper.bias_correction ? 1 - std::pow(hyper.beta1, t) : 1;
   const double c2 = hyper.bias_correction ? 1 - std::pow(hyper.beta2, t) : 1;
   const bool decays = hyper.weight_decay != 0;
-  const at::Tensor w = widened(entry.weight);
+  at::Tensor w = widened(entry.weight);
+  if (entry.master.defined())
+    w = entry.master.where(entry.master.to(entry.weight.scalar_type()) == entry.weight, w);
 
   at::Tensor g = multiplied(entry.grad, verdict.multiplier);
   if (decays && !hyper.adamw_mode) g = g + hyper.weight_decay * w;
@@ -39,7 +41,9 @@ void update_entry(const Entry& entry, const kernels::Hyper& hyper, Algorithm alg
     const double direction_norm = norm_of(u, 2);
     if (weight_norm != 0 && direction_norm != 0) trust = weight_norm / direction_norm;
   }
-  entry.weight.copy_(w - hyper.lr * verdict.lr_factor * trust * u);
+  w = w - hyper.lr * verdict.lr_factor * trust * u;
+  entry.weight.copy_(w);
+  if (entry.master.defined()) entry.master.copy_(w);
 }
 
 class AtenBatch final : public DeviceBatch {
@@ -55,7 +59,7 @@ class AtenBatch final : public DeviceBatch {
     kernels::Partial total;
     for (const Entry* entry : entries_) {
       const double norm = norm_of(entry->grad, 2);
-      const auto dtype = dtype_of(entry->grad);
+      const auto dtype = dtype_of(entry->master.defined() ? entry->master : entry->grad);
       const kernels::Partial partial{
           .squares = norm * norm, .peak = norm_of(entry->grad, HUGE_VAL) / kernels::largest(dtype)};
       partials_.emplace_back(entry->parameter, partial);

@@ -26,6 +26,11 @@ const kernels::cpu::InstructionSet& choose_instruction_set() {
                                        "\"; this processor runs ", names));
 }
 
+const kernels::cpu::InstructionSet& chosen_set() {
+  static const kernels::cpu::InstructionSet& set = choose_instruction_set();
+  return set;
+}
+
 void run_copies(int copies, void (*work)(const void*), const void* context) {
   at::parallel_for(0, copies, 1, [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t i = begin; i < end; ++i) work(context);
@@ -35,8 +40,7 @@ void run_copies(int copies, void (*work)(const void*), const void* context) {
 }  // namespace
 
 const kernels::cpu::InstructionSet& cpu_instruction_set() {
-  static const kernels::cpu::InstructionSet& set = choose_instruction_set();
-  return set_override != nullptr ? *set_override : set;
+  return set_override != nullptr ? *set_override : chosen_set();
 }
 
 kernels::cpu::Threads libtorch_threads() {
@@ -46,7 +50,7 @@ kernels::cpu::Threads libtorch_threads() {
 const kernels::Backend* backend_for(c10::Device device) {
   if (device.is_cuda()) return cuda_backend(device);
   if (!device.is_cpu()) return nullptr;
-  static const kernels::cpu::CpuBackend backend(choose_instruction_set(), libtorch_threads());
+  static const kernels::cpu::CpuBackend backend(chosen_set(), libtorch_threads());
   return backend_override.value_or(&backend);
 }
 

@@ -1,7 +1,6 @@
 #include "optim/entries.h"
 
 #include <ATen/MemoryOverlap.h>
-#include <ATen/ops/empty_like.h>
 #include <ATen/ops/view_as_real.h>
 #include <ATen/ops/zeros.h>
 #include <ATen/ops/zeros_like.h>
@@ -11,36 +10,10 @@
 #include "diagnostics/require.h"
 #include "optim/devices.h"
 #include "optim/fused_state.h"
+#include "optim/masters.h"
 
 namespace ampengine::detail {
 namespace {
-
-/// Whether the tensor's memory is exactly its values, in some order.
-bool is_plain(const at::Tensor& tensor) {
-  return tensor.is_non_overlapping_and_dense() && !tensor.is_neg() && !tensor._is_zerotensor();
-}
-
-/// For tensors of one shape. The stride of a dimension of size 1 is never used, and may differ.
-bool same_order(const at::Tensor& a, const at::Tensor& b) {
-  if (a.is_contiguous() && b.is_contiguous()) return true;
-  for (std::int64_t dim = 0; dim < a.dim(); ++dim) {
-    if (a.size(dim) > 1 && a.stride(dim) != b.stride(dim)) return false;
-  }
-  return true;
-}
-
-/// `tensor`, or a copy of it, with the device and order of the plain tensor `model`.
-at::Tensor laid_out_like(const at::Tensor& model, const at::Tensor& tensor, c10::ScalarType type) {
-  if (tensor.scalar_type() == type && tensor.device() == model.device() && is_plain(tensor) &&
-      same_order(model, tensor)) {
-    return tensor;
-  }
-  return at::empty_like(model, type).copy_(tensor);
-}
-
-at::Tensor plain_copy(const at::Tensor& tensor, c10::ScalarType type) {
-  return at::empty_like(tensor, type, at::MemoryFormat::Contiguous).copy_(tensor);
-}
 
 /// The places of entries whose `member` overlaps an earlier entry's in memory.
 std::vector<std::size_t> overlapping(const std::vector<Entry>& entries,
@@ -135,21 +108,6 @@ const FusedParamState& state_for(torch::optim::Optimizer& optimizer, const at::T
 
 }  // namespace
 
-std::optional<kernels::Dtype> kernel_dtype(c10::ScalarType type) {
-  switch (type) {
-    case at::kFloat:
-      return kernels::Dtype::kF32;
-    case at::kHalf:
-      return kernels::Dtype::kF16;
-    case at::kBFloat16:
-      return kernels::Dtype::kBF16;
-    case at::kDouble:
-      return kernels::Dtype::kF64;
-    default:
-      return std::nullopt;
-  }
-}
-
 void Entries::finish_writing() const {
   for (const Entry& entry : entries) {
     const at::Tensor& written = entry.weight.defined() ? entry.weight : entry.grad;
@@ -184,7 +142,7 @@ Entries gather_gradients(const std::vector<at::Tensor>& parameters, Access acces
   return result;
 }
 
-Entries gather_for_update(torch::optim::Optimizer& optimizer, const char* call) {
+Entries gather_for_update(torch::optim::Optimizer& optimizer, Masters* masters, const char* call) {
   Entries result;
   std::size_t count = 0;
   for (const auto& group : optimizer.param_groups()) {
@@ -201,19 +159,22 @@ Entries gather_for_update(torch::optim::Optimizer& optimizer, const char* call) 
                   .group = static_cast<std::int32_t>(result.groups.size()),
                   .weight = parameter};
       // A gradient of another type than its weight must not be rounded to 16 bits on the way.
-      const c10::ScalarType type = grad.scalar_type() == parameter.scalar_type()
-                                       ? parameter.scalar_type()
-                                       : moment_type(parameter.scalar_type());
+      const c10::ScalarType grad_type = grad.scalar_type() == parameter.scalar_type()
+                                            ? parameter.scalar_type()
+                                            : moment_type(parameter.scalar_type());
+      const bool has_master = masters != nullptr && is_narrow(parameter);
+      const c10::ScalarType type = has_master ? parameter.scalar_type() : grad_type;
       if (!is_plain(parameter) || type != parameter.scalar_type()) {
         require(at::has_internal_overlap(parameter) != at::MemOverlap::Yes, call, ": parameter ",
                 index, " is an expanded view, whose elements share memory; clone it");
         entry.weight = result.stand_ins.emplace_back(parameter, plain_copy(parameter, type)).second;
       }
-      entry.grad = laid_out_like(entry.weight, grad, type);
+      entry.grad = laid_out_like(entry.weight, grad, grad_type);
       const FusedParamState& state = state_for(optimizer, parameter, entry, call);
       entry.exp_avg = state.exp_avg;
       entry.exp_avg_sq = state.exp_avg_sq;
       entry.step = state.step;
+      if (masters != nullptr) entry.master = masters->stored(parameter, entry.weight);
       result.entries.push_back(std::move(entry));
     }
     result.groups.push_back(options.hyper);

@@ -10,8 +10,11 @@
 #include <vector>
 
 #include "kernels/tables.h"
+#include "optim/layout.h"
 
 namespace ampengine::detail {
+
+class Masters;
 
 /// One parameter's tensors: dense, with their elements in the same order. Only `grad` is defined
 /// unless the entry is for a fused update.
@@ -20,6 +23,7 @@ struct Entry {
   std::int32_t group = 0;
   at::Tensor grad = {};
   at::Tensor weight = {};
+  at::Tensor master = {};  ///< With one, `weight` is 16-bit, and `grad` the same or fp32.
   at::Tensor exp_avg = {};
   at::Tensor exp_avg_sq = {};
   at::Tensor step = {};
@@ -35,12 +39,6 @@ struct Entries {
   void finish_writing() const;
 };
 
-std::optional<kernels::Dtype> kernel_dtype(c10::ScalarType type);
-/// For a tensor whose type is known to be supported.
-inline kernels::Dtype dtype_of(const at::Tensor& tensor) {
-  return kernel_dtype(tensor.scalar_type()).value_or(kernels::Dtype{});
-}
-
 enum class Access : std::uint8_t { kRead, kWrite };
 
 /// The gradients that exist. For writing, a sparse gradient is replaced by its coalesced form, and
@@ -49,6 +47,7 @@ Entries gather_gradients(const std::vector<at::Tensor>& parameters, Access acces
                          const char* call);
 
 /// Gradients, weights and state of a fused optimizer. Creates the state where it is missing.
-Entries gather_for_update(torch::optim::Optimizer& optimizer, const char* call);
+/// `masters` may be null.
+Entries gather_for_update(torch::optim::Optimizer& optimizer, Masters* masters, const char* call);
 
 }  // namespace ampengine::detail

@@ -81,7 +81,7 @@ void FusedOptimizer::configure(std::size_t group, const OptimizerConfig& config)
 }
 
 void FusedOptimizer::save(torch::serialize::OutputArchive& archive) const {
-  const StateDict state = optimizer_state(*this);
+  const StateDict state = optimizer_state(*this, Copy::kNo);
   c10::Dict<std::string, at::Tensor> tensors;
   c10::Dict<std::string, double> scalars;
   for (const auto& [name, tensor] : state.tensors) tensors.insert(name, tensor);
@@ -105,7 +105,7 @@ void FusedOptimizer::load(torch::serialize::InputArchive& archive) {
     state.scalars[item.key().toStringRef()] = item.value().toDouble();
   }
   StateReader reader(state, "load");
-  load_optimizer_state(*this, reader);
+  prepare_optimizer_load(*this, reader)();
 }
 
 }  // namespace ampengine::detail

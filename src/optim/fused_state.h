@@ -8,6 +8,7 @@
 #include "ampengine/optim/config.h"
 #include "ampengine/optim/fused.h"
 #include "kernels/tables.h"
+#include "optim/layout.h"
 
 namespace ampengine::detail {
 
@@ -44,11 +45,6 @@ struct FusedParamState final : torch::optim::OptimizerParamState {
   at::Tensor exp_avg;
   at::Tensor exp_avg_sq;
 };
-
-/// The type of the moments, and of the arithmetic, for weights of this type.
-inline c10::ScalarType moment_type(c10::ScalarType weights) {
-  return weights == at::kDouble ? at::kDouble : at::kFloat;
-}
 
 inline bool is_fused(const torch::optim::Optimizer& optimizer) {
   return dynamic_cast<const FusedOptimizer*>(&optimizer) != nullptr;

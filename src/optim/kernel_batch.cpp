@@ -16,6 +16,8 @@ kernels::Slot slot_of(const Entry& entry) {
                      .dtype = dtype_of(entry.grad)};
   if (entry.weight.defined()) {
     slot.weight = entry.weight.mutable_data_ptr();
+    slot.weight_dtype = dtype_of(entry.weight);
+    if (entry.master.defined()) slot.master = entry.master.mutable_data_ptr<float>();
     slot.exp_avg = entry.exp_avg.mutable_data_ptr();
     slot.exp_avg_sq = entry.exp_avg_sq.mutable_data_ptr();
     slot.step = static_cast<std::int64_t*>(entry.step.mutable_data_ptr());

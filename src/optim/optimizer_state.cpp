@@ -7,6 +7,7 @@
 #include <cstring>
 #include <sstream>
 
+#include "optim/masters.h"
 #include "optim/optimizer_fields.h"
 #include "optim/parameters.h"
 
@@ -22,13 +23,14 @@ std::string state_prefix(std::size_t index) { return c10::str("state.", index, "
 struct FieldWriter {
   StateDict* to;
   std::string prefix;
+  Copy copy;
 
   template <class Number>
   void operator()(const char* name, const Number& value) const {
     to->scalars[prefix + name] = static_cast<double>(value);
   }
   void operator()(const char* name, const at::Tensor& tensor) const {
-    to->tensors[prefix + name] = tensor.detach().clone();
+    to->tensors[prefix + name] = saved_form(tensor, copy);
   }
   void optional(const char* name, const at::Tensor& tensor) const {
     if (tensor.defined()) (*this)(name, tensor);
@@ -49,10 +51,7 @@ struct FieldReader {
     from->read(prefix + name, value);
   }
   void operator()(const char* name, at::Tensor& tensor) const {
-    const at::Tensor& saved = from->tensor(prefix + name);
-    require(saved.sizes() == parameter.sizes(), from->call(), ": \"", prefix, name, "\" has shape ",
-            saved.sizes(), ", but its parameter has ", parameter.sizes());
-    tensor = saved.detach().to(parameter.device(), type, /*non_blocking=*/false, /*copy=*/true);
+    tensor = from->copy_for(prefix + name, parameter, type);
   }
   void optional(const char* name, at::Tensor& tensor) const {
     if (from->has_tensor(prefix + name)) (*this)(name, tensor);
@@ -64,11 +63,20 @@ struct FieldReader {
   }
 };
 
+struct FieldWidener {
+  void operator()(const char* /*name*/, const auto& /*number*/) const {}
+  void operator()(const char* /*name*/, at::Tensor& tensor) const {
+    if (tensor.defined() && is_narrow(tensor)) tensor = tensor.to(at::kFloat);
+  }
+  void optional(const char* name, at::Tensor& tensor) const { (*this)(name, tensor); }
+  void counter(const char* /*name*/, const at::Tensor& /*count*/) const {}
+};
+
 template <class Options, class State>
-void write_fields(const Optimizer& optimizer, StateDict& to) {
+void write_fields(const Optimizer& optimizer, Copy copy, StateDict& to) {
   for (std::size_t i = 0; i < optimizer.param_groups().size(); ++i) {
     auto options = dynamic_cast<const Options&>(optimizer.param_groups()[i].options());
-    const FieldWriter writer{.to = &to, .prefix = group_prefix(i)};
+    const FieldWriter writer{.to = &to, .prefix = group_prefix(i), .copy = copy};
     fields(writer, options);
     writer("size", optimizer.param_groups()[i].params().size());
   }
@@ -76,7 +84,7 @@ void write_fields(const Optimizer& optimizer, StateDict& to) {
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     const auto found = optimizer.state().find(parameters[i].unsafeGetTensorImpl());
     if (found == optimizer.state().end()) continue;
-    const FieldWriter writer{.to = &to, .prefix = state_prefix(i)};
+    const FieldWriter writer{.to = &to, .prefix = state_prefix(i), .copy = copy};
     fields(writer, dynamic_cast<State&>(*found->second));
   }
 }
@@ -102,7 +110,7 @@ void keep_addresses(const States& old_states, States& loaded_states) {
 }
 
 template <class Options, class State>
-void read_fields(Optimizer& optimizer, StateReader& from) {
+Commit read_fields(Optimizer& optimizer, StateReader& from, bool with_masters) {
   constexpr bool kFused = std::is_same_v<Options, FusedOptions>;
   auto& groups = optimizer.param_groups();
   std::vector<Options> options;
@@ -115,32 +123,35 @@ void read_fields(Optimizer& optimizer, StateReader& from) {
     require(size == std::ssize(groups[i].params()), from.call(), ": group ", i, " was saved with ",
             size, " parameters, but has ", groups[i].params().size());
   }
-  States states;
+  const auto states = std::make_shared<States>();
   const std::vector<at::Tensor> parameters = all_parameters(optimizer);
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     // Adagrad alone has state before its first step, and cannot do without it.
     constexpr bool kNeeded = std::is_same_v<State, torch::optim::AdagradParamState>;
     if (!kNeeded && !from.has_prefix(state_prefix(i))) continue;
     const c10::ScalarType type = parameters[i].scalar_type();
-    const FieldReader reader{.from = &from,
-                             .prefix = state_prefix(i),
-                             .parameter = parameters[i],
-                             .type = kFused ? moment_type(type) : type};
+    const FieldReader reader{
+        .from = &from,
+        .prefix = state_prefix(i),
+        .parameter = parameters[i],
+        .type = kFused || (with_masters && is_narrow(parameters[i])) ? moment_type(type) : type};
     auto state = std::make_unique<State>();
     fields(reader, *state);
-    states[parameters[i].unsafeGetTensorImpl()] = std::move(state);
+    (*states)[parameters[i].unsafeGetTensorImpl()] = std::move(state);
   }
   from.require_all_read();
 
-  for (std::size_t i = 0; i < groups.size(); ++i) {
-    dynamic_cast<Options&>(groups[i].options()) = options[i];
-  }
-  if constexpr (kFused) {
-    // A group added later must agree with the loaded ones on this.
-    dynamic_cast<FusedOptions&>(optimizer.defaults()).max_grad_norm = options.at(0).max_grad_norm;
-    keep_addresses(optimizer.state(), states);
-  }
-  optimizer.state() = std::move(states);
+  return [&optimizer, &groups, options, states] {
+    for (std::size_t i = 0; i < groups.size(); ++i) {
+      dynamic_cast<Options&>(groups[i].options()) = options[i];
+    }
+    if constexpr (kFused) {
+      // A group added later must agree with the loaded ones on this.
+      dynamic_cast<FusedOptions&>(optimizer.defaults()).max_grad_norm = options.at(0).max_grad_norm;
+      keep_addresses(optimizer.state(), *states);
+    }
+    optimizer.state() = std::move(*states);
+  };
 }
 
 at::Tensor archive_bytes(const Optimizer& optimizer) {
@@ -172,9 +183,7 @@ torch::serialize::InputArchive open_archive(const at::Tensor& saved, const Optim
   return archive;
 }
 
-void read_archive(Optimizer& optimizer, StateReader& from) {
-  const at::Tensor& saved = from.tensor("archive");
-  from.require_all_read();
+void load_archive(Optimizer& optimizer, const at::Tensor& saved, const char* call) {
   const at::Tensor before = archive_bytes(optimizer);
   auto old_state = std::exchange(optimizer.state(), {});
   try {
@@ -186,17 +195,17 @@ void read_archive(Optimizer& optimizer, StateReader& from) {
     optimizer.load(archive);  // for the options
     const auto* own = dynamic_cast<const c10::Error*>(&error);
     throw std::invalid_argument(
-        c10::str(from.call(), ": the optimizer refused \"archive\": ",
+        c10::str(call, ": the optimizer refused \"archive\": ",
                  own != nullptr ? own->what_without_backtrace() : error.what()));
   }
 }
 
 }  // namespace
 
-StateDict optimizer_state(const Optimizer& optimizer) {
+StateDict optimizer_state(const Optimizer& optimizer, Copy copy) {
   StateDict state;
   if (with_known_types(optimizer, [&]<class Options, class State>() {
-        write_fields<Options, State>(optimizer, state);
+        write_fields<Options, State>(optimizer, copy, state);
       })) {
     return state;
   }
@@ -208,12 +217,33 @@ StateDict optimizer_state(const Optimizer& optimizer) {
   return state;
 }
 
-void load_optimizer_state(Optimizer& optimizer, StateReader& reader) {
-  if (!with_known_types(optimizer, [&]<class Options, class State>() {
-        read_fields<Options, State>(optimizer, reader);
+void require_savable(const Optimizer& optimizer, const char* call) {
+  require(with_known_types(optimizer, []<class Options, class State>() {}) ||
+              !open_archive(archive_bytes(optimizer), optimizer).keys().empty(),
+          call,
+          ": the optimizer's save() writes nothing, so its state would be lost; override save and "
+          "load, or leave the optimizer out");
+}
+
+Commit prepare_optimizer_load(Optimizer& optimizer, StateReader& reader, bool with_masters) {
+  Commit commit;
+  if (with_known_types(optimizer, [&]<class Options, class State>() {
+        commit = read_fields<Options, State>(optimizer, reader, with_masters);
       })) {
-    read_archive(optimizer, reader);
+    return commit;
   }
+  const at::Tensor saved = reader.tensor("archive");
+  reader.require_all_read();
+  return [&optimizer, saved, call = reader.call()] { load_archive(optimizer, saved, call); };
+}
+
+void widen_state(Optimizer& optimizer, const at::Tensor& parameter) {
+  const auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
+  if (found == optimizer.state().end()) return;
+  with_known_types(optimizer, [&]<class Options, class State>() {
+    const FieldWidener widener;
+    fields(widener, dynamic_cast<State&>(*found->second));
+  });
 }
 
 }  // namespace ampengine::detail

@@ -6,11 +6,20 @@
 
 namespace ampengine::detail {
 
-/// A copy of options ("param_groups.0.lr") and per-parameter state ("state.3.exp_avg"). An
+/// Options ("param_groups.0.lr") and per-parameter state ("state.3.exp_avg"). An
 /// optimizer whose fields are not known here is stored as the bytes of its own `save` ("archive").
-StateDict optimizer_state(const torch::optim::Optimizer& optimizer);
+StateDict optimizer_state(const torch::optim::Optimizer& optimizer, Copy copy = Copy::kYes);
 
-/// Takes all the names that `reader` has left. If it throws, the optimizer is unchanged.
-void load_optimizer_state(torch::optim::Optimizer& optimizer, StateReader& reader);
+/// Throws for an optimizer whose fields are not known here and whose `save` writes nothing.
+void require_savable(const torch::optim::Optimizer& optimizer, const char* call);
+
+/// Takes all the names that `reader` has left, and changes nothing. Only an archive can still be
+/// refused by the result, which then leaves the optimizer as it was. `with_masters`: a stock
+/// optimizer's state for 16-bit weights is fp32.
+Commit prepare_optimizer_load(torch::optim::Optimizer& optimizer, StateReader& reader,
+                              bool with_masters = false);
+
+/// Makes the 16-bit state that a known optimizer holds for `parameter` fp32.
+void widen_state(torch::optim::Optimizer& optimizer, const at::Tensor& parameter);
 
 }  // namespace ampengine::detail

@@ -26,6 +26,7 @@ void Pipeline::decide(BatchSet& batches, const StepSettings& settings, double la
   kernels::Decision decision{.verdict = verdict_.on(home),
                              .max_norm = settings.max_norm.value_or(HUGE_VAL),
                              .lamb_max_norm = lamb_max_norm,
+                             .divisor = settings.divisor,
                              .already_unscaled = unscaled_,
                              .keep_skip = unscale_scanned_};
   if (settings.scaler != nullptr) decision.scaler = settings.scaler->on(home);
@@ -36,14 +37,14 @@ void Pipeline::decide(BatchSet& batches, const StepSettings& settings, double la
   batches.decide(decision, home);
 }
 
-void Pipeline::unscale(torch::optim::Optimizer& optimizer,
-                       DeviceValue<kernels::ScalerState>& scaler) {
+void Pipeline::unscale(torch::optim::Optimizer& optimizer, const StepSettings& settings) {
   const c10::NoGradGuard no_grad;
   parameters_.refresh(optimizer, "unscale_");
+  if (settings.masters != nullptr) widen_gradients(parameters());
   const Entries entries = gather_gradients(parameters(), Access::kWrite, "unscale_");
   if (!entries.entries.empty()) {
     unscale_batches_.load(entries);
-    decide(unscale_batches_, {.scaler = &scaler}, HUGE_VAL);
+    decide(unscale_batches_, settings, HUGE_VAL);
     unscale_batches_.multiply(verdict_);
     entries.finish_writing();
     unscale_verdict_.on(verdict_.device());
@@ -66,7 +67,7 @@ StepResult Pipeline::step(torch::optim::Optimizer& optimizer, const StepSettings
 
 void Pipeline::step_fused(torch::optim::Optimizer& optimizer, const StepSettings& settings) {
   const c10::NoGradGuard no_grad;
-  const Entries entries = gather_for_update(optimizer, "step");
+  const Entries entries = gather_for_update(optimizer, settings.masters, "step");
   if (entries.entries.empty()) return;
   const FusedOptions& options = fused_options(optimizer.param_groups().front(), "step");
   step_batches_.load(entries);

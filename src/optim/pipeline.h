@@ -7,6 +7,7 @@
 
 #include "ampengine/optim/step_result.h"
 #include "optim/batch_set.h"
+#include "optim/masters.h"
 #include "optim/parameters.h"
 
 namespace ampengine::detail {
@@ -21,6 +22,9 @@ struct StepSettings {
   DeviceValue<kernels::ScalerState>* scaler = nullptr;
   AttachedSchedule* schedule = nullptr;
   std::optional<double> max_norm = std::nullopt;
+  /// What the gradients are divided by besides the loss scale.
+  double divisor = 1;
+  Masters* masters = nullptr;
   /// A stock optimizer is clipped by LibTorch's own function, to match a hand-written loop.
   bool exact_clipping = false;
   /// Set for an optimizer that evaluates the loss itself. It was called once already, and gave
@@ -35,7 +39,8 @@ class Pipeline {
  public:
   /// Unscales in place. The next `step` takes the gradients as unscaled, and skips if this found
   /// an overflow, whatever was done to the gradients since.
-  void unscale(torch::optim::Optimizer& optimizer, DeviceValue<kernels::ScalerState>& scaler);
+  /// With masters the gradients become fp32, as 16 bits could not hold them.
+  void unscale(torch::optim::Optimizer& optimizer, const StepSettings& settings);
 
   StepResult step(torch::optim::Optimizer& optimizer, const StepSettings& settings);
 
@@ -61,7 +66,8 @@ class Pipeline {
   /// Leaves a stock optimizer's gradients unscaled and clipped, unless the verdict is to skip.
   std::optional<kernels::Verdict> prepare_gradients(const StepSettings& settings);
   /// Returns false, with everything as it was, if a later evaluation was not finite.
-  bool step_with_closure(torch::optim::Optimizer& optimizer, const StepSettings& settings);
+  bool step_with_closure(torch::optim::Optimizer& optimizer, const StepSettings& settings,
+                         MastersInPlace& masters);
 
   ParameterList parameters_;
   // Two sets, so that calling `unscale` every step does not make each re-send its tables.

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <functional>
 #include <set>
 #include <string>
 
@@ -10,10 +11,21 @@
 
 namespace ampengine::detail {
 
+enum class Copy : std::uint8_t { kNo, kYes };
+
+inline at::Tensor saved_form(const at::Tensor& tensor, Copy copy) {
+  return copy == Copy::kYes ? tensor.detach().clone() : tensor.detach();
+}
+
+/// The second half of a load, which makes the changes that the first half has checked.
+using Commit = std::function<void()>;
+
 /// Reads a `StateDict` with checks, and remembers which names were never asked for.
 class StateReader {
  public:
-  StateReader(const StateDict& state, const char* call) : state_(&state), call_(call) {}
+  /// With `Copy::kNo` the tensors are no one else's, and may be taken as they are.
+  StateReader(const StateDict& state, const char* call, Copy copy = Copy::kYes)
+      : state_(&state), call_(call), copy_(copy) {}
 
   [[nodiscard]] const char* call() const { return call_; }
 
@@ -28,10 +40,28 @@ class StateReader {
     return state_->tensors.contains(name);
   }
 
+  [[nodiscard]] bool has_scalar(const std::string& name) const {
+    return state_->scalars.contains(name);
+  }
+
   const at::Tensor& tensor(const std::string& name) {
     const at::Tensor& value = find(state_->tensors, name);
     require(value.defined(), call_, ": \"", name, "\" is an undefined tensor");
     return value;
+  }
+
+  /// The same, for a tensor that must have the shape of `parameter`.
+  const at::Tensor& tensor_for(const std::string& name, const at::Tensor& parameter) {
+    const at::Tensor& saved = tensor(name);
+    require(saved.sizes() == parameter.sizes(), call_, ": \"", name, "\" has shape ", saved.sizes(),
+            ", but its parameter has ", parameter.sizes());
+    return saved;
+  }
+  /// The same, as a tensor of the caller's own on the device of `parameter`.
+  at::Tensor copy_for(const std::string& name, const at::Tensor& parameter, c10::ScalarType type) {
+    return tensor_for(name, parameter)
+        .detach()
+        .to(parameter.device(), type, /*non_blocking=*/false, copy_ == Copy::kYes);
   }
 
   /// Every saved scalar is at least 0.
@@ -77,6 +107,7 @@ class StateReader {
 
   const StateDict* state_;
   const char* call_;
+  Copy copy_;
   std::set<const void*> read_;
 };
 

@@ -48,7 +48,9 @@ class Snapshot {
 
 std::optional<kernels::Verdict> Pipeline::prepare_gradients(const StepSettings& settings) {
   const c10::NoGradGuard no_grad;
-  const Access access = settings.exact_clipping ? Access::kRead : Access::kWrite;
+  if (settings.masters != nullptr) widen_gradients(parameters());
+  const bool clip_apart = settings.exact_clipping && settings.divisor == 1;
+  const Access access = clip_apart ? Access::kRead : Access::kWrite;
   const Entries entries = gather_gradients(parameters(), access, "step");
   if (entries.entries.empty()) return std::nullopt;
   step_batches_.load(entries);
@@ -58,17 +60,19 @@ std::optional<kernels::Verdict> Pipeline::prepare_gradients(const StepSettings& 
   const auto verdict = result_->get<kernels::Verdict>();
   if (verdict.skip) return verdict;
 
-  if (settings.exact_clipping) {
+  if (clip_apart) {
     if (settings.max_norm) torch::nn::utils::clip_grad_norm_(parameters(), *settings.max_norm);
   } else if (verdict.multiplier != 1) {
     step_batches_.multiply(verdict_);
     entries.finish_writing();
   }
+  if (settings.masters == nullptr) narrow_gradients(parameters());  // they added up in fp32
   unscaled_ = true;  // should the optimizer throw, a second try must not unscale again
   return verdict;
 }
 
-bool Pipeline::step_with_closure(torch::optim::Optimizer& optimizer, const StepSettings& settings) {
+bool Pipeline::step_with_closure(torch::optim::Optimizer& optimizer, const StepSettings& settings,
+                                 MastersInPlace& masters) {
   Snapshot before(optimizer, parameters());
   const std::shared_ptr<const Readback> first_result = result_;
   StepSettings later = settings;
@@ -78,7 +82,9 @@ bool Pipeline::step_with_closure(torch::optim::Optimizer& optimizer, const StepS
     optimizer.step([&] {
       if (std::exchange(first, false)) return settings.first_loss;
       unscaled_ = false;
+      masters.leave();
       at::Tensor loss = settings.closure();
+      masters.enter();
       const std::optional<kernels::Verdict> verdict = prepare_gradients(later);
       if (verdict && verdict->skip) throw NotFinite();
       return loss;
@@ -87,7 +93,10 @@ bool Pipeline::step_with_closure(torch::optim::Optimizer& optimizer, const StepS
     before.restore();
     return false;
   } catch (...) {
+    masters.leave();
+    masters.enter();
     before.restore();
+    masters.leave();
     throw;
   }
   result_ = first_result;
@@ -115,12 +124,15 @@ void Pipeline::step_stock(torch::optim::Optimizer& optimizer, const StepSettings
                              verdict->lr_factor);
     }
   }
+  MastersInPlace masters(settings.masters, optimizer);
+  masters.enter();
   if (settings.closure) {
-    stepped = step_with_closure(optimizer, settings);
+    stepped = step_with_closure(optimizer, settings, masters);
   } else {
     optimizer.step();
     stepped = true;
   }
+  masters.leave();
 }
 
 }  // namespace ampengine::detail

@@ -38,7 +38,14 @@ class GptTest(unittest.TestCase):
 
     def test_learns_in_every_precision_and_with_lamb(self):
         data = self.file(TEXT.encode())
-        for flags in ("--dtype=fp32", "--dtype=bf16", "--dtype=fp16", "--optimizer=lamb"):
+        precisions = [
+            "--dtype=fp32",
+            "--dtype=bf16",
+            "--dtype=fp16",
+            "--weights=bf16",
+            "--weights=fp16",
+        ]
+        for flags in (*precisions, "--optimizer=lamb"):
             with self.subTest(flags):
                 output, metrics = self.train(
                     "--data", data, "--steps=65", "--batch=4", "--eval-batches=2", flags
@@ -49,6 +56,22 @@ class GptTest(unittest.TestCase):
                 self.assertRegex(output.splitlines()[1], r"^kernels +optimizer \S+")
                 self.assertNotIn("\r", output)
                 self.assertGreater(len(output.split("------\n")[1]), 300)
+
+    def test_saving_memory_changes_no_result(self):
+        flags = [
+            "--data",
+            self.file(TEXT.encode()),
+            "--weights=fp32",
+            "--steps=3",
+            "--batch=5",
+            "--eval-batches=1",
+        ]
+        plain, recomputed, split = (
+            self.train(*flags, *more)[1][-1] for more in ([], ["--recompute"], ["--accumulate=3"])
+        )
+        for key in ("loss", "grad_norm", "val_loss"):
+            self.assertEqual(recomputed[key], plain[key])
+            self.assertAlmostEqual(split[key], plain[key], delta=1e-5)
 
     def test_trains_on_the_project_without_data(self):
         output, _ = self.train(*QUICK)
@@ -89,6 +112,8 @@ class GptTest(unittest.TestCase):
             "--stpes": lambda: ["--stpes", "3"],
             "--steps": lambda: ["--steps", "0"],
             "fp8": lambda: ["--dtype", "fp8"],
+            "raise --batch": lambda: ["--accumulate", "13"],
+            "not in --dtype": lambda: ["--weights", "fp16", "--dtype", "bf16"],
             "--device": lambda: ["--device", "cuda:99"],
             "cannot write": lambda: ["--out", self.file(b"a file, not a folder")],
         }

@@ -27,39 +27,46 @@ struct Array {
   std::size_t offset;
 };
 
-template <class Stored>
+template <class Stored, class Grad = Stored>
 struct Problem {
   using Real = kernels::Real<Stored>;
   struct Arrays {
-    Array<Stored> grad, weight;
+    Array<Grad> grad;
+    Array<Stored> weight;
     Array<Real> m, v;
+    Array<float> master;
     std::int64_t step = 0;
   };
 
-  /// Tensor i has its array number i % 5 misaligned, or none where that is 4.
-  Problem(const std::vector<std::size_t>& sizes, Dtype dtype) {
+  /// Tensor i has its array number i % 6 misaligned, or none where that is 5.
+  Problem(const std::vector<std::size_t>& sizes, Dtype dtype, bool masters = false) {
     std::mt19937 random(static_cast<unsigned>(sizes.size()));
     std::uniform_real_distribution<Real> draw(-1, 1);
     tensors.reserve(sizes.size());
     for (const std::size_t size : sizes) {
-      const auto skip = [&](std::size_t which) { return tensors.size() % 5 == which ? 1U : 0U; };
-      Arrays& t = tensors.emplace_back(
-          Arrays{{size, skip(0)}, {size, skip(1)}, {size, skip(2)}, {size, skip(3)}});
+      const auto skip = [&](std::size_t which) { return tensors.size() % 6 == which ? 1U : 0U; };
+      Arrays& t = tensors.emplace_back(Arrays{
+          {size, skip(0)}, {size, skip(1)}, {size, skip(2)}, {size, skip(3)}, {size, skip(4)}});
       auto& expected = reference.parameters.emplace_back();
       expected.options = {.lr = 0.25, .beta1 = 0.9, .beta2 = 0.99, .eps = 1e-3, .decay = 0.1};
       for (std::size_t i = 0; i < size; ++i) {
         kernels::narrow(draw(random), t.grad.data()[i]);
-        kernels::narrow(draw(random), t.weight.data()[i]);
+        const Real exact = draw(random);
+        kernels::narrow(exact, t.weight.data()[i]);
+        // Every third master is stale.
+        t.master.data()[i] = i % 3 == 0 ? 7 : static_cast<float>(exact);
         expected.g.push_back(t.grad.at(i));
-        expected.w.push_back(t.weight.at(i));
+        expected.w.push_back(masters && i % 3 != 0 ? exact : t.weight.at(i));
       }
       slots.push_back({.grad = t.grad.data(),
                        .weight = t.weight.data(),
                        .exp_avg = t.m.data(),
                        .exp_avg_sq = t.v.data(),
                        .step = &t.step,
+                       .master = masters ? t.master.data() : nullptr,
                        .size = static_cast<std::int64_t>(size),
-                       .dtype = dtype});
+                       .dtype = std::is_same_v<Grad, Stored> ? dtype : Dtype::kF32,
+                       .weight_dtype = dtype});
     }
     kernels::plan_chunks(slots, chunk_slots);
     slots.shrink_to_fit();
@@ -85,6 +92,9 @@ struct Problem {
       ASSERT_EQ(tensors[t].step, 1);
       for (std::size_t i = 0; i < expected.w.size(); ++i) {
         ASSERT_NEAR(tensors[t].weight.at(i), expected.w[i], rounding) << t << ' ' << i;
+        if (slots[t].master != nullptr) {
+          ASSERT_NEAR(tensors[t].master.at(i), expected.w[i], 4e-7) << t << ' ' << i;
+        }
         ASSERT_NEAR(tensors[t].m.at(i), expected.m[i], 1e-7) << t << ' ' << i;
         ASSERT_NEAR(tensors[t].v.at(i), expected.v[i], 1e-8) << t << ' ' << i;
       }
@@ -101,21 +111,21 @@ struct Problem {
   ReferenceOptimizer reference;
 };
 
-/// Around every word, block and chunk boundary, five times each, and more slots than a block.
+/// Around every word, block and chunk boundary, six times each, and more slots than a block.
 std::vector<std::size_t> awkward_sizes() {
   std::vector<std::size_t> sizes;
   for (const std::size_t edge : {2, 8, 256, 512, 1024, 2048, 8192, 16384}) {
-    for (std::size_t size = edge - 2; size <= edge + 1; ++size) sizes.insert(sizes.end(), 5, size);
+    for (std::size_t size = edge - 2; size <= edge + 1; ++size) sizes.insert(sizes.end(), 6, size);
   }
   for (std::size_t size = 1; size < 120; ++size) sizes.push_back(size);
   return sizes;
 }
 
-template <class Stored>
-void check_every_pass(Dtype dtype, double rounding) {
+template <class Stored, class Grad = Stored>
+void check_every_pass(Dtype dtype, double rounding, bool masters = false) {
   const kernels::Backend& grid = host_grid_backend();
   for (const bool lamb : {false, true}) {
-    Problem<Stored> problem(awkward_sizes(), dtype);
+    Problem<Stored, Grad> problem(awkward_sizes(), dtype, masters);
     kernels::Verdict verdict;
     grid.scan(problem.batch(), nullptr);
     grid.decide({.totals = &problem.total, .total_count = 1, .verdict = &verdict, .max_norm = 100},
@@ -144,6 +154,13 @@ TEST(Grid, Fp32) { check_every_pass<float>(Dtype::kF32, 4e-7); }
 TEST(Grid, Fp16) { check_every_pass<kernels::F16>(Dtype::kF16, 0x1p-11 + 4e-7); }
 TEST(Grid, Bf16) { check_every_pass<kernels::BF16>(Dtype::kBF16, 0x1p-8 + 4e-7); }
 TEST(Grid, Fp64) { check_every_pass<double>(Dtype::kF64, 1e-13); }
+
+TEST(Grid, Masters) {
+  check_every_pass<kernels::F16>(Dtype::kF16, 0x1p-11 + 4e-7, true);
+  check_every_pass<kernels::F16, float>(Dtype::kF16, 0x1p-11 + 4e-7, true);
+  check_every_pass<kernels::BF16>(Dtype::kBF16, 0x1p-8 + 4e-7, true);
+  check_every_pass<kernels::BF16, float>(Dtype::kBF16, 0x1p-8 + 4e-7, true);
+}
 
 TEST(Grid, SumsATensorWithMoreChunksThanABlockHasThreads) {
   Problem<float> problem({3, kChunkSize * (kernels::cuda::kBlockThreads + 1) + 5}, Dtype::kF32);

@@ -18,11 +18,16 @@ class Module;
 }
 
 namespace ampengine {
+class AMPOptimizer;
+namespace detail {
+class OptimizerCore;
+OptimizerCore& core_of(const AMPOptimizer& optimizer);
+}  // namespace detail
 
 struct AMPOptions {
   /// Clips the joint L2 norm of the optimizer's gradients. Unset: no clipping.
   std::optional<double> max_norm = std::nullopt;
-  /// Batches in one update. Only 1 is supported.
+  /// Batches in one update: every so many calls of `step()` update as the joined batch would.
   std::int64_t accumulation_steps = 1;
   GradScalerOptions scaler = {};
   /// For `initialize` with AMP off: on the CPU, matrix products use ampengine's kernel where it is
@@ -41,15 +46,21 @@ class AMPOptimizer {
                         const AMPOptions& options = {},
                         std::shared_ptr<torch::nn::Module> model = nullptr);
 
+  /// Does nothing while an accumulation window is open.
   void zero_grad(bool set_to_none = true);
   /// Use this in place of `loss.backward()`: it applies the loss scale.
   void backward(const at::Tensor& loss);
+  /// For a loss that is the mean over `weight` tokens or samples. The update follows the mean over
+  /// all that were given since the last one.
+  void backward(const at::Tensor& loss, double weight);
   /// Divides the gradients by the scale, in place. Needed only to read or edit them.
   void unscale_();
   /// Unscales, checks, clips and updates, then chooses the next scale.
   StepResult step();
   /// The closure calls `backward` and returns the loss. LBFGS may call it many times.
   StepResult step(const std::function<at::Tensor()>& closure);
+  /// Updates with the batches of a window that is not full. With none, it does nothing.
+  StepResult flush();
 
   /// Multiplies every group's learning rate by the schedule's factor. The position advances with
   /// each update taken; it starts at 0, and stays where it is unless `position` is given.
@@ -57,7 +68,8 @@ class AMPOptimizer {
   /// The learning rate of a group's next update, schedule included. Waits for the GPU.
   [[nodiscard]] double learning_rate(std::size_t group = 0) const;
 
-  /// A copy of the optimizer's state and options, the scaler ("grad_scaler.") and the schedule.
+  /// A copy of the optimizer's state and options, the scaler ("grad_scaler."), the schedule,
+  /// masters and an open accumulation window.
   [[nodiscard]] StateDict state_dict() const;
   /// Checks everything before it changes anything. Scaler and schedule may be absent.
   void load_state_dict(const StateDict& state);
@@ -66,9 +78,12 @@ class AMPOptimizer {
   /// The wrapped optimizer, as LibTorch's schedulers need it.
   [[nodiscard]] torch::optim::Optimizer& inner() const;
 
+ protected:
+  explicit AMPOptimizer(std::shared_ptr<detail::OptimizerCore> core) : core_(std::move(core)) {}
+
  private:
-  struct State;
-  std::shared_ptr<State> state_;
+  friend detail::OptimizerCore& detail::core_of(const AMPOptimizer& optimizer);
+  std::shared_ptr<detail::OptimizerCore> core_;
 };
 
 void add_param_group(const AMPOptimizer& optimizer, const ParamGroup& group);

@@ -11,9 +11,11 @@
 #include "ampengine/optim/step_result.h"
 
 namespace ampengine {
+class GradScaler;
 namespace detail {
 class Scaler;
-}
+Scaler& engine_of(const GradScaler& scaler);
+}  // namespace detail
 
 struct GradScalerOptions {
   double init_scale = 65536;
@@ -60,7 +62,7 @@ class GradScaler {
   void load_state_dict(const StateDict& state);
 
  private:
-  friend class AMPOptimizer;
+  friend detail::Scaler& detail::engine_of(const GradScaler& scaler);
   std::shared_ptr<detail::Scaler> scaler_;
 };
 

@@ -11,7 +11,7 @@ enum class LogLevel : std::uint8_t { kDebug, kInfo, kWarning, kError };
 using Logger = std::function<void(LogLevel level, const std::string& text)>;
 
 /// Sends the library's messages, of every level, to `logger`. An empty one restores the default,
-/// which prints warnings and errors on standard error.
+/// which prints all but kDebug on standard error. Only messages that were asked for are kInfo.
 void set_logger(Logger logger);
 
 }  // namespace ampengine

@@ -14,7 +14,7 @@ class Readback;
 /// one of them waits for the step; `step()` itself does not.
 class StepResult {
  public:
-  /// The result of a step that found no gradient: neither stepped nor skipped.
+  /// Neither stepped nor skipped: there was no gradient, or the accumulation window goes on.
   StepResult() = default;
   explicit StepResult(std::shared_ptr<const detail::Readback> verdict)
       : verdict_(std::move(verdict)) {}

@@ -44,6 +44,13 @@ class SimdLanes {
     Isa::store_halfwords(to, values == values ? rounded : Words{} + 0x7fc0U);
   }
 
+  template <class Stored>
+  static AMPENGINE_INLINE Floats refine(Floats coarse, Floats fine) {
+    Stored rounded[kWidth];
+    store(rounded, fine);
+    return load(rounded) == coarse ? fine : coarse;
+  }
+
   static AMPENGINE_INLINE Floats root(Floats values) { return Isa::root(values); }
   static AMPENGINE_INLINE Floats magnitude(Floats values) {
     return same_bits<Floats>(same_bits<Words>(values) & 0x7fffffffU);

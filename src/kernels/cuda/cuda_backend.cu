@@ -46,9 +46,13 @@ __device__ Partial block_merge(Partial value) {
   return value;
 }
 
-// Three blocks to a multiprocessor allow 80 registers, which every kernel fits without a spill.
+// Three blocks to a multiprocessor allow 80 registers. LAMB's first pass needs more not to spill.
 template <class Kernel>
-__global__ void __launch_bounds__(kBlockThreads, 3) run_grid(const Kernel kernel) {
+constexpr int kResidentBlocks = std::is_same_v<Kernel, ChunkKernel<Pass::kLambMoments>> ? 2 : 3;
+
+template <class Kernel>
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<Kernel>)
+    run_grid(const Kernel kernel) {
   const auto thread = static_cast<int>(threadIdx.x);
   if constexpr (Kernel::kReduces) {
     const Partial sum = block_merge(kernel.run(blockIdx.x, thread));

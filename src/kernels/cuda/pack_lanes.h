@@ -29,12 +29,16 @@ AMPENGINE_PACK_OPERATOR(*)
 AMPENGINE_PACK_OPERATOR(/)
 #undef AMPENGINE_PACK_OPERATOR
 
-/// The unit of a 128-bit access. On the host its alignment lets UBSan see a misaligned one.
+/// The units of a 128-bit and a 64-bit access. On the host their alignment lets UBSan see a
+/// misaligned one.
 struct __attribute__((aligned(16), may_alias)) Word {
   std::uint32_t x, y, z, w;
 };
+struct __attribute__((aligned(8), may_alias)) HalfWord {
+  std::uint32_t x, y;
+};
 
-/// Lanes that move `N` elements with 128-bit accesses. Addresses must be 16-byte aligned.
+/// Lanes that move `N` elements with one access, to which the address must be aligned.
 template <class T, int N>
 class PackLanes {
  public:
@@ -42,27 +46,27 @@ class PackLanes {
 
   template <class Stored>
   static AMPENGINE_INLINE Values load(const Stored* from) {
-    constexpr int kPerWord = sizeof(Word) / sizeof(Stored);
+    const auto stored = same_bits<Pack<Stored, N>>(load_unit<Unit<Stored>>(from));
     Values values;
     AMPENGINE_UNROLL
-    for (int first = 0; first < N; first += kPerWord) {
-      const auto stored = same_bits<Pack<Stored, kPerWord>>(load_word(from + first));
-      AMPENGINE_UNROLL
-      for (int i = 0; i < kPerWord; ++i) values.at[first + i] = widen(stored.at[i]);
-    }
+    for (int i = 0; i < N; ++i) values.at[i] = widen(stored.at[i]);
     return values;
   }
 
   template <class Stored>
   static AMPENGINE_INLINE void store(Stored* to, const Values& values) {
-    constexpr int kPerWord = sizeof(Word) / sizeof(Stored);
+    Pack<Stored, N> stored;
     AMPENGINE_UNROLL
-    for (int first = 0; first < N; first += kPerWord) {
-      Pack<Stored, kPerWord> stored;
-      AMPENGINE_UNROLL
-      for (int i = 0; i < kPerWord; ++i) narrow(values.at[first + i], stored.at[i]);
-      store_word(to + first, same_bits<Word>(stored));
-    }
+    for (int i = 0; i < N; ++i) narrow(values.at[i], stored.at[i]);
+    store_unit(to, same_bits<Unit<Stored>>(stored));
+  }
+
+  template <class Stored>
+  static AMPENGINE_INLINE Values refine(Values coarse, const Values& fine) {
+    AMPENGINE_UNROLL
+    for (int i = 0; i < N; ++i)
+      coarse.at[i] = ScalarLanes<T>::template refine<Stored>(coarse.at[i], fine.at[i]);
+    return coarse;
   }
 
   static AMPENGINE_INLINE Values root(Values values) {
@@ -88,20 +92,29 @@ class PackLanes {
   ScalarLanes<T> scalar;
 
  private:
+  template <class Stored>
+  using Unit = std::conditional_t<N * sizeof(Stored) == sizeof(Word), Word, HalfWord>;
+#ifdef __CUDA_ARCH__
+  template <class U>
+  using Builtin = std::conditional_t<sizeof(U) == sizeof(uint4), uint4, uint2>;
+#endif
+
   // The intrinsics keep the access whole and in global memory: the compiler cannot tell where a
   // pointer read from a table points. Each element is used once, so L1 is bypassed.
-  static AMPENGINE_INLINE Word load_word(const void* from) {
+  template <class U>
+  static AMPENGINE_INLINE U load_unit(const void* from) {
 #ifdef __CUDA_ARCH__
-    return same_bits<Word>(__ldcg(static_cast<const uint4*>(from)));
+    return same_bits<U>(__ldcg(static_cast<const Builtin<U>*>(from)));
 #else
-    return *static_cast<const Word*>(from);
+    return *static_cast<const U*>(from);
 #endif
   }
-  static AMPENGINE_INLINE void store_word(void* to, Word word) {
+  template <class U>
+  static AMPENGINE_INLINE void store_unit(void* to, U unit) {
 #ifdef __CUDA_ARCH__
-    __stcg(static_cast<uint4*>(to), same_bits<uint4>(word));
+    __stcg(static_cast<Builtin<U>*>(to), same_bits<Builtin<U>>(unit));
 #else
-    *static_cast<Word*>(to) = word;
+    *static_cast<U*>(to) = unit;
 #endif
   }
 };

@@ -1,0 +1,143 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "ampengine/amp/amp_model.h"
+#include "ampengine/amp/amp_optimizer.h"
+#include "ampengine/amp/tensor_tree.h"
+
+namespace ampengine {
+
+struct NaiveAMPOptions {
+  /// The weights' type: `kFloat16` or `kBFloat16`.
+  c10::ScalarType dtype = c10::kHalf;
+  /// Clips the joint L2 norm of the optimizer's gradients. 0: no clipping.
+  double clip_grad_norm = 0;
+  /// Off: the loss scale stays at `scaler.init_scale`.
+  bool dynamic_grad_scale = true;
+  /// Logs each change of the loss scale.
+  bool verbose = false;
+  /// Batches in one update.
+  std::int64_t accumulation_steps = 1;
+  /// Modules or parameters, named as `named_modules()` and `named_parameters()` name them, whose
+  /// weights stay fp32. Those of normalisation layers always do.
+  std::vector<std::string> keep_fp32 = {};
+  /// Here an unset `growth_interval` is 1000 and an unset `hysteresis` 2.
+  GradScalerOptions scaler = {};
+};
+
+/// An `AMPOptimizer` that keeps an fp32 master of each 16-bit weight, updates that, and rounds it
+/// into the weight. Where the user has changed a weight, the weight wins.
+class NaiveAMPOptimizer : public AMPOptimizer {
+ public:
+  /// Made before the `NaiveAMPModel`, its masters are the weights before rounding.
+  explicit NaiveAMPOptimizer(detail::OptimizerRef optimizer, const NaiveAMPOptions& options = {},
+                             std::shared_ptr<torch::nn::Module> model = nullptr);
+};
+
+using FP16Optimizer = NaiveAMPOptimizer;
+
+namespace detail {
+
+/// Throws whatever `narrow_weights` would throw.
+void check_narrowing(const torch::nn::Module& model, const NaiveAMPOptions& options);
+void narrow_weights(torch::nn::Module& model, const NaiveAMPOptions& options);
+
+/// Gives one cast for a tensor that it meets twice, so that a module can tell `f(x, x)`.
+class TensorCaster {
+ public:
+  TensorCaster(c10::ScalarType from, c10::ScalarType to) : from_(from), to_(to) {}
+
+  /// A copy of `value` with its tensors cast, or `value` itself if it can hold none.
+  template <class T>
+  decltype(auto) operator()(T&& value) {
+    if constexpr (TensorTree<std::decay_t<T>>::kHasTensors) {
+      std::decay_t<T> copy = std::forward<T>(value);
+      for_each_tensor(copy, [this](at::Tensor& tensor) { cast(tensor); });
+      return copy;
+    } else {
+      return std::forward<T>(value);
+    }
+  }
+
+ private:
+  void cast(at::Tensor& tensor);
+
+  c10::ScalarType from_;
+  c10::ScalarType to_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> done_;
+};
+
+}  // namespace detail
+
+/// A module holder that gives its module 16-bit weights, in place. Its forward casts fp32 arguments
+/// down, runs under autocast, and casts 16-bit results up.
+template <class Module>
+class NaiveAMPModel : public AMPModel<Module> {
+ public:
+  /// `module` is a holder or a `shared_ptr`. Of the options, `dtype` and `keep_fp32` count.
+  template <class Holder>
+    requires(!std::derived_from<std::decay_t<Holder>, NaiveAMPModel>)
+  explicit NaiveAMPModel(Holder&& module, const NaiveAMPOptions& options = {})
+      : AMPModel<Module>(detail::share(std::forward<Holder>(module)),
+                         detail::ForwardMode{.dtype = options.dtype}),
+        dtype_(options.dtype) {
+    detail::narrow_weights(**this, options);
+  }
+
+  // NOLINTBEGIN(bugprone-derived-method-shadowing-base-method): templates cannot be virtual
+  template <class... Args>
+  auto forward(Args&&... args) const {
+    if constexpr (std::is_void_v<decltype(forward_narrow(std::forward<Args>(args)...))>) {
+      forward_narrow(std::forward<Args>(args)...);
+    } else {
+      return detail::TensorCaster(dtype_, c10::kFloat)(forward_narrow(std::forward<Args>(args)...));
+    }
+  }
+
+  template <class... Args>
+  auto operator()(Args&&... args) const {
+    return forward(std::forward<Args>(args)...);
+  }
+
+  const NaiveAMPModel* operator->() const { return this; }
+  // NOLINTEND(bugprone-derived-method-shadowing-base-method)
+
+ private:
+  template <class... Args>
+  auto forward_narrow(Args&&... args) const {
+    [[maybe_unused]] detail::TensorCaster down(c10::kFloat, dtype_);
+    if constexpr (requires { this->get()->forward(down(std::forward<Args>(args))...); }) {
+      return AMPModel<Module>::forward(down(std::forward<Args>(args))...);
+    } else {
+      // The module writes to an argument, and would write to the cast copy.
+      return AMPModel<Module>::forward(std::forward<Args>(args)...);
+    }
+  }
+
+  c10::ScalarType dtype_;
+};
+
+template <class Holder>
+NaiveAMPModel(Holder&&, const NaiveAMPOptions& = {}) -> NaiveAMPModel<detail::Shared<Holder>>;
+template <class Module>
+NaiveAMPModel(NaiveAMPModel<Module>) -> NaiveAMPModel<Module>;
+
+/// Gives `model` 16-bit weights, in place, and wraps `optimizer` with fp32 masters of them. Both
+/// are taken as `initialize` takes them, and the results are used in the same loop.
+template <class Model>
+std::tuple<NaiveAMPModel<detail::Shared<Model>>, NaiveAMPOptimizer> convert_to_naive_amp(
+    Model&& model, detail::OptimizerRef optimizer, const NaiveAMPOptions& options = {}) {
+  const detail::Handle<detail::Shared<Model>> module(detail::share(std::forward<Model>(model)));
+  detail::check_narrowing(*module, options);
+  NaiveAMPOptimizer naive_optimizer(std::move(optimizer), options, module.ptr());
+  return {NaiveAMPModel<detail::Shared<Model>>(module.ptr(), options), std::move(naive_optimizer)};
+}
+
+}  // namespace ampengine

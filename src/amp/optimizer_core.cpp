@@ -1,0 +1,176 @@
+#include "amp/optimizer_core.h"
+
+#include <torch/nn/module.h>
+#include <torch/optim/lbfgs.h>
+
+namespace ampengine::detail {
+namespace {
+
+/// Backward and the update never run under autocast, even inside the user's own scope.
+using NoAutocast = c10::impl::ExcludeDispatchKeyGuard;
+
+GradScalerOptions scaler_options(const OptimizerCore::Settings& settings) {
+  GradScalerOptions scaler = settings.options.scaler;
+  scaler.enabled = scaler.enabled.value_or(settings.dtype == c10::kHalf);
+  return scaler;
+}
+
+std::string name_in(const torch::nn::Module& model, const at::Tensor& parameter) {
+  for (const auto& item : model.named_parameters()) {
+    if (item.value().is_same(parameter)) return item.key();
+  }
+  return {};
+}
+
+}  // namespace
+
+OptimizerCore::OptimizerCore(OptimizerRef optimizer, const Settings& settings,
+                             std::shared_ptr<torch::nn::Module> model)
+    : optimizer_(std::move(optimizer)),
+      scaler_(scaler_options(settings)),
+      max_norm_(settings.options.max_norm),
+      amp_off_(!settings.dtype),
+      window_(*optimizer_, settings.options.accumulation_steps) {
+  const char* call = settings.call;
+  require(max_norm_.value_or(1) > 0, call, ": max_norm is ", max_norm_.value_or(1),
+          "; it must be above 0, or unset for no clipping");
+  require(window_.length() >= 1, call, ": accumulation_steps is ", window_.length(),
+          "; it must be at least 1");
+  require(!is_lbfgs() || !scaler_.is_enabled(), call,
+          ": LBFGS cannot work under loss scaling, as it evaluates the loss many times in one "
+          "step; use torch::kBFloat16, or set scaler.enabled = false");
+  require(!is_lbfgs() || window_.length() == 1, call, ": accumulation_steps is ", window_.length(),
+          ", but LBFGS needs the whole loss in each call of its closure; add the batches up there");
+  list_once(*optimizer_, call);
+  if (settings.with_masters) masters_.emplace(all_parameters(*optimizer_));
+  engine().set_owner(*optimizer_);
+  if (settings.log_scale) engine().log_changes();
+  if (model) {
+    buffers_ = std::make_unique<BufferWatch>(model);
+    engine().set_namer(
+        [model = std::move(model)](const at::Tensor& tensor) { return name_in(*model, tensor); });
+  }
+}
+
+bool OptimizerCore::is_lbfgs() const {
+  return dynamic_cast<torch::optim::LBFGS*>(&*optimizer_) != nullptr;
+}
+
+void OptimizerCore::clear_window() {
+  window_.clear();
+  engine().set_in_window(false);
+}
+
+void OptimizerCore::zero_grad(bool set_to_none) {
+  if (window_.open()) return;
+  optimizer_->zero_grad(set_to_none);
+  clear_window();
+  // An update given up after unscale_: the next gradients are scaled again.
+  if (engine().in_round(*optimizer_)) engine().update();
+}
+
+void OptimizerCore::backward(const at::Tensor& loss, std::optional<double> weight) {
+  require(loss.defined(), "backward: the loss is an undefined tensor; pass the criterion's result");
+  require(loss.numel() == 1, "backward: the loss has shape ", loss.sizes(),
+          "; reduce it to one number with mean() or sum()");
+  require(loss.requires_grad() || weight == 0,
+          "backward: the loss has no autograd history; compute it from the parameters, outside "
+          "NoGradGuard");
+  require(!weight || !is_lbfgs(),
+          "backward: LBFGS takes no weight; pass the loss whose value the closure returns");
+  require<std::logic_error>(!engine().in_round(*optimizer_),
+                            "backward: called after unscale_(), which would mix scaled and "
+                            "unscaled gradients; call step() or zero_grad() first");
+  const NoAutocast no_autocast(c10::autocast_dispatch_keyset);
+  const double factor = window_.begin_backward(weight);
+  // The mean of no tokens is NaN, and adds nothing to the joined batch.
+  if (factor != 0) {
+    at::Tensor scaled;
+    {
+      const c10::AutoGradMode enable_grad(true);
+      scaled = engine().scale(loss);
+      if (factor != 1) scaled = scaled.to(moment_type(scaled.scalar_type())).mul(factor);
+    }
+    scaled.backward();
+  }
+  window_.end_backward(weight);
+  engine().set_in_window(weight || window_.length() > 1);
+}
+
+void OptimizerCore::unscale() {
+  // Between batches it can only be meant for flush(), unless gradients come without backward().
+  const bool before_flush = window_.open() && !window_.in_batch() && window_.saw_backward();
+  require<std::logic_error>(
+      before_flush || window_.next_step_updates() || engine().in_round(*optimizer_),
+      "unscale_: the next step() does not end the accumulation window, so "
+      "the gradients are not complete; call it only before every ",
+      window_.length(), "-th step(), or between step() and flush()");
+  const double divisor = window_.begin_update(!before_flush);
+  engine().unscale(*optimizer_, {.divisor = divisor > 0 ? divisor : 1, .masters = masters()});
+}
+
+StepResult OptimizerCore::step(const std::function<at::Tensor()>& closure) {
+  require(closure || !is_lbfgs(), "step: LBFGS needs a closure; call step(closure)");
+  const auto excluded = c10::impl::tls_local_dispatch_key_set().excluded_;
+  const auto evaluate = [&] {
+    // Later evaluations come from inside the update, but get the caller's autocast state too.
+    auto keys = c10::impl::tls_local_dispatch_key_set();
+    keys.excluded_ = excluded;
+    const c10::impl::ForceDispatchKeyGuard callers_keys(keys);
+    const c10::AutoGradMode enable_grad(true);
+    return closure();
+  };
+  const at::Tensor loss = closure ? evaluate() : at::Tensor();
+  if (!window_.next_step_updates()) {
+    require<std::logic_error>(!engine().in_round(*optimizer_),
+                              "step: the gradients of a short accumulation window were unscaled; "
+                              "end it with flush()");
+    window_.end_batch();
+    engine().set_in_window(true);
+    return {StepResult(), loss};
+  }
+  StepSettings settings;
+  if (is_lbfgs()) {
+    settings.closure = evaluate;
+    settings.first_loss = loss;
+  }
+  return {update(std::move(settings), /*with_batch=*/true), loss};
+}
+
+StepResult OptimizerCore::flush() {
+  if (!window_.started() || is_lbfgs()) return {};
+  return update({}, window_.in_batch());
+}
+
+StepResult OptimizerCore::update(StepSettings settings, bool with_batch) {
+  const NoAutocast no_autocast(c10::autocast_dispatch_keyset);
+  settings.divisor = window_.begin_update(with_batch);
+  if (settings.divisor == 0) {
+    zero_grad(/*set_to_none=*/false);
+    return {};
+  }
+  settings.schedule = schedule_ ? &*schedule_ : nullptr;
+  settings.max_norm = max_norm_;
+  settings.masters = masters();
+  settings.exact_clipping = amp_off_ && !engine().enabled();
+  StepResult result = engine().step(*optimizer_, std::move(settings));
+  clear_window();
+  const bool skipped = engine().known_to_skip(*optimizer_);
+  engine().update();
+  if (skipped && buffers_) buffers_->check();
+  return result;
+}
+
+void OptimizerCore::attach(const kernels::ScheduleRule& rule,
+                           std::optional<std::int64_t> position) {
+  if (!schedule_)
+    schedule_ = AttachedSchedule{.rule = rule, .position = DeviceValue<std::int64_t>()};
+  schedule_->rule = rule;
+  if (position) schedule_->position.write(*position);
+}
+
+double OptimizerCore::schedule_factor() const {
+  return schedule_ ? kernels::schedule_factor(schedule_->rule, schedule_->position.read()) : 1;
+}
+
+}  // namespace ampengine::detail

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "amp/buffer_watch.h"
+#include "amp/scaler.h"
+#include "amp/window.h"
+#include "ampengine/amp/amp_optimizer.h"
+#include "optim/masters.h"
+
+namespace ampengine::detail {
+
+/// The state behind `AMPOptimizer` and `NaiveAMPOptimizer`, and the order of their calls.
+class OptimizerCore {
+ public:
+  struct Settings {
+    const char* call;  ///< For messages.
+    std::optional<c10::ScalarType> dtype;
+    AMPOptions options;
+    bool with_masters = false;
+    bool log_scale = false;
+  };
+
+  OptimizerCore(OptimizerRef optimizer, const Settings& settings,
+                std::shared_ptr<torch::nn::Module> model);
+
+  void zero_grad(bool set_to_none);
+  void backward(const at::Tensor& loss, std::optional<double> weight);
+  void unscale();
+  /// `closure` may be empty.
+  StepResult step(const std::function<at::Tensor()>& closure);
+  StepResult flush();
+
+  void attach(const kernels::ScheduleRule& rule, std::optional<std::int64_t> position);
+  [[nodiscard]] double schedule_factor() const;
+
+  [[nodiscard]] StateDict state(Copy copy, const char* call);
+  /// Checks `from` and changes nothing. The function that it returns loads it.
+  [[nodiscard]] Commit prepare_load(StateReader& from);
+
+  [[nodiscard]] torch::optim::Optimizer& optimizer() const { return *optimizer_; }
+  [[nodiscard]] GradScaler& scaler() { return scaler_; }
+  /// Null without masters.
+  [[nodiscard]] Masters* masters() { return masters_ ? &*masters_ : nullptr; }
+
+ private:
+  [[nodiscard]] Scaler& engine() const { return engine_of(scaler_); }
+  [[nodiscard]] bool is_lbfgs() const;
+  void clear_window();
+  StepResult update(StepSettings settings, bool with_batch);
+
+  OptimizerRef optimizer_;
+  GradScaler scaler_;
+  std::optional<double> max_norm_;
+  bool amp_off_;
+  Window window_;
+  std::optional<Masters> masters_;
+  std::optional<AttachedSchedule> schedule_;
+  std::unique_ptr<BufferWatch> buffers_;
+};
+
+}  // namespace ampengine::detail

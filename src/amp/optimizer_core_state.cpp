@@ -1,0 +1,77 @@
+// Saving and loading an `OptimizerCore`.
+#include "amp/optimizer_core.h"
+#include "optim/schedule_rule.h"
+
+namespace ampengine::detail {
+namespace {
+
+constexpr const char* kScalerPrefix = "grad_scaler.";
+
+std::string master_name(std::size_t index) { return c10::str("master.", index); }
+
+void schedule_fields(const auto& visit, kernels::ScheduleRule& rule, std::int64_t& position) {
+  visit("schedule.cosine", rule.cosine);
+  visit("schedule.warmup_steps", rule.warmup_steps);
+  visit("schedule.total_steps", rule.total_steps);
+  visit("schedule.floor", rule.floor);
+  visit("schedule.position", position);
+}
+
+}  // namespace
+
+StateDict OptimizerCore::state(Copy copy, const char* call) {
+  list_once(*optimizer_, call);
+  StateDict state = optimizer_state(*optimizer_, copy);
+  const ScalerSnapshot scaler = engine().snapshot();
+  write_scaler(scaler, kScalerPrefix, state);
+  window_.save(scaler.state.scale, copy, call, state);
+  if (schedule_) {
+    std::int64_t position = schedule_->position.read();
+    schedule_fields(
+        [&](const char* name, auto value) { state.scalars[name] = static_cast<double>(value); },
+        schedule_->rule, position);
+  }
+  const std::vector<at::Tensor> parameters = all_parameters(*optimizer_);
+  for (std::size_t i = 0; masters_ && i < parameters.size(); ++i) {
+    const at::Tensor master = masters_->current(parameters[i]);
+    if (master.defined()) state.tensors[master_name(i)] = saved_form(master, copy);
+  }
+  return state;
+}
+
+Commit OptimizerCore::prepare_load(StateReader& from) {
+  engine().require_between_rounds(from.call());
+  list_once(*optimizer_, from.call());
+
+  ScalerSnapshot scaler = engine().snapshot();
+  if (from.has_prefix(kScalerPrefix)) scaler = read_scaler(scaler, kScalerPrefix, from);
+  const bool scheduled = from.has_prefix("schedule.");
+  kernels::ScheduleRule rule;
+  std::int64_t position = 0;
+  if (scheduled) {
+    schedule_fields([&](const char* name, auto& value) { from.read(name, value); }, rule, position);
+    checked_rule({.floor = rule.floor}, from.call());
+  }
+  const Window::Saved window = window_.read(scaler.state.scale, from);
+  std::vector<std::pair<at::Tensor, at::Tensor>> masters;
+  for (const at::Tensor& parameter : all_parameters(*optimizer_)) {
+    const std::string name = master_name(masters.size());
+    masters.emplace_back(parameter,
+                         from.has_tensor(name) ? from.tensor_for(name, parameter) : at::Tensor());
+  }
+  const Commit load_optimizer = prepare_optimizer_load(*optimizer_, from, masters_.has_value());
+
+  return [=, this] {
+    load_optimizer();  // the last step that can fail
+    engine().restore(scaler);
+    if (scheduled) attach(rule, position);
+    window_.restore(window);
+    engine().set_in_window(window_.open());
+    if (!masters_) return;
+    for (const auto& [parameter, master] : masters) {
+      if (master.defined()) masters_->assign(parameter, master);
+    }
+  };
+}
+
+}  // namespace ampengine::detail

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <torch/optim/optimizer.h>
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "optim/optimizer_state.h"
+
+namespace ampengine::detail {
+
+/// The batches whose gradients add up to one update. Gradients are summed as they come, and the
+/// step divides by `divisor()` along with the loss scale.
+class Window {
+ public:
+  /// What an open window saves.
+  struct Saved {
+    std::int64_t batches = 0;
+    bool weighted = false;
+    double weight = 0;
+    double unit = 0;
+    std::vector<at::Tensor> gradients = {};  ///< One for each parameter; undefined for none.
+  };
+
+  Window(torch::optim::Optimizer& optimizer, std::int64_t length)
+      : optimizer_(&optimizer), length_(length) {}
+
+  [[nodiscard]] std::int64_t length() const { return length_; }
+  /// Whether it holds finished batches that wait for their update.
+  [[nodiscard]] bool open() const { return batches_ > 0 && !closing_; }
+  /// Whether `backward` was called since the last `step`.
+  [[nodiscard]] bool in_batch() const { return in_batch_; }
+  [[nodiscard]] bool saw_backward() const { return weighted_.has_value(); }
+  [[nodiscard]] bool next_step_updates() const { return batches_ + 1 >= length_; }
+  /// Whether it holds anything for `flush`.
+  [[nodiscard]] bool started() const { return batches_ > 0 || in_batch_; }
+
+  /// Gets the gradients ready for more, and returns the factor for the loss.
+  double begin_backward(std::optional<double> weight);
+  void end_backward(std::optional<double> weight);
+  /// Counts a batch that is not the last.
+  void end_batch();
+
+  /// Returns what turns the sum into the joined batch's gradient: 0 if all weights were 0.
+  /// `with_batch`: one more batch has been added since `end_batch`.
+  double begin_update(bool with_batch);
+  void clear();
+
+  /// Writes nothing unless the window is open. `scale` is the loss scale that the gradients have.
+  void save(double scale, Copy copy, const char* call, StateDict& to) const;
+  /// Changes nothing. The gradients are made to have the loss scale `scale`.
+  [[nodiscard]] Saved read(double scale, StateReader& from) const;
+  void restore(const Saved& saved);
+
+ private:
+  torch::optim::Optimizer* optimizer_;
+  std::int64_t length_;
+  std::int64_t batches_ = 0;
+  double weight_ = 0;
+  /// Losses are multiplied by weight / unit, where this is the power of two at or above the largest
+  /// weight so far. No token count can then overflow fp16. 0 until there is a weight above 0.
+  double unit_ = 0;
+  std::optional<bool> weighted_;
+  bool in_batch_ = false;
+  bool closing_ = false;
+  std::vector<at::Tensor> with_gradients_;  ///< The parameters that had one at `end_batch`.
+};
+
+}  // namespace ampengine::detail

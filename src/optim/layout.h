@@ -1,0 +1,39 @@
+// Types and orders in memory, as kernels need them.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+
+#include "kernels/number_formats.h"
+
+namespace ampengine::detail {
+
+std::optional<kernels::Dtype> kernel_dtype(c10::ScalarType type);
+/// For a tensor whose type is known to be supported.
+inline kernels::Dtype dtype_of(const at::Tensor& tensor) {
+  return kernel_dtype(tensor.scalar_type()).value_or(kernels::Dtype{});
+}
+
+/// The type of the arithmetic, and of an optimizer's moments, for values of this type.
+inline c10::ScalarType moment_type(c10::ScalarType values) {
+  return values == at::kDouble ? at::kDouble : at::kFloat;
+}
+
+/// Whether the tensor's memory is exactly its values, in some order.
+inline bool is_plain(const at::Tensor& tensor) {
+  return tensor.is_non_overlapping_and_dense() && !tensor.is_neg() && !tensor._is_zerotensor();
+}
+
+/// A plain tensor's values as a vector that shares its memory.
+inline at::Tensor in_memory_order(const at::Tensor& plain) {
+  return plain.as_strided({plain.numel()}, {1});
+}
+
+/// `tensor`, or a copy of it, with the device and order of the plain tensor `model`.
+at::Tensor laid_out_like(const at::Tensor& model, const at::Tensor& tensor, c10::ScalarType type);
+
+/// A contiguous copy.
+at::Tensor plain_copy(const at::Tensor& tensor, c10::ScalarType type);
+
+}  // namespace ampengine::detail

@@ -1,0 +1,113 @@
+#include "optim/masters.h"
+
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/where.h>
+#include <c10/core/GradMode.h>
+
+#include "optim/layout.h"
+#include "optim/optimizer_state.h"
+#include "optim/parameters.h"
+
+namespace ampengine::detail {
+namespace {
+
+/// Bounds the temporaries of a comparison.
+constexpr std::int64_t kSliceElements = std::int64_t{1} << 18;
+
+/// The parameter's values as a dense tensor outside autograd.
+at::Tensor dense_weight(const at::Tensor& parameter) {
+  const at::Tensor weight = parameter.tensor_data();
+  return is_plain(weight) ? weight : plain_copy(weight, weight.scalar_type());
+}
+
+}  // namespace
+
+void widen_gradients(const std::vector<at::Tensor>& parameters) {
+  for (const at::Tensor& parameter : parameters) {
+    const at::Tensor& grad = parameter.grad();
+    if (grad.defined() && is_narrow(grad)) parameter.mutable_grad() = grad.detach().to(at::kFloat);
+  }
+}
+
+void narrow_gradients(const std::vector<at::Tensor>& parameters) {
+  for (const at::Tensor& parameter : parameters) {
+    const at::Tensor& grad = parameter.grad();
+    if (grad.defined() && is_narrow(parameter) && grad.dtype() != parameter.dtype()) {
+      parameter.mutable_grad() = grad.detach().to(parameter.scalar_type());
+    }
+  }
+}
+
+Masters::Masters(const std::vector<at::Tensor>& parameters) {
+  for (const at::Tensor& parameter : parameters) {
+    if (parameter.requires_grad() && parameter.scalar_type() == at::kFloat) {
+      pairs_[parameter.unsafeGetTensorImpl()] = {parameter, parameter.variable_data()};
+    }
+  }
+}
+
+at::Tensor Masters::stored(const at::Tensor& parameter, const at::Tensor& model) {
+  if (!is_narrow(parameter)) {
+    pairs_.erase(parameter.unsafeGetTensorImpl());
+    return {};
+  }
+  Pair& pair = pairs_[parameter.unsafeGetTensorImpl()];
+  if (!pair.master.defined() || pair.master.sizes() != parameter.sizes()) {
+    pair = {parameter, parameter.tensor_data()};
+  }
+  pair.master = laid_out_like(model, pair.master, at::kFloat);
+  return pair.master;
+}
+
+at::Tensor Masters::current(const at::Tensor& parameter) {
+  if (!is_narrow(parameter) || !has(parameter)) return {};
+  const at::Tensor weight = dense_weight(parameter);
+  at::Tensor master = stored(parameter, weight);
+  for (std::int64_t first = 0; first < weight.numel(); first += kSliceElements) {
+    const auto slice = [&](const at::Tensor& dense) {
+      return in_memory_order(dense).slice(0, first, first + kSliceElements);
+    };
+    const at::Tensor own = slice(master);
+    own.copy_(at::where(own.to(weight.scalar_type()).eq(slice(weight)), own, slice(weight)));
+  }
+  return master;
+}
+
+void Masters::assign(const at::Tensor& parameter, const at::Tensor& values) {
+  if (is_narrow(parameter)) stored(parameter, dense_weight(parameter)).copy_(values.detach());
+}
+
+MastersInPlace::MastersInPlace(Masters* masters, torch::optim::Optimizer& optimizer)
+    : masters_(masters), optimizer_(&optimizer) {}
+
+// Reached with weights still out only if the optimizer threw. What it wrote is then dropped.
+MastersInPlace::~MastersInPlace() {
+  for (const auto& [parameter, weight] : weights_) parameter.set_data(weight);
+}
+
+void MastersInPlace::enter() {
+  if (masters_ == nullptr) return;
+  for (const at::Tensor& parameter : all_parameters(*optimizer_)) {
+    if (!parameter.requires_grad() && !parameter.grad().defined()) continue;
+    at::Tensor master = masters_->current(parameter);
+    if (!master.defined()) master = masters_->stored(parameter, dense_weight(parameter));
+    if (!master.defined()) continue;
+    widen_state(*optimizer_, parameter);
+    weights_.emplace_back(parameter, parameter.tensor_data());
+    parameter.set_data(master);
+  }
+}
+
+void MastersInPlace::leave() {
+  for (; !weights_.empty(); weights_.pop_back()) {
+    const auto& [parameter, weight] = weights_.back();
+    const at::Tensor master = parameter.variable_data();
+    weight.copy_(master);
+    parameter.set_data(weight);
+    // An optimizer may have given the parameter new memory. If not, this copies nothing.
+    if (!master.is_alias_of(masters_->stored(parameter, master)))
+      masters_->assign(parameter, master);
+  }
+}
+
+}  // namespace ampengine::detail

@@ -1,0 +1,70 @@
+#pragma once
+
+#include <torch/optim/optimizer.h>
+
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+namespace ampengine::detail {
+
+inline bool is_narrow(const at::Tensor& tensor) {
+  return tensor.scalar_type() == at::kHalf || tensor.scalar_type() == at::kBFloat16;
+}
+
+/// Gives each parameter that has a 16-bit gradient the same gradient in fp32. Autograd then adds
+/// later gradients to it in fp32.
+void widen_gradients(const std::vector<at::Tensor>& parameters);
+/// Gives each 16-bit parameter's gradient the parameter's type again.
+void narrow_gradients(const std::vector<at::Tensor>& parameters);
+
+/// The fp32 masters of 16-bit weights. The optimizer's groups keep listing the weights, so its
+/// `zero_grad`, its state and groups added later need no translation.
+///
+/// A master counts only where it rounds to its weight. Elsewhere the user has written to the
+/// weight, and that value stands.
+class Masters {
+ public:
+  /// Holds on to the memory of the trainable fp32 parameters, which becomes their masters when they
+  /// are given 16-bit memory.
+  explicit Masters(const std::vector<at::Tensor>& parameters);
+
+  /// The parameter's master in the order of the dense tensor `model`, made if it is missing. It is
+  /// not compared with the weight. Undefined unless the parameter is 16-bit.
+  at::Tensor stored(const at::Tensor& parameter, const at::Tensor& model);
+  [[nodiscard]] bool has(const at::Tensor& parameter) const {
+    return pairs_.contains(parameter.unsafeGetTensorImpl());
+  }
+  /// The master with the user's writes taken in, or undefined if there is none.
+  at::Tensor current(const at::Tensor& parameter);
+  /// Copies `values` into the master, if the parameter is 16-bit.
+  void assign(const at::Tensor& parameter, const at::Tensor& values);
+
+ private:
+  struct Pair {
+    at::Tensor parameter;  ///< Keeps the key in use.
+    at::Tensor master;
+  };
+  std::unordered_map<const void*, Pair> pairs_;
+};
+
+/// Lets any optimizer work on masters: between `enter` and `leave`, each trainable 16-bit parameter
+/// is its master. `leave` rounds the masters into the weights.
+class MastersInPlace {
+ public:
+  /// With null `masters` it does nothing.
+  MastersInPlace(Masters* masters, torch::optim::Optimizer& optimizer);
+  ~MastersInPlace();
+  MastersInPlace(const MastersInPlace&) = delete;
+  MastersInPlace& operator=(const MastersInPlace&) = delete;
+
+  void enter();
+  void leave();
+
+ private:
+  Masters* masters_;
+  torch::optim::Optimizer* optimizer_;
+  std::vector<std::pair<at::Tensor, at::Tensor>> weights_;  ///< Parameter and 16-bit memory.
+};
+
+}  // namespace ampengine::detail

@@ -1,0 +1,215 @@
+#include "support/fixtures.h"
+
+namespace ampengine::test {
+namespace {
+
+namespace nn = torch::nn;
+using torch::Tensor;
+
+class Recompute : public OnKernels {
+ protected:
+  /// Expects `run(call)` to give the same tensors and leave the same random state, whether `call`
+  /// is a plain call or a checkpoint.
+  static void expect_as_plain(const auto& run) {
+    const auto outcome = [&](const auto& call) {
+      torch::manual_seed(3);
+      std::vector<Tensor> results = run(call);
+      results.push_back(torch::rand({4}));
+      results.push_back(torch::rand({4}, device()));
+      return results;
+    };
+    const auto expected = outcome([](auto function, auto... args) {
+      if constexpr (requires { function->forward(args...); }) {
+        return function->forward(args...);
+      } else {
+        return function(args...);
+      }
+    });
+    for (const bool offload : {false, true}) {
+      const auto call = [=](auto function, auto... args) {
+        return checkpoint(function, offload, args...);
+      };
+      EXPECT_TRUE(identical(outcome(call), expected)) << "offload " << offload;
+    }
+  }
+
+  static Tensor leaf(at::IntArrayRef sizes) {
+    return torch::randn(sizes, device()).requires_grad_();
+  }
+};
+AMPENGINE_TEST_ON_DEVICES(Recompute);
+
+TEST_P(Recompute, DropoutAndAutocastAreReplayedBitForBit) {
+  for (const auto dtype : {torch::kFloat32, torch::kBFloat16, torch::kFloat16}) {
+    expect_as_plain([&](const auto& call) {
+      nn::Sequential block(
+          nn::Dropout(0.5), nn::Linear(40, 40), nn::GELU(),
+          nn::Functional([](const Tensor& x) { return ampengine::dropout(x, 0.3, true); }),
+          nn::Linear(40, 40));
+      block->to(device());
+      const Tensor x = leaf({3, 17, 40});
+      // The block is used twice, its input also beside it, and gradients add to earlier ones.
+      for (int batch = 0; batch < 2; ++batch) {
+        Tensor y = x;
+        {
+          const Autocast scope(device(), dtype);
+          for (int use = 0; use < 2; ++use) y = y + call(block, y) * y;
+        }
+        y.square().sum().backward();
+      }
+      std::vector<Tensor> all = block->parameters();
+      all.push_back(x);
+      return gradients(all);
+    });
+  }
+}
+
+TEST_P(Recompute, AFrozenEmbeddingFeedsATrainableLinear) {
+  expect_as_plain([&](const auto& call) {
+    nn::Linear linear(4, 2);
+    linear->to(device());
+    call(linear, torch::randn({5, 4}, device())).square().sum().backward();
+    return gradients(linear->parameters());
+  });
+}
+
+TEST_P(Recompute, TakesAnyArgumentsResultsAndNesting) {
+  expect_as_plain([&](const auto& call) {
+    const Tensor a = leaf({6, 5});
+    const Tensor captured = a.cos();
+    const auto inner = [count = 0](const Tensor& x) mutable {
+      return torch::dropout(x.tanh(), 0.2, true) * x.sin() * ++count;
+    };
+    const auto outer = [=](const Tensor& x, const std::vector<Tensor>& more, double power,
+                           const Tensor& none) {
+      const Tensor y = call(inner, x.exp() * captured) * (x.is_same(more[0]) ? more[1] : none);
+      return std::tuple(y.abs().pow(power), std::string("label"), x.sigmoid(), y.argmax());
+    };
+    const Tensor strided = a.t().exp().narrow(1, 2, 1).t().expand({6, 5});
+    const auto [used, label, unused, place] =
+        call(outer, a, std::vector{a, strided}, 3.0, Tensor());
+    used.sum().backward({}, /*retain_graph=*/true);
+    const Tensor slope =
+        torch::autograd::grad({used.sum()}, {a}, {}, true, /*create_graph=*/true)[0];
+    slope.square().sum().backward();
+    return std::vector{a.grad(), slope, place};
+  });
+}
+
+TEST_P(Recompute, TheFunctionMayDifferentiate) {
+  expect_as_plain([&](const auto& call) {
+    const Tensor a = leaf({7});
+    const auto penalty = [](const Tensor& x) {
+      return torch::autograd::grad({x.sin().exp().sum()}, {x}, {}, true, true)[0].square();
+    };
+    call(penalty, a).sum().backward();
+    return std::vector{a.grad()};
+  });
+}
+
+struct Stateful : nn::Module {
+  Tensor forward(const Tensor& x) {
+    calls.add_(1);
+    table.mul_(2);
+    return drop(norm(x * calls.clone() + table[0][0] + mask[0][0]).tanh() * table[0][1].clone());
+  }
+  nn::BatchNorm1d norm = register_module("norm", nn::BatchNorm1d(3));
+  nn::Dropout drop = register_module("drop", nn::Dropout(0.5));
+  Tensor calls = register_buffer("calls", torch::zeros({}));
+  Tensor table = register_buffer("table", torch::ones({200, 200}));
+  Tensor mask = register_buffer("mask", torch::ones({200, 200}));
+};
+
+TEST_P(Recompute, AModuleEndsUpAsWithoutIt) {
+  expect_as_plain([&](const auto& call) {
+    const auto block = std::make_shared<Stateful>();
+    block->to(device());
+    const Tensor x = leaf({9, 3});
+    const Tensor y = call(block, call(block, x));
+    block->eval();
+    y.square().sum().backward();
+    EXPECT_FALSE(block->drop->is_training());
+    std::vector<Tensor> results = block->buffers();
+    results.push_back(x.grad());
+    return results;
+  });
+}
+
+TEST_P(Recompute, ATensorSavedBeforeItIsWrittenAndAModuleUnfrozenSince) {
+  expect_as_plain([&](const auto& call) {
+    nn::Sequential block(nn::Linear(4, 4), nn::RReLU());
+    block->to(device());
+    const Tensor x = leaf({4, 4});
+    for (const Tensor& parameter : block->parameters()) parameter.requires_grad_(false);
+    const Tensor y = call(block, x);
+    for (const Tensor& parameter : block->parameters()) parameter.requires_grad_(true);
+    y.sum().backward();
+    return std::vector{x.grad()};
+  });
+}
+
+TEST_P(Recompute, TakesAWrapperOrAModuleByReference) {
+  nn::LinearImpl linear(8, 4);
+  linear.to(device());
+  const Tensor x = leaf({2, 8});
+  checkpoint(linear, false, x).sum().backward();
+  EXPECT_TRUE(close(linear.bias.grad(), {2, 2, 2, 2}));
+  const AMPModel model(small_mlp(device()), torch::kBFloat16);
+  EXPECT_TRUE(identical(checkpoint(model, false, x), model(x)));
+}
+
+TEST_P(Recompute, KeepsNoActivationAndRunsOnceMore) {
+  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> activations;
+  const auto function = [&](const Tensor& x) {
+    const Tensor hidden = x.exp();
+    activations.push_back(hidden.storage().getWeakStorageImpl());
+    return hidden.sin().cos();
+  };
+  Tensor argument = leaf({4}) + 1;
+  const auto kept = argument.storage().getWeakStorageImpl();
+  const Tensor y = checkpoint(function, /*activation_offload=*/true, std::exchange(argument, {}));
+  EXPECT_TRUE(activations[0].expired());
+  EXPECT_EQ(kept.expired(), device().is_cuda());
+  y.sum().backward();
+  ASSERT_EQ(activations.size(), 2);
+  EXPECT_TRUE(activations[1].expired() && kept.expired());
+}
+
+TEST_P(Recompute, WhatWouldGiveAWrongGradientIsRefused) {
+  const auto fails = [](const Tensor& y, const char* part) {
+    return throws<std::logic_error>([&] { y.sum().backward(); }, part);
+  };
+  EXPECT_TRUE(
+      throws([&] { checkpoint([](const Tensor& x) { return x.relu_(); }, false, leaf({2}) + 1); },
+             "changed one of its arguments"));
+
+  const Tensor x = leaf({2, 8}) + 1;
+  Tensor y = checkpoint([](const Tensor& t) { return (t + 1).sin(); }, false, x);
+  x.detach().add_(1);
+  EXPECT_TRUE(fails(y, "an argument was changed"));
+
+  const Tensor factor = tensor({2});
+  y = checkpoint([=](const Tensor& t) { return t * factor; }, false, leaf({2}));
+  factor.add_(1);
+  EXPECT_TRUE(fails(y, "changed in place after it was used"));
+
+  nn::Sequential net = small_mlp(device());
+  y = checkpoint(net, false, leaf({2, 8}));
+  net->parameters()[1].detach().add_(1);
+  EXPECT_TRUE(fails(y, "a parameter or large buffer"));
+
+  int rows = 2;
+  const auto fickle = [&](const Tensor& t) {
+    return rows == 3 ? t.cos().sin() : rows > 0 ? t.narrow(0, 0, rows).sin() : t;
+  };
+  for (const int later : {0, 1, 3}) {
+    rows = 2;
+    y = checkpoint(fickle, false, leaf({2}));
+    rows = later;
+    EXPECT_TRUE(fails(y, "must run the same operators"));
+  }
+  EXPECT_TRUE(throws([&] { checkpoint(nn::Linear(nullptr), false, x); }, "empty holder"));
+}
+
+}  // namespace
+}  // namespace ampengine::test
