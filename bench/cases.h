@@ -16,6 +16,9 @@ inline torch::Dtype dtype_of(const Json& spec) {
   return name == "bf16" ? torch::kBFloat16 : torch::kFloat16;
 }
 
+/// Random leaves with random gradients.
+std::vector<torch::Tensor> make_parameters(const Json& shapes, torch::Device device);
+
 /// Does the work once, and returns its loss if it has one.
 using Work = std::function<torch::Tensor()>;
 
@@ -27,5 +30,7 @@ Work memory_pass(const Json& spec, torch::Device device);
 Work training_step(const Json& spec, torch::Device device);
 /// The output projection and the loss, forward and backward.
 Work output_loss(const Json& spec, torch::Device device);
+/// Saving or loading weights and Adam's state.
+Work checkpoint_file(const Json& spec, torch::Device device);
 
 }  // namespace bench

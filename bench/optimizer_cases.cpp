@@ -11,17 +11,6 @@ constexpr double kLr = 1e-4;
 constexpr double kDecay = 0.1;
 constexpr double kMaxNorm = 1;
 
-Tensors make_parameters(const Json& shapes, torch::Device device) {
-  Tensors parameters;
-  for (const Json& shape : shapes) {
-    const auto sizes = shape.get<std::vector<std::int64_t>>();
-    const auto draw = [&] { return torch::empty(sizes, device).uniform_(-0.05, 0.05); };
-    parameters.push_back(draw().requires_grad_());
-    parameters.back().mutable_grad() = draw();
-  }
-  return parameters;
-}
-
 Work ours(const std::string& name, const Tensors& parameters) {
   ampengine::AMPOptimizer optimizer(
       ampengine::get_optimizer(name, parameters, kLr, {.weight_decay = kDecay}), torch::kFloat16,
@@ -124,6 +113,17 @@ class AtenStep {
 };
 
 }  // namespace
+
+Tensors make_parameters(const Json& shapes, torch::Device device) {
+  Tensors parameters;
+  for (const Json& shape : shapes) {
+    const auto sizes = shape.get<std::vector<std::int64_t>>();
+    const auto draw = [&] { return torch::empty(sizes, device).uniform_(-0.05, 0.05); };
+    parameters.push_back(draw().requires_grad_());
+    parameters.back().mutable_grad() = draw();
+  }
+  return parameters;
+}
 
 Work optimizer_step(const Json& spec, torch::Device device) {
   const std::string method = spec.at("method");

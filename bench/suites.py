@@ -1,6 +1,7 @@
 """What is measured, and against which targets."""
 
 import math
+import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -286,7 +287,27 @@ def modes(harness: Harness) -> Iterator[Result]:
     yield result
 
 
+def files(harness: Harness) -> Iterator[Result]:
+    shapes = gpt2_tensors()
+    # Not the system's temporary folder, which may be in memory.
+    with tempfile.TemporaryDirectory(dir=harness.worker.parent) as folder:
+        for action in ("save", "load"):
+            spec = {"kind": "file", "action": action, "shapes": shapes, "rounds": 5}
+            specs = {
+                name: spec | {"ours": name == "ampengine", "file": f"{folder}/{number}"}
+                for number, name in enumerate(("ampengine", f"torch::{action}"))
+            }
+            result = Result(f"Checkpoint {action}, GPT-2 124M with Adam", harness.race(specs))
+            result.beats(f"torch::{action}", 1)
+            for name, each in specs.items():
+                reading = harness.memory(each)
+                extra = (reading["peak_bytes"] - reading["live_bytes"]) / MB
+                most = 4 * count(shapes[:1]) / MB if each["ours"] and action == "save" else None
+                result.add(f"{name}: extra tensor memory", extra, " MB", most=most)
+            yield result
+
+
 SUITES: dict[str, Callable[[Harness], Iterator[Result]]] = {
     suite.__name__: suite
-    for suite in (optimizer, scaling, python, precision, batches, loss, masters, modes)
+    for suite in (optimizer, scaling, python, precision, batches, loss, masters, modes, files)
 }

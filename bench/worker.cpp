@@ -30,6 +30,7 @@ void serve() {
       {"optimizer", bench::optimizer_step},
       {"bandwidth", bench::memory_pass},
       {"training", bench::training_step},
+      {"file", bench::checkpoint_file},
       {"loss", bench::output_loss}};
   const bench::Work work = kinds.at(spec.at("kind"))(spec, device);
   {

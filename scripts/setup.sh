@@ -61,18 +61,21 @@ install_build_tools() {
 # Unpacks the distribution's packages of the small libraries into .deps/small, without root. Where
 # that cannot be done, CMake looks for installed copies and downloads the rest.
 install_small_libraries() {
-  [ -d "$deps/small" ] && return
+  local packages=(libfmt-dev libspdlog-dev libcli11-dev nlohmann-json3-dev libxxhash-dev googletest
+    libpcre2-dev libcurl4-openssl-dev libgloo-dev)
+  [ "$(cat "$deps/small/packages" 2>/dev/null)" = "${packages[*]}" ] && return
   have apt-get && have dpkg-deb || return 0
-  say "fetching fmt, spdlog, CLI11, nlohmann/json and GoogleTest"
+  say "fetching ${packages[*]}"
   local work=$deps/small-download package
   local apt=(-q -o "Dir::State::Lists=$work/lists" -o "Dir::Cache=$work/cache"
     -o Debug::NoLocking=1 -o "APT::Sandbox::User=$(id -un)")
   rm -rf "$work"
   mkdir -p "$work/lists/partial" "$work/cache" "$work/files"
   apt-get "${apt[@]}" update >&2 || true  # one dead source does not matter
-  if (cd "$work" && apt-get "${apt[@]}" download \
-    libfmt-dev libspdlog-dev libcli11-dev nlohmann-json3-dev googletest >&2); then
+  if (cd "$work" && apt-get "${apt[@]}" download "${packages[@]}" >&2); then
     for package in "$work"/*.deb; do dpkg-deb -x "$package" "$work/files"; done
+    echo "${packages[*]}" >"$work/files/usr/packages"
+    rm -rf "$deps/small"
     mv "$work/files/usr" "$deps/small"
   else
     say "apt could not fetch them; CMake will look elsewhere"

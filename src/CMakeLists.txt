@@ -27,7 +27,19 @@ set_target_properties(ampengine_logging PROPERTIES
                       CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
 ampengine_warnings(ampengine_logging)
 
+# The safetensors reader and writer, without LibTorch. The sanitizer tests compile them too.
+add_library(ampengine_format INTERFACE)
+target_sources(ampengine_format INTERFACE io/header.cpp io/safetensors.cpp)
+target_include_directories(ampengine_format INTERFACE .)
+target_link_libraries(ampengine_format INTERFACE ampengine::json ampengine::xxhash)
+
+add_library(ampengine_files OBJECT io/bytes.cpp)
+target_link_libraries(ampengine_files PRIVATE ampengine_format)
+target_compile_options(ampengine_files PRIVATE -O2)
+ampengine_warnings(ampengine_files)
+
 add_library(ampengine SHARED
+  $<TARGET_OBJECTS:ampengine_files>
   $<TARGET_OBJECTS:ampengine_kernels>
   $<TARGET_OBJECTS:ampengine_logging>
   amp/amp_optimizer.cpp
@@ -50,6 +62,13 @@ add_library(ampengine SHARED
   amp/widening_scope.cpp
   amp/window.cpp
   diagnostics/memory.cpp
+  io/checkpoint_format.cpp
+  io/load_checkpoint.cpp
+  io/model_match.cpp
+  io/named_state.cpp
+  io/save_checkpoint.cpp
+  io/tensor_file.cpp
+  io/weights.cpp
   ops/attention.cpp
   ops/chunked_loss.cpp
   ops/dropout.cpp

@@ -14,6 +14,18 @@ add_test(NAME cuda_grid_on_host COMMAND grid_test)
 # LeakSanitizer cannot run in some containers, and the kernels allocate nothing.
 set_tests_properties(cuda_grid_on_host PROPERTIES ENVIRONMENT ASAN_OPTIONS=detect_leaks=0)
 
+set(test_data "AMPENGINE_TEST_DATA=\"${CMAKE_CURRENT_SOURCE_DIR}/data\"")
+add_executable(reader_test io/fuzz_reader.cpp io/reader_test.cpp)
+target_include_directories(reader_test PRIVATE .)
+target_compile_definitions(reader_test PRIVATE ${test_data})
+target_compile_options(reader_test PRIVATE -O0 -g1 ${sanitizers})
+target_link_options(reader_test PRIVATE ${sanitizers})
+target_link_libraries(reader_test PRIVATE ampengine_format test_main)
+ampengine_warnings(reader_test)
+add_test(NAME safetensors_reader COMMAND reader_test)
+set_tests_properties(safetensors_reader PROPERTIES ENVIRONMENT
+  ASAN_OPTIONS=detect_leaks=0:max_allocation_size_mb=16:quarantine_size_mb=16:hard_rss_limit_mb=256)
+
 add_library(test_kernels OBJECT support/host_grid.cpp support/wide_vectors.cpp)
 target_include_directories(test_kernels PUBLIC . ../src)
 target_compile_options(test_kernels PRIVATE -O1 -Wno-psabi)  # the wide vectors never leave their file
@@ -30,6 +42,8 @@ add_executable(ampengine_tests
   amp/widening_test.cpp
   amp/wrappers_test.cpp
   diagnostics/memory_test.cpp
+  io/checkpoint_file_test.cpp
+  io/weights_test.cpp
   kernels/matmul_test.cpp
   kernels/number_formats_test.cpp
   ops/attention_test.cpp
@@ -44,6 +58,7 @@ add_executable(ampengine_tests
   support/fixtures.cpp)
 target_link_libraries(ampengine_tests PRIVATE ampengine::ampengine test_kernels test_main)
 target_compile_options(ampengine_tests PRIVATE -O0)  # halves the build; the library does the work
+set_source_files_properties(io/checkpoint_file_test.cpp PROPERTIES COMPILE_DEFINITIONS "${test_data}")
 ampengine_warnings(ampengine_tests)
 ampengine_precompile(ampengine_tests <torch/torch.h> <gtest/gtest.h>)
 if(AMPENGINE_WITH_CUDA)
@@ -64,6 +79,16 @@ endforeach()
 
 if(AMPENGINE_BUILD_EXAMPLES)
   find_package(Python3 REQUIRED COMPONENTS Interpreter)
-  add_test(NAME gpt_example
-           COMMAND Python3::Interpreter "${CMAKE_CURRENT_SOURCE_DIR}/examples/gpt_test.py" $<TARGET_FILE:gpt>)
+  foreach(name gpt resume pretrained)
+    add_test(NAME example_${name} COMMAND Python3::Interpreter
+             "${CMAKE_CURRENT_SOURCE_DIR}/examples/${name}_test.py" $<TARGET_FILE:gpt>)
+  endforeach()
+  set_tests_properties(example_pretrained PROPERTIES SKIP_RETURN_CODE 77
+                       ENVIRONMENT "GPT_PRETRAINED=$<TARGET_PROPERTY:gpt_io,GPT_PRETRAINED>")
+
+  # For peers/python_test.py, which needs the network, and is run by `./run peers`.
+  add_executable(probe peers/probe.cpp)
+  target_link_libraries(probe PRIVATE gpt_model)
+  target_compile_options(probe PRIVATE -O0)
+  ampengine_warnings(probe)
 endif()

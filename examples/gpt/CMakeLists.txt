@@ -1,19 +1,42 @@
-# Flags, text and reports, compiled without LibTorch.
-add_library(gpt_io STATIC corpus.cpp report.cpp settings.cpp)
+# Flags, text, tokenizers, folders and reports, compiled without LibTorch.
+add_library(gpt_io STATIC bpe.cpp inputs.cpp model_folder.cpp report.cpp run_folder.cpp settings.cpp
+                          text.cpp tokenizer.cpp)
 target_include_directories(gpt_io PUBLIC .)
+target_compile_definitions(gpt_io PRIVATE "GPT_PROJECT_FOLDER=\"${PROJECT_SOURCE_DIR}\"")
 target_link_libraries(gpt_io PRIVATE ampengine::cli11 ampengine::json ampengine::spdlog)
-ampengine_warnings(gpt_io)
 
-add_library(gpt_model STATIC model.cpp)
-target_include_directories(gpt_model PUBLIC .)
-target_link_libraries(gpt_model PUBLIC ampengine::ampengine)
-ampengine_warnings(gpt_model)
+# Builds `source` against the library if it is found, and else without_<name>.cpp.
+function(gpt_optional_library name header source)
+  set(folder folder-NOTFOUND)
+  set(library library-NOTFOUND)
+  if(AMPENGINE_GPT_PRETRAINED)
+    list(APPEND CMAKE_PREFIX_PATH "${AMPENGINE_DEPENDENCY_ROOT}")
+    find_path(folder "${header}" NO_CACHE)
+    find_library(library NAMES ${ARGN} NO_CACHE)
+  endif()
+  if(folder AND library)
+    target_sources(gpt_io PRIVATE ${source})
+    target_include_directories(gpt_io SYSTEM PRIVATE "${folder}")
+    target_link_libraries(gpt_io PRIVATE "${library}")
+  else()
+    message(STATUS "ampengine: the GPT example is built without ${name}, which --init-from uses")
+    target_sources(gpt_io PRIVATE without_${name}.cpp)
+    set_target_properties(gpt_io PROPERTIES GPT_PRETRAINED OFF)
+  endif()
+endfunction()
+option(AMPENGINE_GPT_PRETRAINED "Let the GPT example use PCRE2 and libcurl, for --init-from" ON)
+# The versioned names come first: an unpacked -dev package has headers, but no shared library.
+gpt_optional_library(pcre2 pcre2.h words.cpp libpcre2-8.so.0 pcre2-8)
+gpt_optional_library(curl curl/curl.h download.cpp libcurl.so.4 libcurl-gnutls.so.4 libcurl.so)
 
-add_executable(gpt main.cpp train.cpp)
-target_compile_definitions(gpt PRIVATE "GPT_PROJECT_FOLDER=\"${PROJECT_SOURCE_DIR}\"")
-target_link_libraries(gpt PRIVATE gpt_io gpt_model)
-ampengine_warnings(gpt)
+add_library(gpt_model STATIC generate.cpp model.cpp model_weights.cpp train.cpp trainer.cpp)
+target_link_libraries(gpt_model PUBLIC ampengine::ampengine gpt_io)
+ampengine_precompile(gpt_model <torch/torch.h>)
+
+add_executable(gpt main.cpp)
+target_link_libraries(gpt PRIVATE gpt_model)
 
 foreach(target gpt_io gpt_model gpt)
+  ampengine_warnings(${target})
   target_compile_options(${target} PRIVATE "$<$<CONFIG:Release>:-O1>")  # glue: build it quickly
 endforeach()

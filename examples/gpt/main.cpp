@@ -1,26 +1,36 @@
+#include <c10/util/Exception.h>
+
 #include <algorithm>
 #include <exception>
 #include <iostream>
 #include <string>
 
-#include "corpus.h"
-#include "settings.h"
-#include "train.h"
+#include "commands.h"
+
+namespace {
+
+int fail(std::string line) {
+  std::ranges::replace_if(
+      line, [](unsigned char c) { return c < ' '; }, ' ');  // it may quote a file name or a flag
+  std::cerr << "gpt: " + line + '\n';
+  return 1;
+}
+
+}  // namespace
 
 int main(int argc, char** argv) {
   try {
     const std::optional<gpt::Settings> settings = gpt::parse_flags(argc, argv);
     if (!settings) return 0;
-    const gpt::Corpus corpus(
-        settings->data ? gpt::read_text(*settings->data) : gpt::read_project(GPT_PROJECT_FOLDER),
-        settings->by_bytes);
-    corpus.require_context(settings->preset.shape.context);
-    gpt::train(*settings, corpus);
-    return 0;
+    if (settings->prompt) {
+      gpt::answer_prompt(*settings);
+      return 0;
+    }
+    const int stop = gpt::train(*settings);
+    return stop != 0 ? 128 + stop : 0;  // as a shell reports a signal
+  } catch (const c10::Error& error) {
+    return fail(error.what_without_backtrace());
   } catch (const std::exception& error) {
-    std::string line = error.what();  // it may quote a file name or a flag
-    std::ranges::replace_if(line, [](unsigned char c) { return c < ' '; }, ' ');
-    std::cerr << "gpt: " << line << '\n';
-    return 1;
+    return fail(error.what());
   }
 }

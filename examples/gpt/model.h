@@ -24,6 +24,7 @@ class GptImpl : public torch::nn::Module {
 
   /// The output projection, which is the token embedding.
   [[nodiscard]] const torch::Tensor& head() const { return wte_->weight; }
+  [[nodiscard]] std::int64_t context() const { return wpe_->weight.size(0); }
 
   /// Matrices decay; norms and biases do not.
   [[nodiscard]] std::vector<ampengine::ParamGroup> groups(double weight_decay) const;

@@ -60,4 +60,16 @@ inline Preset preset_named(const std::string& name) {
   throw std::invalid_argument("unknown preset \"" + name + "\"; choose tiny, small or gpt2");
 }
 
+/// For a model that brings its own shape. The context is the length of the training sequences.
+inline Preset fine_tuning() {
+  return {.name = "fine-tuning",
+          .shape = {.context = 256},
+          .batch = 4,
+          .steps = 200,
+          .lr = 5e-5,
+          .beta2 = 0.999,
+          .warmup_steps = 10,
+          .eval_batches = 20};
+}
+
 }  // namespace gpt

@@ -10,6 +10,8 @@
 #include <iostream>
 #include <system_error>
 
+#include "text.h"
+
 namespace gpt {
 namespace {
 
@@ -35,19 +37,27 @@ std::string with_bar(const std::string& text, double share_done) {
   return "[" + std::string(done, '#') + std::string(cells - done, '.') + "] " + text;
 }
 
+/// A killed run may have logged steps past its checkpoint, and half a line.
+std::string lines_up_to(const std::filesystem::path& file, std::int64_t step) {
+  std::ifstream stream(file);
+  std::string kept;
+  for (std::string line; std::getline(stream, line);) {
+    const auto json = nlohmann::json::parse(line, nullptr, /*allow_exceptions=*/false);
+    if (json.contains("step") && json["step"] <= step) kept += line + '\n';
+  }
+  return kept;
+}
+
 }  // namespace
 
-Report::Report(const std::filesystem::path& folder, std::int64_t total_steps)
+Report::Report(const std::filesystem::path& folder, std::int64_t steps_done,
+               std::int64_t total_steps)
     : path_(folder / "metrics.jsonl"),
+      first_step_(steps_done),
       total_steps_(total_steps),
       on_terminal_(isatty(STDOUT_FILENO) != 0) {
-  std::error_code error;
-  std::filesystem::create_directories(folder, error);
-  if (!error) file_.open(path_);
-  if (!file_.is_open()) {
-    throw std::system_error(error ? error : std::error_code(errno, std::generic_category()),
-                            "cannot write \"" + path_.string() + "\"");
-  }
+  write_bytes(path_, lines_up_to(path_, steps_done));
+  file_.open(path_, std::ios::app);
 }
 
 Report::~Report() {
@@ -81,8 +91,12 @@ void Report::show(const Metrics& metrics) {
   std::string text =
       fmt::format("step {}/{}  loss {:.3f}  scale {:g}  {:.0f} tokens/s", metrics.step,
                   total_steps_, metrics.loss, metrics.scale, metrics.tokens_per_s);
-  text += metrics.val_loss ? fmt::format("  val {:.4f}", *metrics.val_loss)
-                           : "  " + clock_time(elapsed / share_done - elapsed) + " left";
+  text += metrics.val_loss
+              ? fmt::format("  val {:.4f}", *metrics.val_loss)
+              : "  " +
+                    clock_time(elapsed * static_cast<double>(total_steps_ - metrics.step) /
+                               static_cast<double>(metrics.step - first_step_)) +
+                    " left";
 
   bar_open_ = on_terminal_ && !metrics.val_loss;
   if (on_terminal_) std::cout << "\r\x1b[K";

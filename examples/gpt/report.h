@@ -22,8 +22,8 @@ struct Metrics {
 /// Writes `metrics.jsonl`, and shows a progress bar or, off a terminal, plain lines.
 class Report {
  public:
-  /// Throws if the file cannot be made.
-  Report(const std::filesystem::path& folder, std::int64_t total_steps);
+  /// Keeps the file's lines up to `steps_done`. Throws if it cannot be written.
+  Report(const std::filesystem::path& folder, std::int64_t steps_done, std::int64_t total_steps);
   ~Report();
   Report(const Report&) = delete;
   Report& operator=(const Report&) = delete;
@@ -36,6 +36,7 @@ class Report {
 
   std::filesystem::path path_;
   std::ofstream file_;
+  std::int64_t first_step_;
   std::int64_t total_steps_;
   bool on_terminal_;
   bool bar_open_ = false;

@@ -11,50 +11,104 @@ namespace {
 /// About a minute on two CPU cores.
 constexpr std::int64_t kDemoSteps = 1000;
 
-}  // namespace
-
-std::optional<Settings> parse_flags(int argc, const char* const* argv) {
-  Settings settings;
-  std::string preset = "tiny";
+/// The flags that do not go into `Settings` as they are.
+struct Raw {
+  std::optional<std::string> preset;
+  std::optional<std::string> dtype;
+  std::optional<std::string> weights;
   std::string tokens = "chars";
-  std::string data;
-  std::string out = settings.out.string();
   std::optional<std::int64_t> steps;
   std::optional<std::int64_t> batch;
   std::optional<std::int64_t> eval_batches;
   std::optional<double> lr;
+  std::optional<double> dropout;
   std::int64_t seed = 1337;
-  const CLI::Range count(std::int64_t{1}, std::int64_t{1'000'000'000}, "from 1");
+};
 
-  CLI::App app("Trains a GPT in mixed precision with ampengine.", "gpt");
-  const auto choice = [&](const char* flag, std::string& value, const char* help,
-                          const std::vector<std::string>& choices) {
+void add_flags(CLI::App& app, Settings& settings, Raw& raw) {
+  const auto count = [&](const char* flag, auto& value, const char* help) {
     app.add_option(flag, value, help)
-        ->transform(CLI::IsMember(choices, CLI::ignore_case))
-        ->capture_default_str();
+        ->check(CLI::Range(std::int64_t{1}, std::int64_t{1'000'000'000}, "from 1"));
   };
-  app.add_option("--data", data, "A text file [this project's docs and sources]")
-      ->type_name("FILE");
-  choice("--tokens", tokens, "What one token is", {"chars", "bytes"});
-  choice("--preset", preset, "The model and its recipe", {"tiny", "small", "gpt2"});
-  choice("--dtype", settings.dtype, "The precision", {"fp32", "bf16", "fp16"});
-  choice("--weights", settings.weights, "The weights' type, and the default for --dtype",
+  const auto choice = [&](const char* flag, auto& value, const char* help,
+                          const std::vector<std::string>& choices) {
+    return app.add_option(flag, value, help)->transform(CLI::IsMember(choices, CLI::ignore_case));
+  };
+  // An empty value is kept, to be refused, rather than taken for an absent flag.
+  const auto text = [&](const char* flag, auto& value, const char* kind, const char* help) {
+    return app
+        .add_option_function<std::string>(
+            flag, [&value](const std::string& given) { value = given; }, help)
+        ->type_name(kind);
+  };
+  auto* data =
+      text("--data", settings.data, "FILE", "A text file [this project's docs and sources]");
+  auto* init = text("--init-from", settings.init_from, "NAME|DIR",
+                    "Fine-tune a Hugging Face GPT-2, or the model in a folder");
+  choice("--tokens", raw.tokens, "What one token is [chars]", {"chars", "bytes"})->excludes(init);
+  choice("--preset", raw.preset, "The model and its recipe [tiny]", {"tiny", "small", "gpt2"});
+  choice("--dtype", raw.dtype, "The precision [that of --weights if given, or bf16]",
          {"fp32", "bf16", "fp16"});
+  choice("--weights", raw.weights, "The weights' type [fp32]", {"fp32", "bf16", "fp16"});
   app.add_flag("--recompute", settings.recompute,
                "Run each block again in backward, to save memory");
-  app.add_option("--accumulate", settings.accumulate,
-                 "Work through each batch in this many pieces, to save memory")
-      ->check(count);
-  choice("--optimizer", settings.optimizer, "The fused optimizer", {"adam", "adamw", "lamb"});
-  app.add_option("--steps", steps, "The length of the run and of its schedule")->check(count);
-  app.add_option("--batch", batch, "Sequences in a step")->check(count);
-  app.add_option("--lr", lr, "The peak learning rate");
-  app.add_option("--eval-batches", eval_batches, "Batches in the last evaluation")->check(count);
-  app.add_option("--seed", seed, "Fixes weights, batches and dropout")->capture_default_str();
-  app.add_option("--device", settings.device, "auto, cpu, cuda or cuda:N")->capture_default_str();
-  app.add_option("--out", out, "The folder for metrics.jsonl")
-      ->type_name("DIR")
-      ->capture_default_str();
+  count("--accumulate", settings.accumulate,
+        "Work through each batch in this many pieces, to save memory");
+  choice("--optimizer", settings.optimizer, "The fused optimizer [adamw]",
+         {"adam", "adamw", "lamb"});
+  count("--steps", raw.steps, "The length of the run and of its schedule");
+  count("--batch", raw.batch, "Sequences in a step");
+  count("--context", settings.context, "Tokens in a sequence");
+  app.add_option("--lr", raw.lr, "The peak learning rate");
+  app.add_option("--dropout", raw.dropout, "The dropout probability");
+  count("--eval-batches", raw.eval_batches, "Batches in the last evaluation");
+  app.add_option("--seed", raw.seed, "Fixes weights, batches, dropout and samples [1337]");
+  app.add_option("--device", settings.device, "auto, cpu, cuda or cuda:N [auto]");
+  text("--out", settings.out, "DIR", "The run's folder [runs/gpt, then runs/gpt-2 and so on]");
+  auto* resume =
+      app.add_flag("--resume", settings.resume, "Go on from the folder's newest whole checkpoint");
+  auto* overwrite = app.add_flag("--overwrite", settings.overwrite, "Replace the run in the folder")
+                        ->excludes(resume);
+  count("--save-every", settings.save_every, "Steps between checkpoints [500]");
+  count("--log-every", settings.log_every, "Steps between lines of metrics.jsonl [10]");
+  text("--prompt", settings.prompt, "TEXT",
+       "Do not train: continue TEXT with the model of --init-from or --out")
+      ->excludes(data)
+      ->excludes(resume)
+      ->excludes(overwrite);
+  count("--sample-length", settings.sample_length, "Tokens to generate [400, or 50 of GPT-2's]");
+}
+
+void choose_recipe(Settings& settings, const Raw& raw) {
+  Preset& recipe = settings.preset = raw.preset           ? preset_named(*raw.preset)
+                                     : settings.init_from ? fine_tuning()
+                                                          : preset_named("tiny");
+  const bool demo = !settings.data && !raw.preset && !settings.init_from;
+  recipe.steps = raw.steps.value_or(demo ? kDemoSteps : recipe.steps);
+  recipe.batch = raw.batch.value_or(recipe.batch);
+  recipe.eval_batches = raw.eval_batches.value_or(recipe.eval_batches);
+  // LAMB's rate is a share of each tensor's norm, not a distance, and so is larger than Adam's.
+  recipe.lr = raw.lr.value_or(settings.optimizer == "lamb" ? 10 * recipe.lr : recipe.lr);
+  recipe.shape.dropout = raw.dropout.value_or(recipe.shape.dropout);
+
+  if (recipe.lr <= 0 || !std::isfinite(recipe.lr))
+    throw std::invalid_argument("--lr must be above 0");
+  const bool is_probability = recipe.shape.dropout >= 0 && recipe.shape.dropout < 1;
+  if (!is_probability) throw std::invalid_argument("--dropout must be at least 0 and below 1");
+  if (settings.accumulate > recipe.batch) {
+    throw std::invalid_argument("--accumulate is " + std::to_string(settings.accumulate) +
+                                ", but a batch has only " + std::to_string(recipe.batch) +
+                                " sequences to cut into pieces; raise --batch");
+  }
+}
+
+}  // namespace
+
+std::optional<Settings> parse_flags(int argc, const char* const* argv) {
+  Settings settings;
+  Raw raw;
+  CLI::App app("Trains a GPT in mixed precision with ampengine.", "gpt");
+  add_flags(app, settings, raw);
   try {
     app.parse(argc, argv);
   } catch (const CLI::CallForHelp&) {
@@ -63,30 +117,16 @@ std::optional<Settings> parse_flags(int argc, const char* const* argv) {
   } catch (const CLI::ParseError& error) {
     throw std::invalid_argument(std::string(error.what()) + "; --help lists the flags");
   }
-  if (lr && (*lr <= 0 || !std::isfinite(*lr))) throw std::invalid_argument("--lr must be above 0");
-
-  Preset& recipe = settings.preset = preset_named(preset);
-  if (app.count("--data") > 0) settings.data = data;
-  const bool demo = !settings.data && app.count("--preset") == 0;
-  recipe.steps = steps.value_or(demo ? kDemoSteps : recipe.steps);
-  recipe.batch = batch.value_or(recipe.batch);
-  recipe.eval_batches = eval_batches.value_or(recipe.eval_batches);
-  // LAMB's rate is a share of each tensor's norm, not a distance, and so is larger than Adam's.
-  recipe.lr = lr.value_or(settings.optimizer == "lamb" ? 10 * recipe.lr : recipe.lr);
-  if (settings.accumulate > recipe.batch) {
-    throw std::invalid_argument("--accumulate is " + std::to_string(settings.accumulate) +
-                                ", but a batch has only " + std::to_string(recipe.batch) +
-                                " sequences to cut into pieces; raise --batch");
-  }
-  if (app.count("--weights") > 0 && app.count("--dtype") == 0) settings.dtype = settings.weights;
+  choose_recipe(settings, raw);
+  settings.weights = raw.weights.value_or("fp32");
+  settings.dtype = raw.dtype.value_or(raw.weights.value_or("bf16"));
   if (settings.weights != "fp32" && settings.dtype != settings.weights) {
     throw std::invalid_argument("--weights " + settings.weights + " computes in " +
                                 settings.weights + ", not in --dtype " + settings.dtype +
                                 "; leave one of them out");
   }
-  settings.by_bytes = tokens == "bytes";
-  settings.seed = static_cast<std::uint64_t>(seed);
-  settings.out = out;
+  settings.by_bytes = raw.tokens == "bytes";
+  settings.seed = static_cast<std::uint64_t>(raw.seed);
   return settings;
 }
 

@@ -10,8 +10,10 @@
 namespace gpt {
 
 struct Settings {
-  Preset preset;
+  Preset preset;  ///< With `init_from`, the shape is replaced by that model's.
   std::optional<std::filesystem::path> data;  ///< Unset: the project's own docs and sources.
+  std::optional<std::string> init_from;
+  std::optional<std::int64_t> context;  ///< Tokens in a training sequence. Unset: the preset's.
   bool by_bytes = false;
   std::string dtype = "bf16";
   std::string weights = "fp32";
@@ -20,7 +22,15 @@ struct Settings {
   std::string optimizer = "adamw";
   std::string device = "auto";
   std::uint64_t seed = 1337;
-  std::filesystem::path out = "runs/gpt";
+
+  std::optional<std::filesystem::path> out;
+  bool resume = false;
+  bool overwrite = false;
+  std::int64_t save_every = 500;
+  std::int64_t log_every = 10;
+
+  std::optional<std::string> prompt;  ///< Set: generate instead of training.
+  std::optional<std::int64_t> sample_length;
 };
 
 /// Returns nothing after printing `--help`. Throws `std::invalid_argument` for a bad flag.

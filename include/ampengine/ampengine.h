@@ -11,6 +11,8 @@
 #include "ampengine/diagnostics/kernel_info.h"
 #include "ampengine/diagnostics/logging.h"
 #include "ampengine/diagnostics/memory.h"
+#include "ampengine/io/checkpoint_file.h"
+#include "ampengine/io/weights.h"
 #include "ampengine/ops/attention.h"
 #include "ampengine/ops/dropout.h"
 #include "ampengine/ops/gelu.h"

@@ -1,41 +1,13 @@
 """The GPT example, used from the command line. Usage: gpt_test.py PATH_TO_GPT [unittest flags]"""
 
-import json
 import os
 import pty
-import subprocess
-import sys
-import tempfile
 import unittest
-from pathlib import Path
 
-GPT = sys.argv.pop(1)
-TEXT = "".join(f"Line {i % 7}: the naïve fox jumps over 犬 \U0001f415.\n" for i in range(60))
-QUICK = ["--steps", "2", "--batch", "2", "--eval-batches", "1", "--device", "cpu"]
+from gpt_case import QUICK, TEXT, GptCase
 
 
-class GptTest(unittest.TestCase):
-    def setUp(self):
-        folder = tempfile.TemporaryDirectory()
-        self.addCleanup(folder.cleanup)
-        self.folder = Path(folder.name)
-
-    def file(self, content):
-        path = self.folder / "my text.txt"
-        path.write_bytes(content)
-        return str(path)
-
-    def run_gpt(self, *flags, stdout=subprocess.PIPE):
-        return subprocess.run(
-            [GPT, *flags], stdout=stdout, stderr=subprocess.PIPE, cwd=self.folder, check=False
-        )
-
-    def train(self, *flags):
-        result = self.run_gpt(*flags)
-        self.assertEqual((result.returncode, result.stderr), (0, b""))
-        lines = (self.folder / "runs/gpt/metrics.jsonl").read_text().splitlines()
-        return result.stdout.decode(), [json.loads(line) for line in lines]
-
+class GptTest(GptCase):
     def test_learns_in_every_precision_and_with_lamb(self):
         data = self.file(TEXT.encode())
         precisions = [
@@ -48,14 +20,20 @@ class GptTest(unittest.TestCase):
         for flags in (*precisions, "--optimizer=lamb"):
             with self.subTest(flags):
                 output, metrics = self.train(
-                    "--data", data, "--steps=65", "--batch=4", "--eval-batches=2", flags
+                    "--data",
+                    data,
+                    "--steps=65",
+                    "--batch=4",
+                    "--eval-batches=2",
+                    "--sample-length=80",
+                    flags,
                 )
                 self.assertEqual([line["step"] for line in metrics], [10, 20, 30, 40, 50, 60, 65])
                 self.assertLess(metrics[-1]["val_loss"], metrics[0]["loss"] - 1)
                 self.assertGreater(metrics[0]["step_ms"], 0)
                 self.assertRegex(output.splitlines()[1], r"^kernels +optimizer \S+")
                 self.assertNotIn("\r", output)
-                self.assertGreater(len(output.split("------\n")[1]), 300)
+                self.assertGreater(len(output.split("------\n")[1]), 80)
 
     def test_saving_memory_changes_no_result(self):
         flags = [
@@ -63,6 +41,7 @@ class GptTest(unittest.TestCase):
             self.file(TEXT.encode()),
             "--weights=fp32",
             "--steps=3",
+            "--sample-length=1",
             "--batch=5",
             "--eval-batches=1",
         ]
@@ -89,7 +68,7 @@ class GptTest(unittest.TestCase):
     def test_takes_bytes_and_prints_no_control_character(self):
         output, _ = self.train("--data", self.file(TEXT.encode()), "--tokens=bytes", *QUICK)
         self.assertIn(f"{len(TEXT.encode())} bytes", output)
-        output, _ = self.train("--data", self.file(b"caf\xe9 \x1b[2J\x07" * 100), *QUICK)
+        output, _ = self.train("--data", self.file(b"caf\xe9 \x1b[2J\x07" * 100), *QUICK[:-1])
         self.assertIn("1000 bytes, 10 distinct (not UTF-8)", output)
         self.assertNotRegex(output, "[\x1b\x07]")
 
@@ -119,10 +98,7 @@ class GptTest(unittest.TestCase):
         }
         for cause, flags in cases.items():
             with self.subTest(cause):
-                result = self.run_gpt(*flags())
-                self.assertEqual(result.returncode, 1)
-                self.assertEqual(result.stderr.count(b"\n"), 1)
-                self.assertIn(cause, result.stderr.decode())
+                self.assert_refused(cause, *flags())
                 self.assertFalse((self.folder / "runs").exists())
 
 

@@ -1,0 +1,28 @@
+// The flags that name devices and types, in LibTorch's terms.
+#pragma once
+
+#include <torch/cuda.h>
+#include <torch/types.h>
+
+#include <string>
+
+namespace gpt {
+
+inline torch::Device pick_device(const std::string& name) {
+  if (name == "auto") return torch::cuda::is_available() ? torch::kCUDA : torch::kCPU;
+  if (name == "cpu") return torch::kCPU;
+  const auto gpus = int{static_cast<unsigned char>(torch::cuda::device_count())};
+  for (int i = 0; i < gpus; ++i) {
+    if (name == "cuda" || name == "cuda:" + std::to_string(i)) return {name};
+  }
+  throw std::invalid_argument(c10::str("--device is \"", name, "\", and there are ", gpus,
+                                       " usable GPUs; choose cpu",
+                                       gpus > 0 ? ", cuda or cuda:N" : ""));
+}
+
+inline torch::Dtype pick_dtype(const std::string& name) {
+  if (name == "fp32") return torch::kFloat32;
+  return name == "bf16" ? torch::kBFloat16 : torch::kFloat16;
+}
+
+}  // namespace gpt

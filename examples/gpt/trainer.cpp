@@ -1,0 +1,85 @@
+#include "trainer.h"
+
+#include "hardware.h"
+
+namespace gpt {
+namespace {
+
+auto wrap(const Gpt& net, const Settings& settings) {
+  const Preset& preset = settings.preset;
+  const torch::Dtype dtype = pick_dtype(settings.dtype);
+  const auto fused = ampengine::get_optimizer(settings.optimizer, net->groups(preset.weight_decay),
+                                              preset.lr, {.betas = {0.9, preset.beta2}});
+  if (settings.weights == "fp32") {
+    return ampengine::initialize(net, fused, ampengine::linear_cross_entropy, dtype,
+                                 {.max_norm = preset.max_norm,
+                                  .accumulation_steps = settings.accumulate,
+                                  .fast_cpu_matmul = true});
+  }
+  const auto [model, optimizer] =
+      ampengine::convert_to_naive_amp(net, fused,
+                                      {.dtype = dtype,
+                                       .clip_grad_norm = preset.max_norm,
+                                       .accumulation_steps = settings.accumulate});
+  // Tokens need no cast down, nor the loss's features one up, so a plain wrapper will do.
+  return std::tuple(ampengine::AMPModel(net, dtype), ampengine::AMPOptimizer(optimizer),
+                    ampengine::AMPCriterion(ampengine::linear_cross_entropy, dtype, net.ptr()));
+}
+
+}  // namespace
+
+Trainer::Trainer(const Gpt& net, const Settings& settings)
+    : Trainer(wrap(net, settings), settings) {}
+
+Trainer::Trainer(const Wrapped& wrapped, const Settings& settings)
+    : model_(std::get<0>(wrapped)),
+      optimizer_(std::get<1>(wrapped)),
+      criterion_(std::get<2>(wrapped)),
+      schedule_(ampengine::cosine_schedule(settings.preset.warmup_steps, settings.preset.steps,
+                                           settings.preset.lr_floor)),
+      pieces_(settings.accumulate) {
+  optimizer_.set_schedule(schedule_);
+}
+
+torch::Tensor Trainer::loss_of(const torch::Tensor& rows) const {
+  return criterion_(model_(rows.slice(1, 0, -1)), (*model_).head(), rows.slice(1, 1));
+}
+
+std::pair<torch::Tensor, ampengine::StepResult> Trainer::step(const torch::Tensor& batch) {
+  torch::Tensor loss = torch::zeros({}, batch.device());
+  ampengine::StepResult result;
+  for (const torch::Tensor& rows : batch.tensor_split(pieces_)) {
+    const auto count = static_cast<double>(rows.size(0));
+    optimizer_.zero_grad();
+    const torch::Tensor mean = loss_of(rows);
+    optimizer_.backward(mean, count);
+    result = optimizer_.step();
+    loss.add_(mean.detach(), count / static_cast<double>(batch.size(0)));
+  }
+  return {loss, result};
+}
+
+double Trainer::evaluate(const Batches& batches, std::int64_t count) {
+  const torch::NoGradGuard no_grad;
+  model_->eval();
+  torch::Tensor sum = torch::zeros({}, torch::dtype(torch::kFloat64).device(batches.device));
+  for (std::int64_t i = 0; i < count; ++i) {
+    for (const torch::Tensor& rows : batches.at(i).tensor_split(pieces_))
+      sum.add_(loss_of(rows), rows.size(0));
+  }
+  model_->train();
+  return sum.item<double>() / static_cast<double>(count * batches.rows);
+}
+
+// The batches depend on the step alone, so the step is all the data position there is.
+void Trainer::save(const std::filesystem::path& file, std::int64_t steps_done) const {
+  ampengine::save_checkpoint(file, steps_done, model_, optimizer_);
+}
+
+std::int64_t Trainer::load(const std::filesystem::path& file) {
+  const std::int64_t steps_done = ampengine::load_checkpoint(file, model_, optimizer_);
+  optimizer_.set_schedule(schedule_);  // --steps may have changed; the position stays
+  return steps_done;
+}
+
+}  // namespace gpt

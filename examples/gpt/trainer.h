@@ -1,0 +1,41 @@
+#pragma once
+
+#include <ampengine/ampengine.h>
+
+#include "batches.h"
+#include "model.h"
+#include "settings.h"
+
+namespace gpt {
+
+/// The model with ampengine's wrappers around it: all of the example that does the training.
+class Trainer {
+ public:
+  Trainer(const Gpt& net, const Settings& settings);
+
+  /// One update on a batch from `Batches`. It does not wait for a GPU.
+  std::pair<torch::Tensor, ampengine::StepResult> step(const torch::Tensor& batch);
+  /// The mean loss of the first `count` batches.
+  double evaluate(const Batches& batches, std::int64_t count);
+
+  void save(const std::filesystem::path& file, std::int64_t steps_done) const;
+  /// Returns the steps done.
+  std::int64_t load(const std::filesystem::path& file);
+
+  [[nodiscard]] const ampengine::AMPOptimizer& optimizer() const { return optimizer_; }
+
+ private:
+  using Criterion = decltype(ampengine::AMPCriterion(ampengine::linear_cross_entropy));
+  using Wrapped = std::tuple<ampengine::AMPModel<GptImpl>, ampengine::AMPOptimizer, Criterion>;
+
+  Trainer(const Wrapped& wrapped, const Settings& settings);
+  [[nodiscard]] torch::Tensor loss_of(const torch::Tensor& rows) const;
+
+  ampengine::AMPModel<GptImpl> model_;
+  ampengine::AMPOptimizer optimizer_;
+  Criterion criterion_;
+  ampengine::Schedule schedule_;
+  std::int64_t pieces_;
+};
+
+}  // namespace gpt

@@ -1,0 +1,58 @@
+// Parameter types that take a file, a model or an optimizer in any of its usual forms.
+#pragma once
+
+#include <concepts>
+#include <cstddef>
+#include <filesystem>
+#include <iosfwd>
+#include <optional>
+#include <utility>
+
+#include "ampengine/amp/amp_optimizer.h"
+#include "ampengine/amp/module_handle.h"
+
+namespace ampengine::detail {
+
+// NOLINTBEGIN(google-explicit-constructor): converting is these types' purpose
+
+/// A path or a stream.
+template <class Stream>
+struct FileRef {
+  template <std::convertible_to<std::filesystem::path> Path>
+  FileRef(const Path& file) : path(file) {}
+  FileRef(Stream& open) : stream(&open) {}
+  FileRef(Stream&& open) : stream(&open) {}
+
+  std::filesystem::path path;
+  Stream* stream = nullptr;
+};
+using InputFile = FileRef<std::istream>;
+using OutputFile = FileRef<std::ostream>;
+
+/// A module, a holder, a `shared_ptr` or one of ampengine's wrappers.
+struct ModuleRef {
+  ModuleRef(const torch::nn::Module& model) : module(&model) {}
+  template <class Holder>
+    requires requires(const Holder& holder) {
+      { holder.get() } -> std::convertible_to<const torch::nn::Module*>;
+    }
+  ModuleRef(const Holder& holder) : module(Handle(share(holder)).get()) {}
+
+  const torch::nn::Module* module;
+};
+
+/// No optimizer, one of LibTorch's by reference or `shared_ptr`, or one of ampengine's wrappers.
+struct AnyOptimizer {
+  AnyOptimizer(std::nullptr_t /*none*/ = nullptr) {}
+  AnyOptimizer(torch::optim::Optimizer& plain) : inner(&plain) {}
+  template <std::derived_from<torch::optim::Optimizer> Derived>
+  AnyOptimizer(const std::shared_ptr<Derived>& plain) : inner(&*OptimizerRef(plain)) {}
+  AnyOptimizer(const AMPOptimizer& wrapper) : inner(&wrapper.inner()), core(&core_of(wrapper)) {}
+
+  torch::optim::Optimizer* inner = nullptr;
+  OptimizerCore* core = nullptr;
+};
+
+// NOLINTEND(google-explicit-constructor)
+
+}  // namespace ampengine::detail

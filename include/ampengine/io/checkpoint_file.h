@@ -1,0 +1,45 @@
+#pragma once
+
+#include <torch/optim/schedulers/lr_scheduler.h>
+
+#include <cstdint>
+#include <map>
+#include <string>
+
+#include "ampengine/io/arguments.h"
+
+namespace ampengine {
+
+/// The user's own values in a checkpoint, such as the position in the data. Names and texts are
+/// UTF-8.
+struct ExtraState {
+  std::map<std::string, double> scalars = {};
+  std::map<std::string, std::string> texts = {};
+  std::map<std::string, at::Tensor> tensors = {};  ///< Loaded onto the CPU.
+};
+
+/// Further state. What is not null is read by a save and written by a load.
+struct CheckpointOptions {
+  /// Its step count is kept. An `AMPOptimizer`'s own schedule is saved without this.
+  torch::optim::LRScheduler* scheduler = nullptr;
+  /// A scaler that is used alone. An `AMPOptimizer`'s is saved without this.
+  GradScaler* scaler = nullptr;
+  ExtraState* extra = nullptr;
+  /// Off, a load goes on with a warning where names are missing or unexpected.
+  bool strict = true;
+  /// Off, a load leaves LibTorch's random generators alone.
+  bool restore_random_state = true;
+};
+
+/// Writes all that an exact resume needs, as one safetensors file, to a path or a stream. A path
+/// keeps its earlier file until the new one is whole and on disk.
+void save_checkpoint(const detail::OutputFile& file, std::int64_t epoch, detail::ModuleRef model,
+                     detail::AnyOptimizer optimizer = {}, const CheckpointOptions& options = {});
+
+/// Returns the epoch. Values go to the devices and types that the model has now. If it throws
+/// `std::runtime_error`, for a damaged file or one that does not fit, nothing has changed.
+std::int64_t load_checkpoint(const detail::InputFile& file, detail::ModuleRef model,
+                             detail::AnyOptimizer optimizer = {},
+                             const CheckpointOptions& options = {});
+
+}  // namespace ampengine

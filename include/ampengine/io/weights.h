@@ -1,0 +1,30 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "ampengine/io/arguments.h"
+
+namespace ampengine {
+
+/// What a load with `strict` off left out.
+struct UnmatchedNames {
+  std::vector<std::string> missing = {};     ///< In the model, not in the file.
+  std::vector<std::string> unexpected = {};  ///< In the file, not in the model.
+};
+
+/// Writes parameters and buffers as plain safetensors, under the names of PyTorch's `state_dict()`,
+/// to a path or a stream. A tied weight is written under each of its names.
+void save_weights(const detail::OutputFile& file, detail::ModuleRef model);
+
+/// Reads a safetensors file, or the model in a checkpoint. One of a tied weight's names is enough.
+/// If it throws `std::runtime_error`, nothing has changed.
+UnmatchedNames load_weights(const detail::InputFile& file, detail::ModuleRef model,
+                            bool strict = true);
+
+/// The same for tensors by name, for files whose names or layouts are not the model's.
+void save_weights(const detail::OutputFile& file, const std::map<std::string, at::Tensor>& tensors);
+std::map<std::string, at::Tensor> load_weights(const detail::InputFile& file);
+
+}  // namespace ampengine

@@ -1,0 +1,48 @@
+// The names in a checkpoint file. docs/checkpoints.md describes them.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "ampengine/optim/state_dict.h"
+#include "io/tensor_file.h"
+
+namespace ampengine::io {
+
+inline constexpr std::int64_t kFormatVersion = 1;
+inline constexpr const char* kVersionKey = "ampengine_checkpoint";
+inline constexpr const char* kModelPrefix = "model.";
+inline constexpr const char* kOptimizerPrefix = "optimizer.";
+inline constexpr const char* kScalerPrefix = "optimizer.grad_scaler.";
+inline constexpr const char* kRandomPrefix = "random.";
+inline constexpr const char* kExtraPrefix = "extra.";
+inline constexpr const char* kExtraTextPrefix = "extra_text.";
+inline constexpr const char* kSchedulerKey = "scheduler.step_count";
+
+/// Whether the file is a checkpoint rather than plain weights. If so, this checks its version and
+/// has `reader` verify its checksum.
+bool open_checkpoint(Reader& reader);
+
+/// A file's contents. Scalars are stored among the texts, in decimal digits that lose nothing.
+struct Contents {
+  Tensors tensors;
+  Texts texts;
+
+  void add(const std::string& prefix, const StateDict& state);
+  /// All that lies under `prefix`, without it.
+  [[nodiscard]] StateDict under(const std::string& prefix) const;
+  [[nodiscard]] std::int64_t integer(const std::string& name) const;
+};
+
+/// The items of a map whose names start with `prefix`, without it.
+template <class Map>
+Map items_under(const Map& map, const std::string& prefix) {
+  Map result;
+  for (auto item = map.lower_bound(prefix); item != map.end() && item->first.starts_with(prefix);
+       ++item) {
+    result.emplace_hint(result.end(), item->first.substr(prefix.size()), item->second);
+  }
+  return result;
+}
+
+}  // namespace ampengine::io

@@ -1,0 +1,193 @@
+// Every part is read and checked, and gives a function that loads it. Only then are those called.
+#include <ATen/Context.h>
+
+#include "amp/optimizer_core.h"
+#include "amp/random_state.h"
+#include "ampengine/io/checkpoint_file.h"
+#include "diagnostics/log.h"
+#include "io/checkpoint_format.h"
+#include "io/further_state.h"
+#include "io/named_state.h"
+
+namespace ampengine {
+namespace io {
+namespace {
+
+using detail::Commit;
+using detail::require;
+
+constexpr const char* kCall = "load_checkpoint";
+
+/// Removes the names that start with `prefix`, and says whether there were any.
+bool drop(StateDict& state, const std::string& prefix) {
+  const auto matches = [&](const auto& item) { return item.first.starts_with(prefix); };
+  return std::erase_if(state.tensors, matches) + std::erase_if(state.scalars, matches) > 0;
+}
+
+class Loader {
+ public:
+  Loader(const detail::InputFile& file, detail::ModuleRef model, detail::AnyOptimizer optimizer,
+         const CheckpointOptions& options)
+      : optimizer_(optimizer), options_(options) {
+    Reader reader(open_source(file));
+    const bool is_checkpoint = open_checkpoint(reader);
+    contents_.texts = reader.header().metadata;
+    std::vector<NamedTensor> targets = tensors_of(*model.module);
+    if (optimizer.inner != nullptr) {
+      detail::list_once(*optimizer.inner, kCall);
+      parameters_ = name_parameters(*optimizer.inner, targets);
+      std::ranges::copy_if(parameters_, std::back_inserter(targets), [](const NamedTensor& named) {
+        return is_outside_model(named.names.front());
+      });
+    }
+    const ModelMatch match(targets, reader.header(), is_checkpoint ? kModelPrefix : "", mismatch_);
+    std::erase_if(mismatch_.unmatched.unexpected, is_outside_model);
+    // Names are judged after the checksum, so that damage is reported as damage.
+    contents_.tensors = read_tensors(reader, [&](const std::string& name) {
+      if (match.wants(name)) return mismatch_.misshapen.empty();
+      return is_checkpoint && (name.starts_with(kRandomPrefix) ||
+                               (optimizer.inner != nullptr && name.starts_with(kOptimizerPrefix)) ||
+                               (options.extra != nullptr && name.starts_with(kExtraPrefix)));
+    });
+    if (!mismatch_.misshapen.empty()) mismatch_.check(options.strict);
+    weights_ = match.pairs(contents_.tensors);
+    if (!is_checkpoint) contents_ = {};
+    epoch_ = is_checkpoint ? contents_.integer("epoch") : 0;
+  }
+
+  void prepare() {
+    std::optional<StateDict> state;
+    if (optimizer_.inner != nullptr && expect("optimizer.place.", "optimizer")) {
+      state =
+          by_number(contents_.under(kOptimizerPrefix), *optimizer_.inner, parameters_, mismatch_);
+    }
+    const bool has_scaler = options_.scaler != nullptr && expect(kScalerPrefix, "grad_scaler");
+    const bool has_scheduler = options_.scheduler != nullptr && expect(kSchedulerKey, "scheduler");
+    mismatch_.check(options_.strict);
+    if (const std::string left = mismatch_.describe(); !left.empty())
+      warnings_.push_back("not loaded: " + left);
+
+    if (state) prepare_optimizer(*state);  // first: an optimizer's own load() can still refuse
+    commits_.emplace_back([this] { load_model(); });
+    if (has_scaler) prepare_scaler(*options_.scaler);
+    if (has_scheduler) prepare_scheduler(*options_.scheduler);
+    if (options_.extra != nullptr) prepare_extra(*options_.extra);
+    if (options_.restore_random_state) prepare_random_state();
+  }
+
+  std::int64_t commit() {
+    for (const Commit& each : commits_) each();
+    for (const std::string& text : warnings_)
+      detail::log(LogLevel::kWarning, c10::str(kCall, ": ", text));
+    return epoch_;
+  }
+
+ private:
+  /// Whether the file has a part that the caller asked for. If not, the part is missing.
+  bool expect(const std::string& prefix, const char* part) {
+    if (!items_under(contents_.texts, prefix).empty()) return true;
+    mismatch_.unmatched.missing.emplace_back(part);
+    return false;
+  }
+
+  void prepare_optimizer(StateDict& state) {
+    for (std::size_t i = 0; i < parameters_.size(); ++i) {
+      if (state.scalars.erase(c10::str("master.", i)) > 0)
+        had_masters_.insert(parameters_[i].tensor.unsafeGetTensorImpl());
+    }
+    if (optimizer_.core == nullptr) {
+      drop(state, "grad_scaler.");
+      if (drop(state, "schedule."))
+        warnings_.emplace_back("the schedule needs an AMPOptimizer, and is not loaded");
+      if (drop(state, "window."))
+        warnings_.emplace_back(
+            "the open accumulation window needs an AMPOptimizer, and is not loaded");
+    }
+    detail::StateReader reader(state, kCall, detail::Copy::kNo);
+    commits_.push_back(optimizer_.core != nullptr
+                           ? optimizer_.core->prepare_load(reader)
+                           : detail::prepare_optimizer_load(*optimizer_.inner, reader));
+  }
+
+  void load_model() {
+    copy_values(weights_);
+    detail::Masters* masters = optimizer_.core != nullptr ? optimizer_.core->masters() : nullptr;
+    if (masters == nullptr) return;
+    for (const NamedTensor& named : parameters_) {
+      const at::Tensor& parameter = named.tensor;
+      if (parameter.requires_grad() || masters->has(parameter))
+        had_masters_.insert(parameter.unsafeGetTensorImpl());
+    }
+    for (const auto& [named, values] : weights_) {
+      if (had_masters_.contains(named.tensor.unsafeGetTensorImpl()))
+        masters->assign(named.tensor, values);
+    }
+  }
+
+  void prepare_scaler(GradScaler& scaler) {
+    detail::Scaler& engine = detail::engine_of(scaler);
+    engine.require_between_rounds(kCall);
+    const StateDict state = contents_.under(kScalerPrefix);
+    detail::StateReader reader(state, kCall);
+    commits_.emplace_back([&engine, saved = detail::read_scaler(engine.snapshot(), "", reader)] {
+      engine.restore(saved);
+    });
+  }
+
+  void prepare_scheduler(torch::optim::LRScheduler& scheduler) {
+    const std::int64_t count = contents_.integer(kSchedulerKey);
+    require(std::in_range<unsigned>(count), "the scheduler's step count is ", count);
+    commits_.emplace_back(
+        [&scheduler, count] { step_count(scheduler) = static_cast<unsigned>(count); });
+  }
+
+  void prepare_extra(ExtraState& extra) {
+    const StateDict state = contents_.under(kExtraPrefix);
+    const ExtraState saved{.scalars = state.scalars,
+                           .texts = items_under(contents_.texts, kExtraTextPrefix),
+                           .tensors = state.tensors};
+    commits_.emplace_back([&extra, saved] { extra = saved; });
+  }
+
+  // The n-th GPU in use takes the state of the n-th that was.
+  void prepare_random_state() {
+    detail::RandomState random = detail::RandomState::now();
+    for (std::size_t i = 0; i < random.states.size(); ++i) {
+      const auto found = contents_.tensors.find(c10::str(kRandomPrefix, "0.", i));
+      if (found == contents_.tensors.end()) continue;
+      auto& [device, state] = random.states[i];
+      state = found->second;
+      at::globalContext().defaultGenerator(device).clone().set_state(
+          state);  // throws for a bad one
+    }
+    commits_.emplace_back([random] { random.restore(); });
+  }
+
+  detail::AnyOptimizer optimizer_;
+  CheckpointOptions options_;
+  Contents contents_;
+  std::int64_t epoch_ = 0;
+  Mismatch mismatch_;
+  std::vector<NamedTensor> parameters_;
+  std::vector<std::pair<NamedTensor, at::Tensor>> weights_;
+  std::set<const void*> had_masters_;
+  std::vector<Commit> commits_;
+  std::vector<std::string> warnings_;
+};
+
+}  // namespace
+}  // namespace io
+
+std::int64_t load_checkpoint(const detail::InputFile& file, detail::ModuleRef model,
+                             detail::AnyOptimizer optimizer, const CheckpointOptions& options) {
+  io::check_scaler(optimizer, options, io::kCall);
+  std::int64_t epoch = 0;
+  io::reading(io::kCall, file, [&] {
+    io::Loader loader(file, model, optimizer, options);
+    loader.prepare();
+    epoch = loader.commit();
+  });
+  return epoch;
+}
+
+}  // namespace ampengine

@@ -1,0 +1,54 @@
+// Pairs a model's tensors with a file's.
+#pragma once
+
+#include <torch/nn/module.h>
+
+#include <set>
+#include <string>
+#include <vector>
+
+#include "ampengine/io/weights.h"
+#include "io/tensor_file.h"
+
+namespace ampengine::io {
+
+/// A parameter or buffer. A tied one has several names.
+struct NamedTensor {
+  at::Tensor tensor;
+  std::vector<std::string> names;
+};
+
+std::vector<NamedTensor> tensors_of(const torch::nn::Module& model);
+
+/// The names that keep a file from fitting.
+struct Mismatch {
+  UnmatchedNames unmatched;
+  std::vector<std::string> misshapen;
+
+  /// Empty if there are none.
+  [[nodiscard]] std::string describe() const;
+  /// Throws for a misshapen tensor and, if `strict`, for any other name.
+  void check(bool strict) const;
+};
+
+class ModelMatch {
+ public:
+  /// Looks at the file's tensors whose names start with `prefix`, and adds to `mismatch`.
+  ModelMatch(std::vector<NamedTensor> targets, const Header& header, const std::string& prefix,
+             Mismatch& mismatch);
+
+  [[nodiscard]] bool wants(const std::string& name) const { return wanted_.contains(name); }
+
+  /// Each target that the file has, and its values. Throws if they cannot be taken.
+  [[nodiscard]] std::vector<std::pair<NamedTensor, at::Tensor>> pairs(const Tensors& loaded) const;
+
+ private:
+  std::vector<NamedTensor> targets_;
+  std::vector<std::vector<std::string>> sources_;  ///< For each target, its names in the file.
+  std::set<std::string> wanted_;
+};
+
+/// Copies the values into the model's own memory.
+void copy_values(const std::vector<std::pair<NamedTensor, at::Tensor>>& pairs);
+
+}  // namespace ampengine::io

@@ -1,0 +1,55 @@
+#include "ampengine/io/weights.h"
+
+#include "io/checkpoint_format.h"
+#include "io/named_state.h"
+
+namespace ampengine {
+
+void save_weights(const detail::OutputFile& file,
+                  const std::map<std::string, at::Tensor>& tensors) {
+  io::writing("save_weights", file,
+              [&] { io::write_tensors(file, tensors, {}, /*sealed=*/false); });
+}
+
+void save_weights(const detail::OutputFile& file, detail::ModuleRef model) {
+  io::Tensors tensors;
+  for (const io::NamedTensor& named : io::tensors_of(*model.module)) {
+    for (const std::string& name : named.names) tensors[name] = named.tensor;
+  }
+  save_weights(file, tensors);
+}
+
+std::map<std::string, at::Tensor> load_weights(const detail::InputFile& file) {
+  io::Tensors tensors;
+  io::reading("load_weights", file, [&] {
+    io::Reader reader(io::open_source(file));
+    const std::string prefix = io::open_checkpoint(reader) ? io::kModelPrefix : "";
+    tensors = io::items_under(
+        io::read_tensors(reader, [&](const std::string& name) { return name.starts_with(prefix); }),
+        prefix);
+    // The other names of tied weights.
+    for (const auto& [name, stored] : io::items_under(reader.header().metadata, prefix)) {
+      const auto found =
+          stored.starts_with(prefix) ? tensors.find(stored.substr(prefix.size())) : tensors.end();
+      if (found != tensors.end() && name != "format") tensors.emplace(name, found->second);
+    }
+  });
+  return tensors;
+}
+
+UnmatchedNames load_weights(const detail::InputFile& file, detail::ModuleRef model, bool strict) {
+  io::Mismatch mismatch;
+  io::reading("load_weights", file, [&] {
+    io::Reader reader(io::open_source(file));
+    const bool is_checkpoint = io::open_checkpoint(reader);
+    const io::ModelMatch match(io::tensors_of(*model.module), reader.header(),
+                               is_checkpoint ? io::kModelPrefix : "", mismatch);
+    if (is_checkpoint) std::erase_if(mismatch.unmatched.unexpected, io::is_outside_model);
+    mismatch.check(strict);
+    io::copy_values(match.pairs(
+        io::read_tensors(reader, [&](const std::string& name) { return match.wants(name); })));
+  });
+  return mismatch.unmatched;
+}
+
+}  // namespace ampengine

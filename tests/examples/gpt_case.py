@@ -1,0 +1,61 @@
+"""What the tests of the GPT example share. Their first argument is the path to the program."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+
+GPT = str(Path(sys.argv.pop(1)).resolve())
+TEXT = "".join(f"Line {i % 7}: the naïve fox jumps over 犬 \U0001f415.\n" for i in range(60))
+BRIEF = ["--batch=2", "--eval-batches=1", "--device=cpu", "--sample-length=20"]
+QUICK = ["--steps=2", *BRIEF]
+
+
+class GptCase(unittest.TestCase):
+    def setUp(self):
+        folder = tempfile.TemporaryDirectory()
+        self.addCleanup(folder.cleanup)
+        self.folder = Path(folder.name)
+
+    def file(self, content):
+        path = self.folder / "my text.txt"
+        path.write_bytes(content)
+        return str(path)
+
+    def run_gpt(self, *flags, stdout=subprocess.PIPE, env=None):
+        return subprocess.run(
+            [GPT, *flags],
+            stdout=stdout,
+            stderr=subprocess.PIPE,
+            cwd=self.folder,
+            env=env,
+            check=False,
+        )
+
+    def start_gpt(self, *flags, env=None):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        process = subprocess.Popen([GPT, *flags], cwd=self.folder, env=env, **pipes)
+        self.addCleanup(process.communicate)
+        self.addCleanup(process.kill)
+        return process
+
+    def metrics(self, out):
+        lines = (self.folder / out / "metrics.jsonl").read_text().splitlines()
+        return [json.loads(line) for line in lines]
+
+    def weights(self, out):
+        return (self.folder / out / "model.safetensors").read_bytes()
+
+    def train(self, *flags, env=None):
+        result = self.run_gpt(*flags, env=env)
+        self.assertEqual((result.returncode, result.stderr), (0, b""))
+        output = result.stdout.decode()
+        return output, self.metrics(Path(output.split("metrics  ")[1].splitlines()[0]).parent)
+
+    def assert_refused(self, cause, *flags, env=None):
+        result = self.run_gpt(*flags, env=env)
+        self.assertEqual(result.returncode, 1)
+        self.assertEqual(result.stderr.count(b"\n"), 1)
+        self.assertIn(cause, result.stderr.decode())
