@@ -21,6 +21,7 @@ include(GNUInstallDirs)
 include(cmake/libtorch.cmake)
 include(cmake/cuda.cmake)
 include(cmake/dependencies.cmake)
+include(cmake/distributed.cmake)
 include(cmake/compile_options.cmake)
 
 add_subdirectory(src)

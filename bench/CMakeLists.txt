@@ -2,7 +2,7 @@ add_executable(bench_worker file_cases.cpp memory_meter.cpp model_cases.cpp opti
 target_link_libraries(bench_worker PRIVATE gpt_model ampengine::json)
 target_compile_options(bench_worker PRIVATE "$<$<CONFIG:Release>:-O1>")
 ampengine_warnings(bench_worker)
-ampengine_precompile(bench_worker <torch/torch.h> <nlohmann/json.hpp>)
+ampengine_compile_by_folder(bench_worker)
 
 find_package(Python3 REQUIRED COMPONENTS Interpreter)
 if(AMPENGINE_BUILD_TESTS)

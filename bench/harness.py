@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import statistics
 import subprocess
 import sys
@@ -50,28 +51,44 @@ class Timing:
         return statistics.median(a / b for a, b in zip(self.samples, other.samples, strict=False))
 
 
+def rank_environments(spec: Spec) -> list[dict[str, str]]:
+    """With "ranks", a contender is that many processes of one thread each."""
+    if "ranks" not in spec:
+        return [{}]
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    shared |= {"WORLD_SIZE": str(spec["ranks"]), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    return [shared | {"RANK": str(rank)} for rank in range(spec["ranks"])]
+
+
 class Worker:
     def __init__(self, command: list[str], spec: Spec, stack: ExitStack) -> None:
         self.errors = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
-        self.process = stack.enter_context(
-            subprocess.Popen(
+        self.processes = []
+        for environment in rank_environments(spec):
+            process = subprocess.Popen(
                 command,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=self.errors,
                 text=True,
-                env=os.environ | KEEP_FREED_MEMORY,
+                env=os.environ | KEEP_FREED_MEMORY | environment,
             )
-        )
-        stack.callback(self.process.kill)
+            self.processes.append(stack.enter_context(process))
+            stack.callback(process.kill)
         self.greeting = self.ask(spec)
 
     def ask(self, message: Spec | int) -> Spec:
-        assert self.process.stdin and self.process.stdout
-        print(json.dumps(message), file=self.process.stdin, flush=True)
-        if line := self.process.stdout.readline():
+        """The slowest rank's answer."""
+        for process in self.processes:
+            print(json.dumps(message), file=process.stdin, flush=True)
+        return max(map(self.answer, self.processes), key=lambda answer: answer.get("ms", 0))
+
+    def answer(self, process: "subprocess.Popen[str]") -> Spec:
+        assert process.stdout
+        if line := process.stdout.readline():
             return dict(json.loads(line))
-        status = self.process.wait()
+        status = process.wait()
         self.errors.seek(0)
         raise WorkerError(f"{self.errors.read()[-2000:].strip()} (exit status {status})")
 
@@ -88,7 +105,8 @@ class Harness:
         peer = [sys.executable, str(Path(__file__).with_name("python_peer.py"))]
         command = peer if spec.get("python") else [str(self.worker)]
         worker = Worker(command, {"device": self.device, **spec}, stack)
-        self.facts |= {key: value for key, value in worker.greeting.items() if key != "first_loss"}
+        if "ranks" not in spec or not self.facts:
+            self.facts |= {k: v for k, v in worker.greeting.items() if k != "first_loss"}
         return worker
 
     def race(self, specs: dict[str, Spec], rounds: int | None = None) -> dict[str, Timing]:

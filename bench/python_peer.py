@@ -66,6 +66,9 @@ def gpt_step(spec: Spec, device: torch.device) -> Callable[[], Tensor]:
     ]
     optimizer = torch.optim.AdamW(groups, lr=1e-5, fused=True)
     model = torch.compile(net) if spec["compiled"] else net
+    if spec.get("ranks", 1) > 1:
+        torch.distributed.init_process_group("gloo")
+        model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     tokens, targets = torch.randint(shape["vocabulary"], (2, spec["batch"], shape["context"])).to(
         device
     )

@@ -307,7 +307,34 @@ def files(harness: Harness) -> Iterator[Result]:
             yield result
 
 
+def ranks(harness: Harness) -> Iterator[Result]:
+    if harness.device != "cpu":
+        harness.missing["ranks"] = "this suite runs on the CPU"
+        return
+    half = gpt("small", 4, "fp32") | {"ranks": 2}
+    specs = {
+        "ampengine": half,
+        "PyTorch DDP": half | {"python": True, "compiled": False},
+        "one rank": gpt("small", 8, "fp32") | {"ranks": 1},
+    }
+    result = Result("GPT step, small, batch 8, 2 ranks of 1 thread", harness.race(specs))
+    result.beats("PyTorch DDP", 1)
+    result.beats("one rank", 1.6, in_chart=False)
+    yield result
+
+
 SUITES: dict[str, Callable[[Harness], Iterator[Result]]] = {
     suite.__name__: suite
-    for suite in (optimizer, scaling, python, precision, batches, loss, masters, modes, files)
+    for suite in (
+        optimizer,
+        scaling,
+        python,
+        precision,
+        batches,
+        loss,
+        masters,
+        modes,
+        files,
+        ranks,
+    )
 }

@@ -1,6 +1,7 @@
 // One contender, driven by bench.py over lines of JSON. The first line describes the work, which is
 // then done once. Each later line is a number of repeats, and is answered with their mean time.
 #include <ampengine/diagnostics/kernel_info.h>
+#include <ampengine/distributed/ranks.h>
 #include <torch/cuda.h>
 #include <torch/utils.h>
 #include <torch/version.h>
@@ -24,6 +25,7 @@ void serve() {
   std::optional<bench::MemoryMeter> meter;
   if (spec.value("count_memory", false)) meter.emplace(device);
   at::globalContext().setAllowTF32CuDNN(false);  // fp32 means fp32, as it does for matmuls
+  ampengine::init_distributed();
   torch::manual_seed(0);
 
   const std::map<std::string, bench::Work (*)(const bench::Json&, torch::Device)> kinds = {

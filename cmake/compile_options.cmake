@@ -6,10 +6,16 @@ function(ampengine_warnings target)
   set_target_properties(${target} PROPERTIES COMPILE_WARNING_AS_ERROR ${AMPENGINE_WERROR})
 endfunction()
 
-# LibTorch's headers take 10 to 25 s to parse, so targets with many files precompile them.
-function(ampengine_precompile target)
-  target_precompile_headers(${target} PRIVATE ${ARGN})
-  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-    target_compile_options(${target} PRIVATE -fpch-preprocess)  # lets ccache cache its users
-  endif()
+# LibTorch's headers cost each file some 20 s, of which a precompiled header saves a third. So the
+# files of a folder are compiled as one, and their local names must differ. Call it after the last
+# source is added. A file with options of its own stays apart.
+function(ampengine_compile_by_folder target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  list(FILTER sources INCLUDE REGEX "\\.cpp$")
+  foreach(source IN LISTS sources)
+    cmake_path(GET source PARENT_PATH folder)
+    string(MAKE_C_IDENTIFIER "${target}_${folder}" group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
 endfunction()

@@ -96,7 +96,6 @@ configure() {
   local arguments=("-DAMPENGINE_TORCH_ROOT=$2" "-DAMPENGINE_DEPENDENCY_ROOT=$deps/small"
     "-DAMPENGINE_WERROR=${AMPENGINE_WERROR:-OFF}" "${@:3}")
   if have ccache; then
-    export CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime
     arguments+=(-DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache)
   fi
   [ "$(cat "$folder/arguments" 2>/dev/null)" = "${arguments[*]}" ] && return

@@ -2,9 +2,9 @@
 
 Usage: tidy.py CLANG_TIDY BUILD_FOLDER...
 
-A file that includes LibTorch takes half a minute. So a pass is remembered in the user's cache
-folder, and the file is checked again only when it, a project header that it includes, its flags or
-the checks change.
+Files that the build compiles as one are checked as one, which takes about a minute. So a pass is
+remembered in the user's cache folder, and the file is checked again only when it, a project file
+that it includes, its flags or the checks change.
 """
 
 import hashlib
@@ -21,17 +21,17 @@ ROOT = Path(__file__).resolve().parent.parent
 SOURCE_FOLDERS = [ROOT / name for name in ("include", "src", "tests", "examples", "bench")]
 INCLUDE_FOLDERS = [*SOURCE_FOLDERS, ROOT / "examples/gpt"]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "ampengine-tidy"
-GCC_ONLY = {"-fpch-preprocess", "-Winvalid-pch", "-Wno-maybe-uninitialized", "-fopenmp", "-c"}
+GCC_ONLY = {"-Wno-maybe-uninitialized", "-fopenmp", "-c"}
 
 
 def clang_flags(command: str) -> list[str]:
-    """The flags of a compile command, without its files and GCC's precompiled header."""
+    """The flags of a compile command, without its files."""
     words = iter(shlex.split(command)[1:])
     flags = []
     for word in words:
-        if word in ("-o", "-include"):
+        if word == "-o":
             next(words)
-        elif word not in GCC_ONLY and not word.endswith(".cpp"):
+        elif word not in GCC_ONLY and not word.endswith((".cpp", ".cxx")):
             flags.append(word)
     return flags
 
@@ -69,7 +69,8 @@ def main(tidy: str, builds: list[str]) -> int:
     for build in builds:
         for entry in json.loads((Path(build) / "compile_commands.json").read_text()):
             file = Path(entry["file"]).resolve()
-            if file.suffix == ".cpp" and any(map(file.is_relative_to, SOURCE_FOLDERS)):
+            own = file.suffix == ".cpp" and any(map(file.is_relative_to, SOURCE_FOLDERS))
+            if own or file.name.startswith("unity_"):
                 files.setdefault(file, clang_flags(entry["command"]))
     CACHE.mkdir(parents=True, exist_ok=True)
     version = subprocess.check_output([tidy, "--version"])

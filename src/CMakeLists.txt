@@ -30,7 +30,7 @@ ampengine_warnings(ampengine_logging)
 # The safetensors reader and writer, without LibTorch. The sanitizer tests compile them too.
 add_library(ampengine_format INTERFACE)
 target_sources(ampengine_format INTERFACE io/header.cpp io/safetensors.cpp)
-target_include_directories(ampengine_format INTERFACE .)
+target_include_directories(ampengine_format INTERFACE . ../include)
 target_link_libraries(ampengine_format INTERFACE ampengine::json ampengine::xxhash)
 
 add_library(ampengine_files OBJECT io/bytes.cpp)
@@ -61,11 +61,24 @@ add_library(ampengine SHARED
   amp/widened_ops.cpp
   amp/widening_scope.cpp
   amp/window.cpp
+  data/sampler.cpp
   diagnostics/memory.cpp
+  distributed/bucket.cpp
+  distributed/collectives.cpp
+  distributed/gradient_hooks.cpp
+  distributed/group.cpp
+  distributed/launch_environment.cpp
+  distributed/placement.cpp
+  distributed/ranks.cpp
+  distributed/reducer.cpp
+  distributed/sockets.cpp
+  distributed/sync.cpp
+  distributed/world.cpp
   io/checkpoint_format.cpp
   io/load_checkpoint.cpp
   io/model_match.cpp
   io/named_state.cpp
+  io/replica_files.cpp
   io/save_checkpoint.cpp
   io/tensor_file.cpp
   io/weights.cpp
@@ -108,7 +121,6 @@ target_link_options(ampengine PRIVATE LINKER:--no-undefined LINKER:--exclude-lib
 set_target_properties(ampengine PROPERTIES
                       VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 ampengine_warnings(ampengine)
-ampengine_precompile(ampengine <torch/nn/module.h> <torch/optim/optimizer.h>)
 
 if(AMPENGINE_WITH_CUDA)
   target_sources(ampengine_kernels PRIVATE kernels/cuda/cuda_backend.cu)
@@ -119,3 +131,22 @@ if(AMPENGINE_WITH_CUDA)
 else()
   target_sources(ampengine PRIVATE optim/without_cuda.cpp)
 endif()
+
+if(AMPENGINE_GLOO)
+  target_sources(ampengine PRIVATE distributed/with_gloo.cpp)
+  # After LibTorch's folders: this one may hold another fmt.
+  set_source_files_properties(distributed/with_gloo.cpp PROPERTIES COMPILE_OPTIONS "-idirafter${AMPENGINE_GLOO}")
+else()
+  target_sources(ampengine PRIVATE distributed/without_gloo.cpp)
+endif()
+
+if(AMPENGINE_NCCL)
+  target_sources(ampengine PRIVATE distributed/with_nccl.cpp)
+  # Before the CUDA toolkit's folder, which may hold another nccl.h.
+  set_source_files_properties(distributed/with_nccl.cpp PROPERTIES INCLUDE_DIRECTORIES "${AMPENGINE_NCCL}")
+  target_link_libraries(ampengine PRIVATE "${AMPENGINE_TORCH}/lib/libtorch_cuda.so")
+else()
+  target_sources(ampengine PRIVATE distributed/without_nccl.cpp)
+endif()
+
+ampengine_compile_by_folder(ampengine)

@@ -42,6 +42,10 @@ add_executable(ampengine_tests
   amp/widening_test.cpp
   amp/wrappers_test.cpp
   diagnostics/memory_test.cpp
+  distributed/data_parallel_test.cpp
+  distributed/loader_test.cpp
+  distributed/model_parallel_test.cpp
+  distributed/one_process_test.cpp
   io/checkpoint_file_test.cpp
   io/weights_test.cpp
   kernels/matmul_test.cpp
@@ -58,27 +62,37 @@ add_executable(ampengine_tests
   support/fixtures.cpp)
 target_link_libraries(ampengine_tests PRIVATE ampengine::ampengine test_kernels test_main)
 target_compile_options(ampengine_tests PRIVATE -O0)  # halves the build; the library does the work
-set_source_files_properties(io/checkpoint_file_test.cpp PROPERTIES COMPILE_DEFINITIONS "${test_data}")
+target_compile_definitions(ampengine_tests PRIVATE ${test_data}
+  "AMPENGINE_TEST_GLOO=$<BOOL:${AMPENGINE_GLOO}>" "AMPENGINE_TEST_NCCL=$<BOOL:${AMPENGINE_NCCL}>")
 ampengine_warnings(ampengine_tests)
-ampengine_precompile(ampengine_tests <torch/torch.h> <gtest/gtest.h>)
 if(AMPENGINE_WITH_CUDA)
   target_sources(ampengine_tests PRIVATE amp/cuda_test.cpp)
   target_link_libraries(ampengine_tests PRIVATE ampengine::torch_cuda)
 endif()
+ampengine_compile_by_folder(ampengine_tests)
 
 # One ctest entry for each set of kernels, so that those this machine cannot run show as skipped.
 function(add_suite name filter)
   add_test(NAME ${name} COMMAND ampengine_tests "--gtest_filter=${filter}")
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT "${ARGN}")
 endfunction()
-add_suite(cpu "-*/avx512:*/wide:*/avx2:*/portable:*/aten:*/grid:*/cuda" AMPENGINE_CPU_16BIT=widen)
+add_suite(cpu "-*/avx512:*/wide:*/avx2:*/portable:*/aten:*/grid:*/cuda:*/ranks" AMPENGINE_CPU_16BIT=widen)
 add_suite(cpu_native_16_bit "Casting.*/cpu:Wrappers.*/cpu:Loss.*/portable" AMPENGINE_CPU_16BIT=native)
 foreach(kernels avx512 wide avx2 portable aten grid cuda)
   add_suite(kernels_${kernels} "*/${kernels}" AMPENGINE_CPU_16BIT=widen)
 endforeach()
 
+find_package(Python3 REQUIRED COMPONENTS Interpreter)
+function(add_ranks_test name script target)
+  add_test(NAME ${name} COMMAND Python3::Interpreter "${CMAKE_CURRENT_SOURCE_DIR}/${script}"
+                                $<TARGET_FILE:${target}> ${ARGN})
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 DISABLED $<NOT:$<BOOL:${AMPENGINE_GLOO}>>)
+endfunction()
+add_ranks_test(ranks distributed/ranks_test.py ampengine_tests)
+
 if(AMPENGINE_BUILD_EXAMPLES)
-  find_package(Python3 REQUIRED COMPONENTS Interpreter)
+  add_ranks_test(example_ranks examples/ranks_test.py gpt Loopback)
+  add_ranks_test(example_two_hosts examples/ranks_test.py gpt TwoHosts)
   foreach(name gpt resume pretrained)
     add_test(NAME example_${name} COMMAND Python3::Interpreter
              "${CMAKE_CURRENT_SOURCE_DIR}/examples/${name}_test.py" $<TARGET_FILE:gpt>)

@@ -1,6 +1,6 @@
 # Flags, text, tokenizers, folders and reports, compiled without LibTorch.
-add_library(gpt_io STATIC bpe.cpp inputs.cpp model_folder.cpp report.cpp run_folder.cpp settings.cpp
-                          text.cpp tokenizer.cpp)
+add_library(gpt_io STATIC bpe.cpp inputs.cpp launcher.cpp model_folder.cpp report.cpp run_folder.cpp
+                          settings.cpp text.cpp tokenizer.cpp)
 target_include_directories(gpt_io PUBLIC .)
 target_compile_definitions(gpt_io PRIVATE "GPT_PROJECT_FOLDER=\"${PROJECT_SOURCE_DIR}\"")
 target_link_libraries(gpt_io PRIVATE ampengine::cli11 ampengine::json ampengine::spdlog)
@@ -31,7 +31,8 @@ gpt_optional_library(curl curl/curl.h download.cpp libcurl.so.4 libcurl-gnutls.s
 
 add_library(gpt_model STATIC generate.cpp model.cpp model_weights.cpp train.cpp trainer.cpp)
 target_link_libraries(gpt_model PUBLIC ampengine::ampengine gpt_io)
-ampengine_precompile(gpt_model <torch/torch.h>)
+ampengine_compile_by_folder(gpt_io)
+ampengine_compile_by_folder(gpt_model)
 
 add_executable(gpt main.cpp)
 target_link_libraries(gpt PRIVATE gpt_model)

@@ -1,6 +1,7 @@
 #include "download.h"
 
 #include <curl/curl.h>
+#include <sys/file.h>
 #include <unistd.h>
 
 #include <array>
@@ -16,11 +17,16 @@ namespace gpt {
 void download(const std::string& url, const std::string& token, const std::filesystem::path& file) {
   constexpr long kPatienceSeconds = 60;
   const std::unique_ptr<CURL, void (*)(CURL*)> curl(curl_easy_init(), curl_easy_cleanup);
-  const std::string part = file.string() + ".part-" + std::to_string(getpid());
-  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> stream(std::fopen(part.c_str(), "wb"),
+  const std::string part = file.string() + ".part";
+  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> stream(std::fopen(part.c_str(), "ab"),
                                                                std::fclose);
   if (!stream || !curl)
     throw std::system_error(errno, std::generic_category(), "cannot write " + in_quotes(part));
+
+  // Of several ranks, one downloads and the others wait.
+  flock(fileno(stream.get()), LOCK_EX);
+  if (std::filesystem::exists(file)) return;
+  std::filesystem::resize_file(part, 0);
 
   std::array<char, CURL_ERROR_SIZE> message{};
   const auto set = [&](CURLoption option, auto value) {

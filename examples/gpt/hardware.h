@@ -1,6 +1,7 @@
 // The flags that name devices and types, in LibTorch's terms.
 #pragma once
 
+#include <ampengine/distributed/ranks.h>
 #include <torch/cuda.h>
 #include <torch/types.h>
 
@@ -9,10 +10,17 @@
 namespace gpt {
 
 inline torch::Device pick_device(const std::string& name) {
-  if (name == "auto") return torch::cuda::is_available() ? torch::kCUDA : torch::kCPU;
-  if (name == "cpu") return torch::kCPU;
   const auto gpus = int{static_cast<unsigned char>(torch::cuda::device_count())};
+  const int ranks = ampengine::get_local_world_size();
+  if (name == "auto" && gpus == 0) return torch::kCPU;
+  if (name == "cpu") return torch::kCPU;
+  if (ranks > 1 && (ranks > gpus || name.starts_with("cuda:"))) {
+    throw std::invalid_argument(c10::str(
+        "each of the ", ranks, " ranks on this host needs a GPU of its own, and there are ", gpus,
+        "; start fewer with --device cuda, or use --device cpu"));
+  }
   for (int i = 0; i < gpus; ++i) {
+    if (name == "auto") return torch::kCUDA;
     if (name == "cuda" || name == "cuda:" + std::to_string(i)) return {name};
   }
   throw std::invalid_argument(c10::str("--device is \"", name, "\", and there are ", gpus,

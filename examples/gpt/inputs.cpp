@@ -21,6 +21,14 @@ std::uint64_t fingerprint(const std::string& text) {
 
 SavedModel::SavedModel(const std::filesystem::path& path)
     : folder(path), shape(read_config(path)), tokenizer(load_tokenizer(path)) {
+  // Checked before a model of that size is made. A weight takes at least a byte.
+  std::error_code absent;
+  const auto weights = static_cast<std::uintmax_t>(
+      (12 * shape.layers * shape.width + shape.vocabulary + shape.context) * shape.width);
+  if (weights > std::filesystem::file_size(path / kWeightsFile, absent)) {
+    throw std::runtime_error(in_quotes(path / kWeightsFile) +
+                             " is too small for the model in its config.json");
+  }
   if (tokenizer->size() > 0 && tokenizer->size() <= shape.vocabulary) return;
   throw std::runtime_error(fmt::format("the tokenizer in {} has {} tokens, and the model {}",
                                        in_quotes(path), tokenizer->size(), shape.vocabulary));

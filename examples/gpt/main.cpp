@@ -6,6 +6,7 @@
 #include <string>
 
 #include "commands.h"
+#include "launcher.h"
 
 namespace {
 
@@ -26,6 +27,7 @@ int main(int argc, char** argv) {
       gpt::answer_prompt(*settings);
       return 0;
     }
+    if (settings->nproc > 1 && !gpt::is_rank()) return gpt::launch_ranks(settings->nproc, argv);
     const int stop = gpt::train(*settings);
     return stop != 0 ? 128 + stop : 0;  // as a shell reports a signal
   } catch (const c10::Error& error) {

@@ -72,6 +72,11 @@ RunFolder::RunFolder(const Settings& settings, const Identity& identity)
 RunFolder::~RunFolder() { close(lock_); }
 
 void RunFolder::claim(const Settings& settings, const Identity& identity) const {
+  // Where a file cannot be made without a name, a kill during a save leaves one of these.
+  for (const auto& entry : fs::directory_iterator(path_)) {
+    if (settings.resume && number_in(entry.path().filename().string(), ".ampengine-", ".tmp") >= 0)
+      fs::remove(entry.path());
+  }
   if (settings.resume && fs::exists(path_ / kIdentityFile)) {
     auto saved =
         read_json(path_ / kIdentityFile, [](const Json& json) { return json.get<Identity>(); });

@@ -26,6 +26,7 @@ struct Raw {
 };
 
 void add_flags(CLI::App& app, Settings& settings, Raw& raw) {
+  app.option_defaults()->take_last();
   const auto count = [&](const char* flag, auto& value, const char* help) {
     app.add_option(flag, value, help)
         ->check(CLI::Range(std::int64_t{1}, std::int64_t{1'000'000'000}, "from 1"));
@@ -64,6 +65,10 @@ void add_flags(CLI::App& app, Settings& settings, Raw& raw) {
   count("--eval-batches", raw.eval_batches, "Batches in the last evaluation");
   app.add_option("--seed", raw.seed, "Fixes weights, batches, dropout and samples [1337]");
   app.add_option("--device", settings.device, "auto, cpu, cuda or cuda:N [auto]");
+  app.add_option("--nproc", settings.nproc,
+                 "Start this many ranks on this host; they share each batch")
+      ->check(CLI::Range(1, 1024));
+  count("--timeout", settings.timeout_s, "Seconds that a rank waits for the others [600]");
   text("--out", settings.out, "DIR", "The run's folder [runs/gpt, then runs/gpt-2 and so on]");
   auto* resume =
       app.add_flag("--resume", settings.resume, "Go on from the folder's newest whole checkpoint");
@@ -95,14 +100,18 @@ void choose_recipe(Settings& settings, const Raw& raw) {
     throw std::invalid_argument("--lr must be above 0");
   const bool is_probability = recipe.shape.dropout >= 0 && recipe.shape.dropout < 1;
   if (!is_probability) throw std::invalid_argument("--dropout must be at least 0 and below 1");
-  if (settings.accumulate > recipe.batch) {
-    throw std::invalid_argument("--accumulate is " + std::to_string(settings.accumulate) +
-                                ", but a batch has only " + std::to_string(recipe.batch) +
-                                " sequences to cut into pieces; raise --batch");
-  }
+  require_enough_sequences(settings, settings.nproc);
 }
 
 }  // namespace
+
+void require_enough_sequences(const Settings& settings, int ranks) {
+  if (settings.accumulate * ranks <= settings.preset.batch) return;
+  throw std::invalid_argument("a batch of " + std::to_string(settings.preset.batch) +
+                              " sequences cannot be cut into " +
+                              std::to_string(settings.accumulate * ranks) +
+                              " pieces, for the ranks and --accumulate; raise --batch");
+}
 
 std::optional<Settings> parse_flags(int argc, const char* const* argv) {
   Settings settings;

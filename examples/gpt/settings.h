@@ -22,6 +22,8 @@ struct Settings {
   std::string optimizer = "adamw";
   std::string device = "auto";
   std::uint64_t seed = 1337;
+  int nproc = 1;
+  std::int64_t timeout_s = 600;
 
   std::optional<std::filesystem::path> out;
   bool resume = false;
@@ -32,6 +34,9 @@ struct Settings {
   std::optional<std::string> prompt;  ///< Set: generate instead of training.
   std::optional<std::int64_t> sample_length;
 };
+
+/// Throws unless every rank gets a sequence for each piece of a batch.
+void require_enough_sequences(const Settings& settings, int ranks);
 
 /// Returns nothing after printing `--help`. Throws `std::invalid_argument` for a bad flag.
 std::optional<Settings> parse_flags(int argc, const char* const* argv);

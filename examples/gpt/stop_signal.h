@@ -16,6 +16,7 @@ class StopSignal {
     sigaction(SIGTERM, &action, nullptr);
     action.sa_flags = static_cast<int>(SA_RESTART | SA_RESETHAND);
     sigaction(SIGINT, &action, nullptr);
+    std::signal(SIGPIPE, SIG_IGN);  // Ctrl-C also ends the reader of a pipe
   }
   ~StopSignal() {
     for (const int number : {SIGINT, SIGTERM}) std::signal(number, SIG_DFL);

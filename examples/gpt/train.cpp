@@ -26,11 +26,13 @@ void print_header(const Settings& settings, const Inputs& inputs, const Gpt& net
   const torch::Device device = net->head().device();
   std::int64_t parameters = 0;
   for (const torch::Tensor& parameter : net->parameters()) parameters += parameter.numel();
+  const int ranks = ampengine::get_world_size();
   const std::string unit = inputs.tokenizer->unit();
   std::cout << "model    " << printable(settings.init_from.value_or(settings.preset.name)) << ", "
             << parameters << " parameters, " << settings.dtype
             << (settings.weights != "fp32" ? " weights, " : ", ") << settings.optimizer << ", on "
-            << device << " with " << torch::get_num_threads() << " threads\n"
+            << device << " with " << (ranks > 1 ? c10::str(ranks, " ranks of ") : "")
+            << torch::get_num_threads() << " threads\n"
             << "kernels  " << ampengine::describe_kernels(device, pick_dtype(settings.dtype))
             << '\n'
             << "data     " << inputs.corpus.size() << ' ' << unit << ", "
@@ -41,38 +43,60 @@ void print_header(const Settings& settings, const Inputs& inputs, const Gpt& net
             << std::flush;
 }
 
-/// Loads the newest whole checkpoint, and returns its steps.
-std::int64_t resume(Trainer& trainer, const RunFolder& folder) {
-  for (const std::filesystem::path& file : folder.checkpoints()) {
+/// The largest of the ranks' numbers.
+std::int64_t agreed(std::int64_t own) {
+  const torch::Tensor number = torch::tensor(own);
+  ampengine::all_reduce(number, ampengine::ParallelMode::GLOBAL, ampengine::ReduceOp::kMax);
+  return number.item<std::int64_t>();
+}
+
+/// Loads the newest whole checkpoint, and returns its steps. `folder`, here and below, is null
+/// on all ranks but the first, which alone touches files and prints.
+std::int64_t resume(Trainer& trainer, const RunFolder* folder) {
+  std::vector<std::filesystem::path> files;
+  if (folder != nullptr) files = folder->checkpoints();
+  files.resize(static_cast<std::size_t>(agreed(std::ssize(files))));
+  for (const std::filesystem::path& file : files) {
     try {
       const std::int64_t steps_done = trainer.load(file);
-      std::cout << "resumed  at step " << steps_done << '\n' << std::flush;
+      ampengine::print_rank_0("resumed  at step " + std::to_string(steps_done));
       return steps_done;
     } catch (const std::runtime_error& error) {
+      // A lack of memory or of permission is no reason to go back.
+      if (agreed(dynamic_cast<const ampengine::DamagedFile*>(&error) != nullptr ? 1 : 0) == 0)
+        throw;
+      if (folder == nullptr) continue;
       // Under another name it is neither pruned nor written over.
       std::filesystem::rename(file, file.string() + ".unreadable");
       std::cerr << "gpt: " << printable(error.what()) << "; it is set aside as .unreadable\n";
     }
+  }
+  if (folder != nullptr && exists(folder->path() / kWeightsFile)) {
+    throw std::runtime_error(in_quotes(folder->path()) +
+                             " holds a finished model, but no whole checkpoint to resume from; "
+                             "pass --overwrite to train it again");
   }
   return 0;
 }
 
 /// Returns the signal that stopped it, or 0.
 int run_steps(Trainer& trainer, const Batches& training, const Batches& validation,
-              const RunFolder& folder, const Settings& settings, std::int64_t steps_done) {
+              const RunFolder* folder, const Settings& settings, std::int64_t steps_done) {
   const Preset& preset = settings.preset;
   const StopSignal stop_signal;
-  Report report(folder.path(), steps_done, preset.steps);
+  std::optional<Report> report;
+  if (folder != nullptr) report.emplace(folder->path(), steps_done, preset.steps);
   auto last_time = Clock::now();
   std::int64_t last_line = steps_done;
   for (std::int64_t step = steps_done + 1; step <= preset.steps; ++step) {
     const auto [loss, result] = trainer.step(training.at(step));
 
     // Only lines and checkpoints make the host wait for a GPU.
-    const int stop = StopSignal::received();
+    const auto stop = static_cast<int>(agreed(StopSignal::received()));
     const bool last = step == preset.steps;
     const bool evaluates = last || step % kStepsBetweenEvaluations == 0;
     if (evaluates || stop != 0 || step % settings.log_every == 0) {
+      ampengine::all_reduce(loss);
       Metrics metrics{.step = step,
                       .loss = loss.item<double>(),
                       .lr = trainer.optimizer().learning_rate(),
@@ -87,14 +111,14 @@ int run_steps(Trainer& trainer, const Batches& training, const Batches& validati
         metrics.val_loss =
             trainer.evaluate(validation, last ? preset.eval_batches
                                               : std::min(preset.eval_batches, kQuickEvalBatches));
-      report.add(metrics);
+      if (report) report->add(metrics);
       last_time = Clock::now();
       last_line = step;
     }
     if (last || stop != 0 || step % settings.save_every == 0) {
       const auto start = Clock::now();
-      trainer.save(folder.checkpoint(step), step);
-      folder.prune();
+      trainer.save(folder != nullptr ? folder->checkpoint(step) : "", step);
+      if (folder != nullptr) folder->prune();
       last_time += Clock::now() - start;
     }
     if (stop != 0) return stop;
@@ -105,6 +129,9 @@ int run_steps(Trainer& trainer, const Batches& training, const Batches& validati
 }  // namespace
 
 int train(const Settings& settings) {
+  ampengine::init_distributed({.timeout = std::chrono::seconds(settings.timeout_s)});
+  require_enough_sequences(settings, ampengine::get_world_size());
+  const int rank = ampengine::get_rank();
   const torch::Device device = pick_device(settings.device);
   const Inputs inputs = read_inputs(settings);
   ampengine::keep_freed_memory();
@@ -114,9 +141,12 @@ int train(const Settings& settings) {
   net->to(device);
   Trainer trainer(net, settings);
 
-  const RunFolder folder(settings, inputs.identity);
-  print_header(settings, inputs, net, folder);
-  const std::int64_t steps_done = resume(trainer, folder);
+  if (rank > 0)
+    torch::manual_seed(settings.seed + static_cast<std::uint64_t>(rank));  // for dropout
+
+  const auto folder = rank == 0 ? std::make_unique<RunFolder>(settings, inputs.identity) : nullptr;
+  if (folder) print_header(settings, inputs, net, *folder);
+  const std::int64_t steps_done = resume(trainer, folder.get());
   if (steps_done > settings.preset.steps) {
     throw std::invalid_argument(c10::str("--steps is ", settings.preset.steps,
                                          ", but the run has already done ", steps_done));
@@ -128,17 +158,19 @@ int train(const Settings& settings) {
                    .seed = seed,
                    .device = device};
   };
-  const int stop = run_steps(trainer, batches(inputs.corpus.training(), settings.seed),
-                             batches(inputs.corpus.validation(), 0), folder, settings, steps_done);
+  const int stop =
+      run_steps(trainer, batches(inputs.corpus.training(), settings.seed),
+                batches(inputs.corpus.validation(), 0), folder.get(), settings, steps_done);
+  if (!folder) return stop;
   if (stop != 0) {
-    std::cout << "saved    " << printable(folder.checkpoints().front().string())
+    std::cout << "saved    " << printable(folder->checkpoints().front().string())
               << "; add --resume to go on\n";
     return stop;
   }
-  write_config(folder.path(), inputs.shape);
-  inputs.tokenizer->save(folder.path());
-  save_model(folder.path(), *net);
-  std::cout << "saved    " << printable((folder.path() / kWeightsFile).string()) << '\n'
+  write_config(folder->path(), inputs.shape);
+  inputs.tokenizer->save(folder->path());
+  save_model(folder->path(), *net);
+  std::cout << "saved    " << printable((folder->path() / kWeightsFile).string()) << '\n'
             << std::flush;
   const std::string text =
       generate(net, *inputs.tokenizer, {inputs.corpus.training().front()}, settings);

@@ -41,6 +41,12 @@ Trainer::Trainer(const Wrapped& wrapped, const Settings& settings)
   optimizer_.set_schedule(schedule_);
 }
 
+std::vector<torch::Tensor> Trainer::own_pieces(const torch::Tensor& batch) const {
+  return batch.tensor_split(ampengine::get_world_size())
+      .at(static_cast<std::size_t>(ampengine::get_rank()))
+      .tensor_split(pieces_);
+}
+
 torch::Tensor Trainer::loss_of(const torch::Tensor& rows) const {
   return criterion_(model_(rows.slice(1, 0, -1)), (*model_).head(), rows.slice(1, 1));
 }
@@ -48,7 +54,7 @@ torch::Tensor Trainer::loss_of(const torch::Tensor& rows) const {
 std::pair<torch::Tensor, ampengine::StepResult> Trainer::step(const torch::Tensor& batch) {
   torch::Tensor loss = torch::zeros({}, batch.device());
   ampengine::StepResult result;
-  for (const torch::Tensor& rows : batch.tensor_split(pieces_)) {
+  for (const torch::Tensor& rows : own_pieces(batch)) {
     const auto count = static_cast<double>(rows.size(0));
     optimizer_.zero_grad();
     const torch::Tensor mean = loss_of(rows);
@@ -64,10 +70,11 @@ double Trainer::evaluate(const Batches& batches, std::int64_t count) {
   model_->eval();
   torch::Tensor sum = torch::zeros({}, torch::dtype(torch::kFloat64).device(batches.device));
   for (std::int64_t i = 0; i < count; ++i) {
-    for (const torch::Tensor& rows : batches.at(i).tensor_split(pieces_))
+    for (const torch::Tensor& rows : own_pieces(batches.at(i)))
       sum.add_(loss_of(rows), rows.size(0));
   }
   model_->train();
+  ampengine::all_reduce(sum);
   return sum.item<double>() / static_cast<double>(count * batches.rows);
 }
 

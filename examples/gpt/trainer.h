@@ -13,7 +13,8 @@ class Trainer {
  public:
   Trainer(const Gpt& net, const Settings& settings);
 
-  /// One update on a batch from `Batches`. It does not wait for a GPU.
+  /// One update on a batch from `Batches`. It does not wait for a GPU. The ranks' losses add up to
+  /// the batch's.
   std::pair<torch::Tensor, ampengine::StepResult> step(const torch::Tensor& batch);
   /// The mean loss of the first `count` batches.
   double evaluate(const Batches& batches, std::int64_t count);
@@ -29,6 +30,7 @@ class Trainer {
   using Wrapped = std::tuple<ampengine::AMPModel<GptImpl>, ampengine::AMPOptimizer, Criterion>;
 
   Trainer(const Wrapped& wrapped, const Settings& settings);
+  [[nodiscard]] std::vector<torch::Tensor> own_pieces(const torch::Tensor& batch) const;
   [[nodiscard]] torch::Tensor loss_of(const torch::Tensor& rows) const;
 
   ampengine::AMPModel<GptImpl> model_;

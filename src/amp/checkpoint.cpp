@@ -10,7 +10,7 @@
 #include "diagnostics/require.h"
 
 namespace ampengine::detail {
-namespace {
+namespace recompute {
 
 struct Gap {
   c10::TensorOptions options;
@@ -189,7 +189,10 @@ class GapKeeper final : public Keeper {
   std::optional<WriteWatch> watch_;
 };
 
-}  // namespace
+}  // namespace recompute
+
+using recompute::Frame;
+using recompute::GapKeeper;
 
 struct CheckpointScope::State {
   explicit State(std::shared_ptr<Frame> made)

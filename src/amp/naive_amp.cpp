@@ -27,7 +27,9 @@ OptimizerCore::Settings core_settings(const NaiveAMPOptions& naive) {
   check_dtype(naive);
   require(naive.clip_grad_norm >= 0, kCall, ": clip_grad_norm is ", naive.clip_grad_norm,
           "; it must be above 0, or 0 for no clipping");
-  AMPOptions options{.accumulation_steps = naive.accumulation_steps, .scaler = naive.scaler};
+  AMPOptions options{.accumulation_steps = naive.accumulation_steps,
+                     .scaler = naive.scaler,
+                     .data_parallel = naive.data_parallel};
   if (naive.clip_grad_norm > 0) options.max_norm = naive.clip_grad_norm;
   options.scaler.growth_interval = naive.scaler.growth_interval.value_or(1000);
   options.scaler.hysteresis = naive.scaler.hysteresis.value_or(2);

@@ -3,6 +3,8 @@
 #include <torch/nn/module.h>
 #include <torch/optim/lbfgs.h>
 
+#include "distributed/placement.h"
+
 namespace ampengine::detail {
 namespace {
 
@@ -30,7 +32,8 @@ OptimizerCore::OptimizerCore(OptimizerRef optimizer, const Settings& settings,
       scaler_(scaler_options(settings)),
       max_norm_(settings.options.max_norm),
       amp_off_(!settings.dtype),
-      window_(*optimizer_, settings.options.accumulation_steps) {
+      window_(*optimizer_, settings.options.accumulation_steps),
+      with_other_ranks_(settings.options.data_parallel.enabled && get_world_size() > 1) {
   const char* call = settings.call;
   require(max_norm_.value_or(1) > 0, call, ": max_norm is ", max_norm_.value_or(1),
           "; it must be above 0, or unset for no clipping");
@@ -41,7 +44,20 @@ OptimizerCore::OptimizerCore(OptimizerRef optimizer, const Settings& settings,
           "step; use torch::kBFloat16, or set scaler.enabled = false");
   require(!is_lbfgs() || window_.length() == 1, call, ": accumulation_steps is ", window_.length(),
           ", but LBFGS needs the whole loss in each call of its closure; add the batches up there");
+  const DataParallelOptions& parallel = settings.options.data_parallel;
+  require(parallel.bucket_bytes > 0, call, ": bucket_bytes is ", parallel.bucket_bytes,
+          "; it must be above 0");
+  require(!is_lbfgs() || !with_other_ranks_, call,
+          ": LBFGS would search another line on each rank; use another optimizer, or turn "
+          "data_parallel.enabled off");
   list_once(*optimizer_, call);
+  if (with_other_ranks_ && get_world_size(ParallelMode::DATA) > 1) {
+    const std::string shared = c10::str("accumulation_steps ", window_.length(), "\nloss scale ",
+                                        scaler_.get_scale(), "\nmax_norm ", max_norm_.value_or(0),
+                                        "\ndtype ", settings.dtype.value_or(at::kFloat));
+    reducer_ = std::make_unique<distributed::Reducer>(all_parameters(*optimizer_), model, parallel,
+                                                      shared, call);
+  }
   if (settings.with_masters) masters_.emplace(all_parameters(*optimizer_));
   engine().set_owner(*optimizer_);
   if (settings.log_scale) engine().log_changes();
@@ -58,6 +74,7 @@ bool OptimizerCore::is_lbfgs() const {
 
 void OptimizerCore::clear_window() {
   window_.clear();
+  divisor_.reset();
   engine().set_in_window(false);
 }
 
@@ -82,6 +99,7 @@ void OptimizerCore::backward(const at::Tensor& loss, std::optional<double> weigh
                             "backward: called after unscale_(), which would mix scaled and "
                             "unscaled gradients; call step() or zero_grad() first");
   const NoAutocast no_autocast(c10::autocast_dispatch_keyset);
+  if (divisor_) clear_window();  // the last update failed
   const double factor = window_.begin_backward(weight);
   // The mean of no tokens is NaN, and adds nothing to the joined batch.
   if (factor != 0) {
@@ -91,7 +109,11 @@ void OptimizerCore::backward(const at::Tensor& loss, std::optional<double> weigh
       scaled = engine().scale(loss);
       if (factor != 1) scaled = scaled.to(moment_type(scaled.scalar_type())).mul(factor);
     }
-    scaled.backward();
+    if (reducer_ && window_.next_step_updates()) {
+      reducer_->overlap(all_parameters(*optimizer_), window_.unit(), [&] { scaled.backward(); });
+    } else {
+      scaled.backward();
+    }
   }
   window_.end_backward(weight);
   engine().set_in_window(weight || window_.length() > 1);
@@ -99,14 +121,34 @@ void OptimizerCore::backward(const at::Tensor& loss, std::optional<double> weigh
 
 void OptimizerCore::unscale() {
   // Between batches it can only be meant for flush(), unless gradients come without backward().
-  const bool before_flush = window_.open() && !window_.in_batch() && window_.saw_backward();
+  const bool before_flush = window_.open() && !window_.in_batch() && window_.weighted().has_value();
   require<std::logic_error>(
       before_flush || window_.next_step_updates() || engine().in_round(*optimizer_),
       "unscale_: the next step() does not end the accumulation window, so "
       "the gradients are not complete; call it only before every ",
       window_.length(), "-th step(), or between step() and flush()");
-  const double divisor = window_.begin_update(!before_flush);
-  engine().unscale(*optimizer_, {.divisor = divisor > 0 ? divisor : 1, .masters = masters()});
+  StepSettings settings = begin_update(!before_flush);
+  if (settings.divisor == 0) settings.divisor = 1;
+  engine().unscale(*optimizer_, settings);
+}
+
+StepSettings OptimizerCore::begin_update(bool with_batch) {
+  const NoAutocast no_autocast(c10::autocast_dispatch_keyset);
+  if (!divisor_) {
+    // A rank with no batch left must not add its last update's gradients.
+    if (!with_batch && !window_.started()) optimizer_->zero_grad();
+    double divisor = window_.begin_update(with_batch);
+    if (reducer_) {
+      const distributed::Reducer::Contribution own{.factor = window_.unit(),
+                                                   .count = divisor * window_.unit(),
+                                                   .weighted = window_.weighted()};
+      divisor = reducer_->average(all_parameters(*optimizer_), own, window_.length() > 1) ? 1 : 0;
+    }
+    divisor_ = divisor;
+  }
+  return {.divisor = *divisor_,
+          .masters = masters(),
+          .across_ranks = with_other_ranks_ && distributed::is_spread(all_parameters(*optimizer_))};
 }
 
 StepResult OptimizerCore::step(const std::function<at::Tensor()>& closure) {
@@ -129,29 +171,27 @@ StepResult OptimizerCore::step(const std::function<at::Tensor()>& closure) {
     engine().set_in_window(true);
     return {StepResult(), loss};
   }
-  StepSettings settings;
+  StepSettings settings = begin_update(/*with_batch=*/true);
   if (is_lbfgs()) {
     settings.closure = evaluate;
     settings.first_loss = loss;
   }
-  return {update(std::move(settings), /*with_batch=*/true), loss};
+  return {update(std::move(settings)), loss};
 }
 
 StepResult OptimizerCore::flush() {
-  if (!window_.started() || is_lbfgs()) return {};
-  return update({}, window_.in_batch());
+  if ((!window_.started() && !reducer_) || is_lbfgs()) return {};
+  return update(begin_update(window_.in_batch()));
 }
 
-StepResult OptimizerCore::update(StepSettings settings, bool with_batch) {
+StepResult OptimizerCore::update(StepSettings settings) {
   const NoAutocast no_autocast(c10::autocast_dispatch_keyset);
-  settings.divisor = window_.begin_update(with_batch);
   if (settings.divisor == 0) {
     zero_grad(/*set_to_none=*/false);
     return {};
   }
   settings.schedule = schedule_ ? &*schedule_ : nullptr;
   settings.max_norm = max_norm_;
-  settings.masters = masters();
   settings.exact_clipping = amp_off_ && !engine().enabled();
   StepResult result = engine().step(*optimizer_, std::move(settings));
   clear_window();

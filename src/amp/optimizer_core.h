@@ -8,6 +8,7 @@
 #include "amp/scaler.h"
 #include "amp/window.h"
 #include "ampengine/amp/amp_optimizer.h"
+#include "distributed/reducer.h"
 #include "optim/masters.h"
 
 namespace ampengine::detail {
@@ -35,6 +36,7 @@ class OptimizerCore {
 
   void attach(const kernels::ScheduleRule& rule, std::optional<std::int64_t> position);
   [[nodiscard]] double schedule_factor() const;
+  [[nodiscard]] bool has_schedule() const { return schedule_.has_value(); }
 
   [[nodiscard]] StateDict state(Copy copy, const char* call);
   /// Checks `from` and changes nothing. The function that it returns loads it.
@@ -49,7 +51,10 @@ class OptimizerCore {
   [[nodiscard]] Scaler& engine() const { return engine_of(scaler_); }
   [[nodiscard]] bool is_lbfgs() const;
   void clear_window();
-  StepResult update(StepSettings settings, bool with_batch);
+  /// Completes the gradients, once an update, and returns the settings for them. A divisor of 0
+  /// means that there is nothing to update with.
+  StepSettings begin_update(bool with_batch);
+  StepResult update(StepSettings settings);
 
   OptimizerRef optimizer_;
   GradScaler scaler_;
@@ -59,6 +64,9 @@ class OptimizerCore {
   std::optional<Masters> masters_;
   std::optional<AttachedSchedule> schedule_;
   std::unique_ptr<BufferWatch> buffers_;
+  bool with_other_ranks_;
+  std::unique_ptr<distributed::Reducer> reducer_;  ///< Null with one DATA rank.
+  std::optional<double> divisor_;                  ///< Set by `begin_update`.
 };
 
 }  // namespace ampengine::detail

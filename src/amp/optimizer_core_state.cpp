@@ -7,7 +7,7 @@ namespace {
 
 constexpr const char* kScalerPrefix = "grad_scaler.";
 
-std::string master_name(std::size_t index) { return c10::str("master.", index); }
+std::string master_name(std::size_t index) { return joined("master.", index); }
 
 void schedule_fields(const auto& visit, kernels::ScheduleRule& rule, std::int64_t& position) {
   visit("schedule.cosine", rule.cosine);
@@ -66,6 +66,7 @@ Commit OptimizerCore::prepare_load(StateReader& from) {
     engine().restore(scaler);
     if (scheduled) attach(rule, position);
     window_.restore(window);
+    divisor_.reset();
     engine().set_in_window(window_.open());
     if (!masters_) return;
     for (const auto& [parameter, master] : masters) {

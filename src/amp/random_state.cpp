@@ -6,11 +6,16 @@
 
 namespace ampengine::detail {
 
+int gpu_count() {
+  const at::CUDAHooksInterface& cuda = at::detail::getCUDAHooks();
+  return cuda.hasCUDA() ? int{static_cast<unsigned char>(cuda.deviceCount())} : 0;
+}
+
 RandomState RandomState::now() {
   std::vector<c10::Device> devices = {c10::kCPU};
   // Asking a GPU that is not in use would start it.
   const at::CUDAHooksInterface& cuda = at::detail::getCUDAHooks();
-  const int gpus = cuda.hasCUDA() ? int{static_cast<unsigned char>(cuda.deviceCount())} : 0;
+  const int gpus = gpu_count();
   for (int i = 0; i < gpus; ++i) {
     const auto index = static_cast<c10::DeviceIndex>(i);
     if (cuda.hasPrimaryContext(index)) devices.emplace_back(c10::kCUDA, index);

@@ -8,6 +8,9 @@
 
 namespace ampengine::detail {
 
+/// It starts none of them.
+int gpu_count();
+
 /// The states of LibTorch's default generators: the CPU's, and that of each GPU in use.
 struct RandomState {
   static RandomState now();

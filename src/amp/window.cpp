@@ -12,8 +12,8 @@
 namespace ampengine::detail {
 namespace {
 
-std::string gradient_name(std::size_t index) { return c10::str("window.grad.", index); }
-std::string sparse_name(std::size_t index) { return c10::str("window.sparse_dims.", index); }
+std::string gradient_name(std::size_t index) { return joined("window.grad.", index); }
+std::string sparse_name(std::size_t index) { return joined("window.sparse_dims.", index); }
 
 bool has_gradient(const at::Tensor& parameter) { return parameter.grad().defined(); }
 
@@ -28,8 +28,8 @@ void multiply_gradients(const std::vector<at::Tensor>& parameters, double factor
 
 double Window::begin_backward(std::optional<double> weight) {
   const double value = weight.value_or(1);
-  require(value == 0 || (value >= 0x1p-500 && value <= 0x1p500), "backward: the weight is ", value,
-          "; it must be the finite count, 0 or more, that the loss is the mean of");
+  require(value == 0 || (value >= 0x1p-50 && value <= 0x1p50), "backward: the weight is ", value,
+          "; it must be the count that the loss is the mean of: 0, or from 2^-50 to 2^50");
   require<std::logic_error>(weighted_.value_or(weight.has_value()) == weight.has_value(),
                             "backward: called both with and without a weight for one update; give "
                             "a weight to every call or to none");
@@ -71,10 +71,11 @@ double Window::begin_update(bool with_batch) {
 void Window::clear() { *this = Window(*optimizer_, length_); }
 
 void Window::save(double scale, Copy copy, const char* call, StateDict& to) const {
-  if (!open()) return;
-  require<std::logic_error>(!in_batch_, call,
-                            ": called between backward() and step() in an accumulation "
-                            "window; save after step()");
+  if (batches_ == 0) return;
+  require<std::logic_error>(
+      !in_batch_ && !closing_, call,
+      ": called between backward() or unscale_() and step() in an accumulation "
+      "window; save after step()");
   to.scalars["window.batches"] = static_cast<double>(batches_);
   to.scalars["window.scale"] = scale;
   if (weighted_.value_or(false)) {

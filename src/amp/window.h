@@ -31,7 +31,10 @@ class Window {
   [[nodiscard]] bool open() const { return batches_ > 0 && !closing_; }
   /// Whether `backward` was called since the last `step`.
   [[nodiscard]] bool in_batch() const { return in_batch_; }
-  [[nodiscard]] bool saw_backward() const { return weighted_.has_value(); }
+  /// Whether `backward` was given weights; unset before its first call.
+  [[nodiscard]] std::optional<bool> weighted() const { return weighted_; }
+  /// What turns the gradients into the sum over batches or tokens.
+  [[nodiscard]] double unit() const { return unit_ > 0 ? unit_ : 1; }
   [[nodiscard]] bool next_step_updates() const { return batches_ + 1 >= length_; }
   /// Whether it holds anything for `flush`.
   [[nodiscard]] bool started() const { return batches_ > 0 || in_batch_; }

@@ -6,24 +6,30 @@
 #include <spdlog/sinks/stdout_color_sinks.h>
 
 #include <array>
+#include <atomic>
 #include <memory>
 #include <mutex>
+#include <sstream>
 #include <utility>
 
 namespace ampengine {
 namespace {
 
+std::atomic<int> own_rank = 0;
+
 void print(LogLevel level, const std::string& text) {
   // Kept out of spdlog's registry, which belongs to the host program.
   static spdlog::logger printer = [] {
     spdlog::logger made("ampengine", std::make_shared<spdlog::sinks::stderr_color_sink_mt>());
-    made.set_pattern("[%n %^%l%$] %v");
+    made.set_pattern("[%n %^%l%$, rank %v");
     made.set_level(spdlog::level::info);
     return made;
   }();
   constexpr std::array kLevels = {spdlog::level::debug, spdlog::level::info, spdlog::level::warn,
                                   spdlog::level::err};
-  printer.log(kLevels.at(static_cast<std::size_t>(level)), spdlog::string_view_t(text));
+  std::istringstream lines(text);
+  for (std::string line; std::getline(lines, line);)
+    printer.log(kLevels.at(static_cast<std::size_t>(level)), "{}] {}", own_rank.load(), line);
 }
 
 struct Destination {
@@ -43,6 +49,8 @@ __attribute__((visibility("default"))) void set_logger(Logger logger) {
   const std::scoped_lock lock(destination().mutex);
   destination().logger = logger ? std::move(logger) : Logger(print);
 }
+
+void detail::set_log_rank(int rank) { own_rank = rank; }
 
 void detail::log(LogLevel level, const std::string& text) {
   std::unique_lock lock(destination().mutex);

@@ -14,7 +14,7 @@ using Json = nlohmann::json;
 
 constexpr std::string_view kMetadata = "__metadata__";
 
-[[noreturn]] void refuse(const std::string& why) { throw std::runtime_error("its header " + why); }
+[[noreturn]] void refuse(const std::string& why) { throw DamagedFile("its header " + why); }
 
 std::uint64_t element_bytes(const TensorInfo& tensor) {
   static const std::map<std::string, std::uint64_t> sizes = {

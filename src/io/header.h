@@ -8,6 +8,8 @@
 #include <string_view>
 #include <vector>
 
+#include "ampengine/io/damaged_file.h"
+
 namespace ampengine::io {
 
 inline constexpr std::size_t kMaxHeaderBytes = std::size_t{32} << 20U;
@@ -32,7 +34,7 @@ struct Header {
   }
 };
 
-/// Throws `std::runtime_error` for anything but a consistent header within the limits above. Its
+/// Throws `DamagedFile` for anything but a consistent header within the limits above. Its
 /// grammar nests three deep, and the first bracket outside it ends the parse.
 Header parse_header(std::string_view json);
 

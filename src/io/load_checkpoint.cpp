@@ -8,6 +8,7 @@
 #include "io/checkpoint_format.h"
 #include "io/further_state.h"
 #include "io/named_state.h"
+#include "io/replica_files.h"
 
 namespace ampengine {
 namespace io {
@@ -16,7 +17,7 @@ namespace {
 using detail::Commit;
 using detail::require;
 
-constexpr const char* kCall = "load_checkpoint";
+constexpr const char* kLoadCall = "load_checkpoint";
 
 /// Removes the names that start with `prefix`, and says whether there were any.
 bool drop(StateDict& state, const std::string& prefix) {
@@ -26,15 +27,15 @@ bool drop(StateDict& state, const std::string& prefix) {
 
 class Loader {
  public:
-  Loader(const detail::InputFile& file, detail::ModuleRef model, detail::AnyOptimizer optimizer,
+  Loader(std::unique_ptr<Source> source, const distributed::Group& group,
+         std::vector<NamedTensor> targets, detail::AnyOptimizer optimizer,
          const CheckpointOptions& options)
       : optimizer_(optimizer), options_(options) {
-    Reader reader(open_source(file));
+    Reader reader(std::move(source));
     const bool is_checkpoint = open_checkpoint(reader);
     contents_.texts = reader.header().metadata;
-    std::vector<NamedTensor> targets = tensors_of(*model.module);
     if (optimizer.inner != nullptr) {
-      detail::list_once(*optimizer.inner, kCall);
+      detail::list_once(*optimizer.inner, kLoadCall);
       parameters_ = name_parameters(*optimizer.inner, targets);
       std::ranges::copy_if(parameters_, std::back_inserter(targets), [](const NamedTensor& named) {
         return is_outside_model(named.names.front());
@@ -45,14 +46,18 @@ class Loader {
     // Names are judged after the checksum, so that damage is reported as damage.
     contents_.tensors = read_tensors(reader, [&](const std::string& name) {
       if (match.wants(name)) return mismatch_.misshapen.empty();
-      return is_checkpoint && (name.starts_with(kRandomPrefix) ||
+      return is_checkpoint && (is_needed_part(name, contents_.texts, group) ||
                                (optimizer.inner != nullptr && name.starts_with(kOptimizerPrefix)) ||
                                (options.extra != nullptr && name.starts_with(kExtraPrefix)));
     });
     if (!mismatch_.misshapen.empty()) mismatch_.check(options.strict);
     weights_ = match.pairs(contents_.tensors);
-    if (!is_checkpoint) contents_ = {};
-    epoch_ = is_checkpoint ? contents_.integer("epoch") : 0;
+    if (is_checkpoint) {
+      epoch_ = contents_.integer("epoch");
+      restore_own_part(contents_, group);
+    } else {
+      contents_ = {};
+    }
   }
 
   void prepare() {
@@ -68,7 +73,7 @@ class Loader {
       warnings_.push_back("not loaded: " + left);
 
     if (state) prepare_optimizer(*state);  // first: an optimizer's own load() can still refuse
-    commits_.emplace_back([this] { load_model(); });
+    prepare_model();
     if (has_scaler) prepare_scaler(*options_.scaler);
     if (has_scheduler) prepare_scheduler(*options_.scheduler);
     if (options_.extra != nullptr) prepare_extra(*options_.extra);
@@ -78,7 +83,7 @@ class Loader {
   std::int64_t commit() {
     for (const Commit& each : commits_) each();
     for (const std::string& text : warnings_)
-      detail::log(LogLevel::kWarning, c10::str(kCall, ": ", text));
+      detail::log(LogLevel::kWarning, c10::str(kLoadCall, ": ", text));
     return epoch_;
   }
 
@@ -92,7 +97,7 @@ class Loader {
 
   void prepare_optimizer(StateDict& state) {
     for (std::size_t i = 0; i < parameters_.size(); ++i) {
-      if (state.scalars.erase(c10::str("master.", i)) > 0)
+      if (state.scalars.erase(detail::joined("master.", i)) > 0)
         had_masters_.insert(parameters_[i].tensor.unsafeGetTensorImpl());
     }
     if (optimizer_.core == nullptr) {
@@ -103,14 +108,20 @@ class Loader {
         warnings_.emplace_back(
             "the open accumulation window needs an AMPOptimizer, and is not loaded");
     }
-    detail::StateReader reader(state, kCall, detail::Copy::kNo);
+    if (optimizer_.core != nullptr && optimizer_.core->has_schedule() &&
+        !state.scalars.contains("schedule.position")) {
+      warnings_.emplace_back(
+          "the file has no schedule, so the optimizer's stays where it is; set_schedule takes a "
+          "position");
+    }
+    detail::StateReader reader(state, kLoadCall, detail::Copy::kNo);
     commits_.push_back(optimizer_.core != nullptr
                            ? optimizer_.core->prepare_load(reader)
                            : detail::prepare_optimizer_load(*optimizer_.inner, reader));
   }
 
-  void load_model() {
-    copy_values(weights_);
+  void prepare_model() {
+    commits_.emplace_back([this] { copy_values(weights_); });
     detail::Masters* masters = optimizer_.core != nullptr ? optimizer_.core->masters() : nullptr;
     if (masters == nullptr) return;
     for (const NamedTensor& named : parameters_) {
@@ -118,17 +129,18 @@ class Loader {
       if (parameter.requires_grad() || masters->has(parameter))
         had_masters_.insert(parameter.unsafeGetTensorImpl());
     }
-    for (const auto& [named, values] : weights_) {
-      if (had_masters_.contains(named.tensor.unsafeGetTensorImpl()))
-        masters->assign(named.tensor, values);
+    for (const auto& pair : weights_) {
+      if (!had_masters_.contains(pair.first.tensor.unsafeGetTensorImpl())) continue;
+      masters->reserve(pair.first.tensor);
+      commits_.emplace_back([masters, &pair] { masters->assign(pair.first.tensor, pair.second); });
     }
   }
 
   void prepare_scaler(GradScaler& scaler) {
     detail::Scaler& engine = detail::engine_of(scaler);
-    engine.require_between_rounds(kCall);
+    engine.require_between_rounds(kLoadCall);
     const StateDict state = contents_.under(kScalerPrefix);
-    detail::StateReader reader(state, kCall);
+    detail::StateReader reader(state, kLoadCall);
     commits_.emplace_back([&engine, saved = detail::read_scaler(engine.snapshot(), "", reader)] {
       engine.restore(saved);
     });
@@ -149,14 +161,23 @@ class Loader {
     commits_.emplace_back([&extra, saved] { extra = saved; });
   }
 
-  // The n-th GPU in use takes the state of the n-th that was.
   void prepare_random_state() {
-    detail::RandomState random = detail::RandomState::now();
-    for (std::size_t i = 0; i < random.states.size(); ++i) {
-      const auto found = contents_.tensors.find(c10::str(kRandomPrefix, "0.", i));
-      if (found == contents_.tensors.end()) continue;
-      auto& [device, state] = random.states[i];
-      state = found->second;
+    detail::RandomState random;
+    const Tensors saved = items_under(contents_.tensors, kRandomPrefix);
+    if (saved.contains("cpu")) random.states.emplace_back(c10::kCPU, saved.at("cpu"));
+    const Tensors gpus = items_under(saved, "cuda.");
+    const detail::RandomState present = detail::RandomState::now();
+    if (gpus.size() == 1 && present.states.size() == 2) {  // a run on one GPU may move to another
+      random.states.emplace_back(present.states[1].first, gpus.begin()->second);
+    } else {
+      for (int i = 0; i < detail::gpu_count(); ++i) {
+        const auto found = gpus.find(std::to_string(i));
+        if (found != gpus.end())
+          random.states.emplace_back(c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(i)),
+                                     found->second);
+      }
+    }
+    for (const auto& [device, state] : random.states) {
       at::globalContext().defaultGenerator(device).clone().set_state(
           state);  // throws for a bad one
     }
@@ -180,13 +201,24 @@ class Loader {
 
 std::int64_t load_checkpoint(const detail::InputFile& file, detail::ModuleRef model,
                              detail::AnyOptimizer optimizer, const CheckpointOptions& options) {
-  io::check_scaler(optimizer, options, io::kCall);
-  std::int64_t epoch = 0;
-  io::reading(io::kCall, file, [&] {
-    io::Loader loader(file, model, optimizer, options);
-    loader.prepare();
-    epoch = loader.commit();
+  using io::kLoadCall;
+  io::check_scaler(optimizer, options, kLoadCall);
+  const std::vector<io::NamedTensor> tensors = io::tensors_of(*model.module);
+  const io::Replicas replicas(tensors, options.this_rank_alone, kLoadCall);
+  const auto together = [&](const std::function<void()>& work) {
+    replicas.everyone->agree(kLoadCall, [&] { io::reading(kLoadCall, file, work); });
+  };
+  std::unique_ptr<io::Loader> loader;
+  together([&] {
+    io::SharedFile(*replicas.same_weights, kLoadCall)
+        .read(file, [&](std::unique_ptr<io::Source> source) {
+          loader = std::make_unique<io::Loader>(std::move(source), *replicas.same_weights, tensors,
+                                                optimizer, options);
+        });
+    loader->prepare();
   });
+  std::int64_t epoch = 0;
+  together([&] { epoch = loader->commit(); });
   return epoch;
 }
 

@@ -60,7 +60,7 @@ Scalars saved_options(const StateDict& named, const std::vector<std::string>& me
   for (const std::string& name : members) {
     const auto group = named.scalars.find("group." + name);
     require(group != named.scalars.end(), "it lacks the group of ", quote(name));
-    Scalars own = items_under(named.scalars, c10::str("param_groups.", group->second, "."));
+    Scalars own = items_under(named.scalars, detail::joined("param_groups.", group->second, "."));
     own.erase("size");
     require(!own.empty(), "it lacks the options of group ", group->second);
     require(options.empty() || own == options, quote(members.front()), " and ", quote(name),
@@ -81,9 +81,10 @@ std::vector<NamedTensor> name_parameters(const Optimizer& optimizer,
   int others = 0;
   for (const at::Tensor& parameter : detail::all_parameters(optimizer)) {
     const auto found = known.find(parameter.unsafeGetTensorImpl());
-    parameters.push_back(found != known.end() ? *found->second
-                                              : NamedTensor{.tensor = parameter,
-                                                            .names = {c10::str("#", others++)}});
+    parameters.push_back(
+        found != known.end()
+            ? *found->second
+            : NamedTensor{.tensor = parameter, .names = {detail::joined("#", others++)}});
   }
   return parameters;
 }
@@ -144,7 +145,7 @@ StateDict by_number(const StateDict& named, const Optimizer& optimizer,
   if (positional) return numbered;
   const StateDict present = detail::optimizer_state(optimizer, detail::Copy::kNo);
   for (std::size_t group = 0; group < members.size(); ++group) {
-    const std::string prefix = c10::str("param_groups.", group, ".");
+    const std::string prefix = detail::joined("param_groups.", group, ".");
     Scalars options = members[group].empty() ? items_under(present.scalars, prefix)
                                              : saved_options(named, members[group]);
     options["size"] = static_cast<double>(optimizer.param_groups()[group].params().size());

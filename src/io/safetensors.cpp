@@ -30,7 +30,7 @@ constexpr const char* kSeal = "checksum";
 /// Small enough to be hashed while it is still in the cache from being copied.
 constexpr std::size_t kPieceBytes = std::size_t{1} << 19U;
 
-[[noreturn]] void refuse(const std::string& why) { throw std::runtime_error(why); }
+[[noreturn]] void refuse(const std::string& why) { throw DamagedFile(why); }
 
 /// `start` is the first nine bytes, or all that there are.
 void recognise(std::string_view start) {

@@ -4,6 +4,7 @@
 #include "io/checkpoint_format.h"
 #include "io/further_state.h"
 #include "io/named_state.h"
+#include "io/replica_files.h"
 
 namespace ampengine {
 namespace io {
@@ -12,7 +13,7 @@ namespace {
 using detail::Copy;
 using detail::require;
 
-constexpr const char* kCall = "save_checkpoint";
+constexpr const char* kSaveCall = "save_checkpoint";
 
 void add_model(const std::vector<NamedTensor>& model, Contents& contents) {
   for (const NamedTensor& named : model) {
@@ -25,11 +26,11 @@ void add_model(const std::vector<NamedTensor>& model, Contents& contents) {
 
 void add_optimizer(detail::AnyOptimizer optimizer, const std::vector<NamedTensor>& model,
                    Contents& contents) {
-  detail::list_once(*optimizer.inner, kCall);
-  detail::require_savable(*optimizer.inner, kCall);
+  detail::list_once(*optimizer.inner, kSaveCall);
+  detail::require_savable(*optimizer.inner, kSaveCall);
   const std::vector<NamedTensor> parameters = name_parameters(*optimizer.inner, model);
   StateDict state =
-      by_name(optimizer.core != nullptr ? optimizer.core->state(Copy::kNo, kCall)
+      by_name(optimizer.core != nullptr ? optimizer.core->state(Copy::kNo, kSaveCall)
                                         : detail::optimizer_state(*optimizer.inner, Copy::kNo),
               *optimizer.inner, parameters);
   for (const NamedTensor& parameter : parameters) {
@@ -44,10 +45,30 @@ void add_optimizer(detail::AnyOptimizer optimizer, const std::vector<NamedTensor
 }
 
 void add_random_state(Contents& contents) {
-  const detail::RandomState random = detail::RandomState::now();
-  for (std::size_t i = 0; i < random.states.size(); ++i) {
-    contents.tensors[c10::str(kRandomPrefix, "0.", i)] = random.states[i].second;
+  for (const auto& [device, state] : detail::RandomState::now().states) {
+    contents.tensors[kRandomPrefix +
+                     (device.is_cpu() ? "cpu" : "cuda." + std::to_string(device.index()))] = state;
   }
+}
+
+Contents collect(std::int64_t epoch, const std::vector<NamedTensor>& model,
+                 detail::AnyOptimizer optimizer, const CheckpointOptions& options) {
+  Contents contents;
+  contents.texts = {{kVersionKey, std::to_string(kFormatVersion)},
+                    {"epoch", std::to_string(epoch)}};
+  add_model(model, contents);
+  if (optimizer.inner != nullptr) add_optimizer(optimizer, model, contents);
+  if (options.scaler != nullptr) contents.add(kScalerPrefix, options.scaler->state_dict());
+  if (options.scheduler != nullptr)
+    contents.texts[kSchedulerKey] = std::to_string(step_count(*options.scheduler));
+  if (options.extra != nullptr) {
+    contents.add(kExtraPrefix,
+                 {.tensors = options.extra->tensors, .scalars = options.extra->scalars});
+    for (const auto& [name, text] : options.extra->texts)
+      contents.texts[kExtraTextPrefix + name] = text;
+  }
+  add_random_state(contents);
+  return contents;
 }
 
 }  // namespace
@@ -55,25 +76,20 @@ void add_random_state(Contents& contents) {
 
 void save_checkpoint(const detail::OutputFile& file, std::int64_t epoch, detail::ModuleRef model,
                      detail::AnyOptimizer optimizer, const CheckpointOptions& options) {
-  io::check_scaler(optimizer, options, io::kCall);
-  io::writing(io::kCall, file, [&] {
-    io::Contents contents;
-    contents.texts = {{io::kVersionKey, std::to_string(io::kFormatVersion)},
-                      {"epoch", std::to_string(epoch)}};
-    const std::vector<io::NamedTensor> tensors = io::tensors_of(*model.module);
-    io::add_model(tensors, contents);
-    if (optimizer.inner != nullptr) io::add_optimizer(optimizer, tensors, contents);
-    if (options.scaler != nullptr) contents.add(io::kScalerPrefix, options.scaler->state_dict());
-    if (options.scheduler != nullptr)
-      contents.texts[io::kSchedulerKey] = std::to_string(io::step_count(*options.scheduler));
-    if (options.extra != nullptr) {
-      contents.add(io::kExtraPrefix,
-                   {.tensors = options.extra->tensors, .scalars = options.extra->scalars});
-      for (const auto& [name, text] : options.extra->texts)
-        contents.texts[io::kExtraTextPrefix + name] = text;
-    }
-    io::add_random_state(contents);
-    io::write_tensors(file, contents.tensors, contents.texts, /*sealed=*/true);
+  using io::kSaveCall;
+  io::check_scaler(optimizer, options, kSaveCall);
+  const std::vector<io::NamedTensor> tensors = io::tensors_of(*model.module);
+  const io::Replicas replicas(tensors, options.this_rank_alone, kSaveCall);
+  replicas.require_own_path(file, kSaveCall);
+  const auto together = [&](const std::function<void()>& work) {
+    replicas.everyone->agree(kSaveCall, [&] { io::writing(kSaveCall, file, work); });
+  };
+  io::Contents contents;
+  together([&] { contents = io::collect(epoch, tensors, optimizer, options); });
+  together([&] {
+    io::gather_parts(*replicas.same_weights, io::take_own_part(contents), contents, kSaveCall);
+    if (replicas.same_weights->rank() == 0)
+      io::write_tensors(file, contents.tensors, contents.texts, /*sealed=*/true);
   });
 }
 

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <array>
@@ -52,8 +53,18 @@ at::Tensor host_copy(const at::Tensor& tensor) {
   return at::empty(tensor.sizes(), tensor.scalar_type()).copy_(tensor.detach());
 }
 
+/// Faulting fresh memory in, 4 KiB at a time, takes longer than reading a cached file into it.
+void ask_for_huge_pages(const at::Tensor& tensor) {
+  constexpr std::size_t kHugePage = std::size_t{2} << 20U;
+  void* start = tensor.mutable_data_ptr();
+  std::size_t size = tensor.nbytes();
+  if (std::align(kHugePage, kHugePage, start, size) != nullptr)
+    madvise(start, size / kHugePage * kHugePage, MADV_HUGEPAGE);
+}
+
 at::Tensor read_new(Reader& reader, at::IntArrayRef shape, c10::ScalarType type) {
   at::Tensor tensor = at::empty(shape, type);
+  ask_for_huge_pages(tensor);
   reader.read({static_cast<std::byte*>(tensor.mutable_data_ptr()), tensor.nbytes()});
   return tensor;
 }
@@ -105,6 +116,8 @@ template <class ForBadValue>
     if (const std::string own = c10::str(call, ": "); text.starts_with(own))
       text.remove_prefix(own.size());
     throw ForBadValue(start + std::string(text));
+  } catch (const DamagedFile& error) {
+    throw DamagedFile(start + error.what());
   } catch (const std::runtime_error& error) {
     throw std::runtime_error(start + error.what());
   } catch (const c10::Error& error) {

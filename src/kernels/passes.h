@@ -150,7 +150,9 @@ AMPENGINE_INLINE Partial walk_typed_chunk(const Batch& batch, const Verdict* ver
   const Slot& slot = batch.slots[index];
   const Span span = span_of(slot, chunk);
   if constexpr (Which == Pass::kScan || Which == Pass::kMultiply) {
-    return walk(GradientPass<Which, S>(slot, span.offset, verdict), span.length);
+    Partial sums = walk(GradientPass<Which, S>(slot, span.offset, verdict), span.length);
+    sums.squares *= slot.norm_share;
+    return sums;
   } else {
     const AdamMaths<Real<S>> maths(batch.groups[slot.group], batch.factors[index], *verdict);
     if constexpr (std::is_same_v<S, float>) {

@@ -22,6 +22,7 @@ struct Slot {
   float* master = nullptr;  ///< Of a 16-bit weight, or null.
   std::int64_t size = 0;
   std::int64_t first_chunk = 0;
+  double norm_share = 1;  ///< Below 1 where other ranks add the same gradient to the norm.
   std::int32_t group = 0;
   Dtype dtype = Dtype::kF32;   ///< Of `grad`; the moments are `Real` of it.
   Dtype weight_dtype = dtype;  ///< Differs only where `grad` is fp32 and there is a master.

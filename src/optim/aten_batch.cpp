@@ -61,7 +61,8 @@ class AtenBatch final : public DeviceBatch {
       const double norm = norm_of(entry->grad, 2);
       const auto dtype = dtype_of(entry->master.defined() ? entry->master : entry->grad);
       const kernels::Partial partial{
-          .squares = norm * norm, .peak = norm_of(entry->grad, HUGE_VAL) / kernels::largest(dtype)};
+          .squares = norm * norm * entry->norm_share,
+          .peak = norm_of(entry->grad, HUGE_VAL) / kernels::largest(dtype)};
       partials_.emplace_back(entry->parameter, partial);
       total = kernels::merge(total, partial);
     }

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "diagnostics/log.h"
+#include "distributed/group.h"
 #include "kernels/cpu/cpu_backend.h"
 #include "optim/devices.h"
 
@@ -68,9 +69,20 @@ c10::Device BatchSet::home() const {
   return c10::kCPU;
 }
 
-void BatchSet::decide(kernels::Decision decision, c10::Device home) {
+void BatchSet::decide(kernels::Decision decision, c10::Device home, bool across_ranks) {
   c10::SmallVector<const at::Tensor*, 8> totals;
   for (Part* part : active_) totals.push_back(&part->batch->scan());
+  std::vector<at::Tensor> ranks_totals;
+  if (across_ranks) {
+    kernels::Partial own;
+    for (const at::Tensor* total : totals)
+      own = kernels::merge(own, Readback(*total).get<kernels::Partial>());
+    distributed::Group& everyone = distributed::World::get().group(ParallelMode::GLOBAL);
+    everyone.meet("step", " for the gradient norm");
+    ranks_totals = everyone.all_gather(DeviceValue(own).bytes(), "step").unbind();
+    totals.clear();
+    for (const at::Tensor& total : ranks_totals) totals.push_back(&total);
+  }
   decision.total_count = std::ssize(totals);
   if (totals.size() == 1 && totals[0]->device() == home) {
     decision.totals = static_cast<const kernels::Partial*>(totals[0]->const_data_ptr());

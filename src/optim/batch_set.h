@@ -17,7 +17,8 @@ class BatchSet {
   [[nodiscard]] c10::Device home() const;
 
   /// Scans the gradients and decides, on `home`, where the decision's pointers must be.
-  void decide(kernels::Decision decision, c10::Device home);
+  /// `across_ranks`: from all ranks' scans, for which the host waits.
+  void decide(kernels::Decision decision, c10::Device home, bool across_ranks = false);
 
   void multiply(DeviceVerdict& verdict);
   void update(Algorithm algorithm, DeviceVerdict& verdict);

@@ -4,7 +4,9 @@
 
 #include <cmath>
 
+#include "ampengine/distributed/collectives.h"
 #include "diagnostics/require.h"
+#include "distributed/placement.h"
 #include "optim/batch_set.h"
 #include "optim/norm.h"
 #include "optim/parameters.h"
@@ -12,11 +14,9 @@
 namespace ampengine {
 namespace {
 
-double joint_norm(const detail::Entries& entries, double p) {
-  std::vector<double> norms;
+double norm_of_norms(const std::vector<double>& norms, double p) {
   double peak = 0;
-  for (const detail::Entry& entry : entries.entries) {
-    const double norm = norms.emplace_back(detail::norm_of(entry.grad, p));
+  for (const double norm : norms) {
     if (std::isnan(norm)) return norm;
     peak = std::max(peak, norm);
   }
@@ -24,6 +24,21 @@ double joint_norm(const detail::Entries& entries, double p) {
   double sum = 0;
   for (const double norm : norms) sum += std::pow(norm / peak, p);
   return peak * std::pow(sum, 1 / p);
+}
+
+double joint_norm(const detail::Entries& entries, double p) {
+  return norm_of_norms(c10::fmap(entries.entries,
+                                 [&](const detail::Entry& entry) {
+                                   return detail::norm_of(entry.grad, p) *
+                                          std::pow(entry.norm_share, 1 / p);
+                                 }),
+                       p);
+}
+
+double norm_across_ranks(double own, double p) {
+  const at::Tensor all = all_gather(at::full({}, own, at::kDouble));
+  return norm_of_norms({all.const_data_ptr<double>(), all.const_data_ptr<double>() + all.numel()},
+                       p);
 }
 
 }  // namespace
@@ -40,8 +55,10 @@ double clip_grad_norm_fp32(const std::vector<at::Tensor>& parameters, double max
     detail::require(norm_type == 2 || !parameter.is_complex(), kCall, ": norm_type is ", norm_type,
                     ", but complex gradients support only 2");
   }
-  const detail::Entries entries = detail::gather_gradients(unique, detail::Access::kWrite, kCall);
-  if (entries.entries.empty()) return 0;
+  detail::Entries entries = detail::gather_gradients(unique, detail::Access::kWrite, kCall);
+  const bool across_ranks = distributed::is_spread(unique);
+  if (entries.entries.empty()) return across_ranks ? norm_across_ranks(0, norm_type) : 0;
+  if (across_ranks) entries.share_among_ranks(unique);
 
   detail::BatchSet batches;
   batches.load(entries);
@@ -53,6 +70,7 @@ double clip_grad_norm_fp32(const std::vector<at::Tensor>& parameters, double max
   }
   // The scan's sum of squares can overflow for finite fp64 gradients.
   if (std::isinf(total)) total = joint_norm(entries, norm_type);
+  if (across_ranks) total = norm_across_ranks(total, norm_type);
 
   const double factor = kernels::clip_factor(total, max_norm);
   if (std::isfinite(total) && factor < 1) {

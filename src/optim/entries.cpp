@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "diagnostics/require.h"
+#include "distributed/placement.h"
 #include "optim/devices.h"
 #include "optim/fused_state.h"
 #include "optim/masters.h"
@@ -107,6 +108,11 @@ const FusedParamState& state_for(torch::optim::Optimizer& optimizer, const at::T
 }
 
 }  // namespace
+
+void Entries::share_among_ranks(const std::vector<at::Tensor>& parameters) {
+  for (Entry& entry : entries)
+    entry.norm_share = distributed::share_of(parameters[entry.parameter]);
+}
 
 void Entries::finish_writing() const {
   for (const Entry& entry : entries) {

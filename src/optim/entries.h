@@ -21,6 +21,7 @@ class Masters;
 struct Entry {
   std::size_t parameter = 0;  ///< Its place in the list that was gathered.
   std::int32_t group = 0;
+  double norm_share = 1;  ///< See `kernels::Slot`.
   at::Tensor grad = {};
   at::Tensor weight = {};
   at::Tensor master = {};  ///< With one, `weight` is 16-bit, and `grad` the same or fp32.
@@ -35,6 +36,8 @@ struct Entries {
   /// Tensors that kernels cannot address, each with the dense stand-in that they get.
   std::vector<std::pair<at::Tensor, at::Tensor>> stand_ins;
 
+  /// Sets each `norm_share` for a norm over all ranks.
+  void share_among_ranks(const std::vector<at::Tensor>& parameters);
   /// Call after the kernels wrote: copies stand-ins back, and tells autograd of the writes.
   void finish_writing() const;
 };

@@ -12,6 +12,7 @@ namespace {
 kernels::Slot slot_of(const Entry& entry) {
   kernels::Slot slot{.grad = entry.grad.mutable_data_ptr(),
                      .size = entry.grad.numel(),
+                     .norm_share = entry.norm_share,
                      .group = entry.group,
                      .dtype = dtype_of(entry.grad)};
   if (entry.weight.defined()) {

@@ -73,6 +73,10 @@ at::Tensor Masters::current(const at::Tensor& parameter) {
   return master;
 }
 
+void Masters::reserve(const at::Tensor& parameter) {
+  if (is_narrow(parameter)) stored(parameter, dense_weight(parameter));
+}
+
 void Masters::assign(const at::Tensor& parameter, const at::Tensor& values) {
   if (is_narrow(parameter)) stored(parameter, dense_weight(parameter)).copy_(values.detach());
 }

@@ -37,6 +37,8 @@ class Masters {
   }
   /// The master with the user's writes taken in, or undefined if there is none.
   at::Tensor current(const at::Tensor& parameter);
+  /// Allocates what `assign` would.
+  void reserve(const at::Tensor& parameter);
   /// Copies `values` into the master, if the parameter is 16-bit.
   void assign(const at::Tensor& parameter, const at::Tensor& values);
 

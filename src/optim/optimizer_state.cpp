@@ -17,8 +17,8 @@ namespace {
 using torch::optim::Optimizer;
 using States = std::decay_t<decltype(std::declval<Optimizer>().state())>;
 
-std::string group_prefix(std::size_t index) { return c10::str("param_groups.", index, "."); }
-std::string state_prefix(std::size_t index) { return c10::str("state.", index, "."); }
+std::string group_prefix(std::size_t index) { return joined("param_groups.", index, "."); }
+std::string state_prefix(std::size_t index) { return joined("state.", index, "."); }
 
 struct FieldWriter {
   StateDict* to;
@@ -101,7 +101,7 @@ void keep_addresses(const States& old_states, States& loaded_states) {
       at::Tensor& loaded = dynamic_cast<FusedParamState&>(*slot).*member;
       if (!was_saved) {
         loaded.zero_();  // as good as no state
-      } else if (loaded.sizes() == (old.*member).sizes() &&
+      } else if (loaded.is_cuda() && loaded.sizes() == (old.*member).sizes() &&
                  loaded.options().type_equal((old.*member).options())) {
         loaded = (old.*member).copy_(loaded);
       }

@@ -17,6 +17,13 @@ double StepResult::grad_norm() const {
 
 namespace detail {
 
+bool Pipeline::load(BatchSet& batches, Entries& entries, const StepSettings& settings) const {
+  if (entries.entries.empty() && !settings.across_ranks) return false;
+  if (settings.across_ranks) entries.share_among_ranks(parameters());
+  batches.load(entries);
+  return true;
+}
+
 void Pipeline::decide(BatchSet& batches, const StepSettings& settings, double lamb_max_norm) {
   // A scale that has reached a GPU stays there, so that several optimizers do not pull it about.
   const bool settled = settings.scaler != nullptr && settings.scaler->device().is_cuda();
@@ -34,16 +41,15 @@ void Pipeline::decide(BatchSet& batches, const StepSettings& settings, double la
     decision.schedule = settings.schedule->rule;
     decision.position = settings.schedule->position.on(home);
   }
-  batches.decide(decision, home);
+  batches.decide(decision, home, settings.across_ranks);
 }
 
 void Pipeline::unscale(torch::optim::Optimizer& optimizer, const StepSettings& settings) {
   const c10::NoGradGuard no_grad;
   parameters_.refresh(optimizer, "unscale_");
   if (settings.masters != nullptr) widen_gradients(parameters());
-  const Entries entries = gather_gradients(parameters(), Access::kWrite, "unscale_");
-  if (!entries.entries.empty()) {
-    unscale_batches_.load(entries);
+  Entries entries = gather_gradients(parameters(), Access::kWrite, "unscale_");
+  if (load(unscale_batches_, entries, settings)) {
     decide(unscale_batches_, settings, HUGE_VAL);
     unscale_batches_.multiply(verdict_);
     entries.finish_writing();
@@ -67,10 +73,9 @@ StepResult Pipeline::step(torch::optim::Optimizer& optimizer, const StepSettings
 
 void Pipeline::step_fused(torch::optim::Optimizer& optimizer, const StepSettings& settings) {
   const c10::NoGradGuard no_grad;
-  const Entries entries = gather_for_update(optimizer, settings.masters, "step");
-  if (entries.entries.empty()) return;
+  Entries entries = gather_for_update(optimizer, settings.masters, "step");
+  if (!load(step_batches_, entries, settings)) return;
   const FusedOptions& options = fused_options(optimizer.param_groups().front(), "step");
-  step_batches_.load(entries);
   if (settings.scaler != nullptr || options.max_grad_norm != HUGE_VAL) {
     decide(step_batches_, settings, options.max_grad_norm);
     step_scanned_ = true;

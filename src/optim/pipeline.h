@@ -25,6 +25,8 @@ struct StepSettings {
   /// What the gradients are divided by besides the loss scale.
   double divisor = 1;
   Masters* masters = nullptr;
+  /// Other ranks hold other parts of the model, and the norm and the skip are decided with them.
+  bool across_ranks = false;
   /// A stock optimizer is clipped by LibTorch's own function, to match a hand-written loop.
   bool exact_clipping = false;
   /// Set for an optimizer that evaluates the loss itself. It was called once already, and gave
@@ -60,6 +62,8 @@ class Pipeline {
   [[nodiscard]] const std::vector<at::Tensor>& parameters() const { return parameters_.tensors(); }
 
  private:
+  /// Returns whether there is anything to decide.
+  bool load(BatchSet& batches, Entries& entries, const StepSettings& settings) const;
   void decide(BatchSet& batches, const StepSettings& settings, double lamb_max_norm);
   void step_fused(torch::optim::Optimizer& optimizer, const StepSettings& settings);
   void step_stock(torch::optim::Optimizer& optimizer, const StepSettings& settings);

@@ -55,6 +55,8 @@ class StateReader {
     const at::Tensor& saved = tensor(name);
     require(saved.sizes() == parameter.sizes(), call_, ": \"", name, "\" has shape ", saved.sizes(),
             ", but its parameter has ", parameter.sizes());
+    require(saved.is_complex() == parameter.is_complex(), call_, ": \"", name, "\" has type ",
+            saved.scalar_type(), ", but its parameter has ", parameter.scalar_type());
     return saved;
   }
   /// The same, as a tensor of the caller's own on the device of `parameter`.

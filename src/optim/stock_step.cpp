@@ -49,11 +49,11 @@ class Snapshot {
 std::optional<kernels::Verdict> Pipeline::prepare_gradients(const StepSettings& settings) {
   const c10::NoGradGuard no_grad;
   if (settings.masters != nullptr) widen_gradients(parameters());
-  const bool clip_apart = settings.exact_clipping && settings.divisor == 1;
+  const bool clip_apart =
+      settings.exact_clipping && settings.divisor == 1 && !settings.across_ranks;
   const Access access = clip_apart ? Access::kRead : Access::kWrite;
-  const Entries entries = gather_gradients(parameters(), access, "step");
-  if (entries.entries.empty()) return std::nullopt;
-  step_batches_.load(entries);
+  Entries entries = gather_gradients(parameters(), access, "step");
+  if (!load(step_batches_, entries, settings)) return std::nullopt;
   decide(step_batches_, settings, HUGE_VAL);
   step_scanned_ = true;
   result_ = std::make_shared<Readback>(verdict_.bytes());

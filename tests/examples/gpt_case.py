@@ -1,6 +1,7 @@
 """What the tests of the GPT example share. Their first argument is the path to the program."""
 
 import json
+import socket
 import subprocess
 import sys
 import tempfile
@@ -11,6 +12,23 @@ GPT = str(Path(sys.argv.pop(1)).resolve())
 TEXT = "".join(f"Line {i % 7}: the naïve fox jumps over 犬 \U0001f415.\n" for i in range(60))
 BRIEF = ["--batch=2", "--eval-batches=1", "--device=cpu", "--sample-length=20"]
 QUICK = ["--steps=2", *BRIEF]
+RANK_FLAGS = [*BRIEF, "--steps=6", "--batch=6", "--context=16", "--dtype=fp32"]
+
+
+def read_until(process, start):
+    while not (line := process.stdout.readline()).startswith(start):
+        assert line, process.stderr.read()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def main():
+    """Exits with ctest's status for a skip if every test was skipped."""
+    result = unittest.main(exit=False, verbosity=2).result
+    sys.exit(77 if len(result.skipped) == result.testsRun else not result.wasSuccessful())
 
 
 class GptCase(unittest.TestCase):

@@ -68,6 +68,7 @@ class PretrainedTest(GptCase):
         for cause, change in {
             'model_type "bert"': {"model_type": "bert"},
             "a divisor of n_embd": {"n_head": 3},
+            "is too small": {"n_layer": 1000, "n_embd": 60000},
             "it lacks h.4": {"n_layer": 5},
             "it also has h.3": {"n_layer": 3},
         }.items():

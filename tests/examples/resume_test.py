@@ -7,12 +7,7 @@ import time
 import unittest
 from pathlib import Path
 
-from gpt_case import BRIEF, QUICK, TEXT, GptCase
-
-
-def read_until(process, start):
-    while not (line := process.stdout.readline()).startswith(start):
-        assert line, process.stderr.read()
+from gpt_case import BRIEF, QUICK, TEXT, GptCase, read_until
 
 
 def is_saving(process):
@@ -99,6 +94,8 @@ class ResumeTest(GptCase):
         self.assert_refused(
             "would be lost", *flags, "--init-from=runs/gpt", "--out=runs/gpt", "--overwrite"
         )
+        (self.folder / "runs/gpt/checkpoint-2.safetensors").unlink()
+        self.assert_refused("holds a finished model", *flags, "--out=runs/gpt", "--resume")
         self.assertEqual(self.weights("runs/gpt"), first)
         self.train(*flags, "--out=runs/gpt", "--overwrite", "--seed=2")
         self.assertEqual(self.weights("runs/gpt"), self.weights("runs/gpt-2"))

@@ -228,6 +228,8 @@ TEST_P(CheckpointFile, DamageAndNewerVersionsAreRefused) {
     write(whole.substr(0, place));
     expect_refused(place == 0 ? "is empty" : "cut short", run);
   }
+  write(whole.substr(0, whole.size() - 1) + static_cast<char>(~whole.back()));
+  EXPECT_TRUE(throws<DamagedFile>([&] { load_checkpoint(file_, run.model); }, "checksum"));
   write(whole);
   edit([](io::Contents& parts) { parts.texts[io::kVersionKey] = "99"; });
   expect_refused("format version 99", run);
@@ -267,6 +269,22 @@ TEST_P(CheckpointFile, WrongValuesUnderAValidChecksumLoadOrChangeNothing) {
     }
   }
   EXPECT_GT(refused, 75);
+}
+
+TEST_P(CheckpointFile, NamesDoNotFollowTheGlobalLocale) {
+  struct Grouped : std::numpunct<char> {
+    [[nodiscard]] std::string do_grouping() const override { return "\1"; }
+  };
+  torch::nn::Module net;
+  for (int i = 0; i < 11; ++i) net.register_parameter("p" + std::to_string(i), parameter({1}, {1}));
+  FusedAdam saved(net.parameters());
+  FusedAdam loaded(net.parameters());
+  saved.step();
+  const std::locale before = std::locale::global(std::locale(std::locale::classic(), new Grouped));
+  save_checkpoint(file_, 0, net, saved);
+  std::locale::global(before);
+  load_checkpoint(file_, net, loaded);
+  EXPECT_EQ(steps_taken(loaded, 10), 1);
 }
 
 struct Unsavable : optim::Optimizer {

@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
 
-from gpt_case import GptCase
+from gpt_case import GPT, RANK_FLAGS, GptCase, free_port
 
 PROBE = str(Path(sys.argv.pop(1)).resolve())
 MODEL = "distilbert/distilgpt2"
@@ -76,6 +76,25 @@ class FilesTest(PeerCase):
         with safe_open(self.folder / "checkpoint", "pt") as checkpoint:
             self.assertEqual(checkpoint.metadata()["epoch"], "7")
             self.assertTrue(checkpoint.get_tensor("model.2.bias").equal(net[2].bias))
+
+
+class TorchrunTest(GptCase):
+    def test_gives_what_nproc_gives(self):
+        flags = [*RANK_FLAGS, "--data", self.file(PROSE.encode())]
+        env = os.environ | {"OMP_NUM_THREADS": "1"}
+        torchrun = [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--no-python",
+            "--nproc-per-node=2",
+        ]
+        torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+        subprocess.run(
+            [*torchrun, GPT, *flags, "--out=theirs"], cwd=self.folder, env=env, check=True
+        )
+        self.train(*flags, "--nproc=2", "--out=ours", env=env)
+        self.assertEqual(self.weights("theirs"), self.weights("ours"))
 
 
 class Gpt2Test(PeerCase):

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "ampengine/amp/forward_scope.h"
-#include "ampengine/amp/module_handle.h"
+#include "ampengine/detail/module_handle.h"
 
 namespace ampengine {
 namespace detail {

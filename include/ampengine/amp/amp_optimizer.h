@@ -9,13 +9,10 @@
 #include <optional>
 
 #include "ampengine/amp/grad_scaler.h"
+#include "ampengine/distributed/replicas.h"
 #include "ampengine/optim/config.h"
 #include "ampengine/optim/optimizer_ref.h"
 #include "ampengine/optim/schedule.h"
-
-namespace torch::nn {
-class Module;
-}
 
 namespace ampengine {
 class AMPOptimizer;
@@ -33,6 +30,7 @@ struct AMPOptions {
   /// For `initialize` with AMP off: on the CPU, matrix products use ampengine's kernel where it is
   /// the faster one. Results then differ from LibTorch's by rounding. In 16 bits it is always used.
   bool fast_cpu_matmul = false;
+  DataParallelOptions data_parallel = {};
 };
 
 /// Wraps any LibTorch optimizer with loss scaling, skipping, clipping and a schedule. Copies share
@@ -40,7 +38,9 @@ struct AMPOptions {
 /// twice, as `parameters()` does with a tied weight, is reduced to one entry.
 class AMPOptimizer {
  public:
-  /// `model`, if given, lets messages name parameters and buffers.
+  /// `model`, if given, lets messages name parameters and buffers, and is broadcast with the
+  /// optimizer's parameters. After `init_distributed`, every rank must construct it and call each
+  /// update's `unscale_`, `step` or `flush`.
   explicit AMPOptimizer(detail::OptimizerRef optimizer,
                         std::optional<c10::ScalarType> dtype = c10::kHalf,
                         const AMPOptions& options = {},

@@ -8,8 +8,8 @@
 #include <utility>
 #include <vector>
 
-#include "ampengine/amp/module_handle.h"
-#include "ampengine/amp/tensor_tree.h"
+#include "ampengine/detail/module_handle.h"
+#include "ampengine/detail/tensor_tree.h"
 
 namespace ampengine {
 namespace detail {

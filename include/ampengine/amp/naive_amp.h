@@ -10,7 +10,7 @@
 
 #include "ampengine/amp/amp_model.h"
 #include "ampengine/amp/amp_optimizer.h"
-#include "ampengine/amp/tensor_tree.h"
+#include "ampengine/detail/tensor_tree.h"
 
 namespace ampengine {
 
@@ -30,6 +30,7 @@ struct NaiveAMPOptions {
   std::vector<std::string> keep_fp32 = {};
   /// Here an unset `growth_interval` is 1000 and an unset `hysteresis` 2.
   GradScalerOptions scaler = {};
+  DataParallelOptions data_parallel = {};
 };
 
 /// An `AMPOptimizer` that keeps an fp32 master of each 16-bit weight, updates that, and rounds it

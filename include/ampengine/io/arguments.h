@@ -9,7 +9,8 @@
 #include <utility>
 
 #include "ampengine/amp/amp_optimizer.h"
-#include "ampengine/amp/module_handle.h"
+#include "ampengine/detail/module_handle.h"
+#include "ampengine/io/damaged_file.h"
 
 namespace ampengine::detail {
 
@@ -28,18 +29,6 @@ struct FileRef {
 };
 using InputFile = FileRef<std::istream>;
 using OutputFile = FileRef<std::ostream>;
-
-/// A module, a holder, a `shared_ptr` or one of ampengine's wrappers.
-struct ModuleRef {
-  ModuleRef(const torch::nn::Module& model) : module(&model) {}
-  template <class Holder>
-    requires requires(const Holder& holder) {
-      { holder.get() } -> std::convertible_to<const torch::nn::Module*>;
-    }
-  ModuleRef(const Holder& holder) : module(Handle(share(holder)).get()) {}
-
-  const torch::nn::Module* module;
-};
 
 /// No optimizer, one of LibTorch's by reference or `shared_ptr`, or one of ampengine's wrappers.
 struct AnyOptimizer {

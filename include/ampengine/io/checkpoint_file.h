@@ -29,6 +29,8 @@ struct CheckpointOptions {
   bool strict = true;
   /// Off, a load leaves LibTorch's random generators alone.
   bool restore_random_state = true;
+  /// After `init_distributed` every rank must make the call, unless this is on.
+  bool this_rank_alone = false;
 };
 
 /// Writes all that an exact resume needs, as one safetensors file, to a path or a stream. A path

@@ -59,6 +59,20 @@ class Handle {
   std::shared_ptr<T> wrapped_;
 };
 
+// NOLINTBEGIN(google-explicit-constructor): converting is this type's purpose
+/// A module, a holder, a `shared_ptr` or one of ampengine's wrappers.
+struct ModuleRef {
+  ModuleRef(const torch::nn::Module& model) : module(&model) {}
+  template <class Holder>
+    requires requires(const Holder& holder) {
+      { holder.get() } -> std::convertible_to<const torch::nn::Module*>;
+    }
+  ModuleRef(const Holder& holder) : module(Handle(share(holder)).get()) {}
+
+  const torch::nn::Module* module;
+};
+// NOLINTEND(google-explicit-constructor)
+
 /// Adds `torch::nn::Module`'s methods, which act on the wrapped module.
 template <class T>
 class ModuleHandle : public Handle<T> {

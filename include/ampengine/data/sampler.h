@@ -1,0 +1,59 @@
+#pragma once
+
+#include <torch/data/samplers/base.h>
+
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "ampengine/distributed/ranks.h"
+
+namespace ampengine {
+namespace detail {
+/// Throws for a dataset that does not know its size.
+std::size_t known_size(std::optional<std::size_t> size);
+}  // namespace detail
+
+/// Gives each DATA rank its share of a dataset. The order is 0..n-1 or, shuffled, `randperm` seeded
+/// with seed + epoch. It is repeated up to a multiple of the R ranks, or cut to one with
+/// `drop_last`, and rank r takes places r, r + R, and so on.
+class DataParallelSampler : public torch::data::samplers::Sampler<> {
+ public:
+  explicit DataParallelSampler(std::size_t dataset_size, bool shuffle = false,
+                               std::uint64_t seed = 0, bool drop_last = false,
+                               int rank = get_rank(ParallelMode::DATA),
+                               int ranks = get_world_size(ParallelMode::DATA));
+
+  template <class Dataset>
+    requires(!std::derived_from<Dataset, DataParallelSampler>) &&
+            requires(const Dataset& dataset) { detail::known_size(dataset.size()); }
+  explicit DataParallelSampler(const Dataset& dataset, bool shuffle = false, std::uint64_t seed = 0,
+                               bool drop_last = false)
+      : DataParallelSampler(detail::known_size(dataset.size()), shuffle, seed, drop_last) {}
+
+  /// Nothing else changes the order. It also starts again.
+  void set_epoch(std::int64_t epoch);
+  [[nodiscard]] std::int64_t epoch() const { return epoch_; }
+  /// This rank's samples in an epoch.
+  [[nodiscard]] std::size_t size() const { return indices_.size(); }
+
+  void reset(std::optional<std::size_t> new_size = std::nullopt) override;
+  std::optional<std::vector<std::size_t>> next(std::size_t batch_size) override;
+  void save(torch::serialize::OutputArchive& archive) const override;
+  void load(torch::serialize::InputArchive& archive) override;
+
+ private:
+  std::size_t dataset_size_;
+  bool shuffle_;
+  std::uint64_t seed_;
+  bool drop_last_;
+  std::size_t rank_;
+  std::size_t ranks_;
+  std::int64_t epoch_ = 0;
+  std::vector<std::size_t> indices_;
+  std::size_t taken_ = 0;
+};
+
+}  // namespace ampengine

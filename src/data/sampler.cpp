@@ -1,0 +1,79 @@
+#include "ampengine/data/sampler.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <torch/serialize/archive.h>
+
+#include <algorithm>
+
+#include "diagnostics/require.h"
+
+namespace ampengine {
+
+using detail::require;
+
+std::size_t detail::known_size(std::optional<std::size_t> size) {
+  require(size.has_value(), "DataParallelSampler: the dataset has no size; override size()");
+  return size.value_or(0);
+}
+
+DataParallelSampler::DataParallelSampler(std::size_t dataset_size, bool shuffle, std::uint64_t seed,
+                                         bool drop_last, int rank, int ranks)
+    : dataset_size_(dataset_size),
+      shuffle_(shuffle),
+      seed_(seed),
+      drop_last_(drop_last),
+      rank_(static_cast<std::size_t>(rank)),
+      ranks_(static_cast<std::size_t>(ranks)) {
+  require(rank >= 0 && rank < ranks, "DataParallelSampler: rank is ", rank, " of ", ranks,
+          "; it must be from 0 to one less than their number");
+  set_epoch(0);
+}
+
+void DataParallelSampler::set_epoch(std::int64_t epoch) {
+  at::Tensor order;
+  if (shuffle_) {
+    order = at::randperm(static_cast<std::int64_t>(dataset_size_),
+                         at::detail::createCPUGenerator(seed_ + static_cast<std::uint64_t>(epoch)),
+                         at::kLong);
+  }
+  const std::int64_t* shuffled = shuffle_ ? order.const_data_ptr<std::int64_t>() : nullptr;
+  indices_.resize((dataset_size_ + (drop_last_ ? 0 : ranks_ - 1)) / ranks_);
+  for (std::size_t i = 0; i < indices_.size(); ++i) {
+    const std::size_t place = (i * ranks_ + rank_) % dataset_size_;
+    indices_[i] = shuffle_ ? static_cast<std::size_t>(shuffled[place]) : place;
+  }
+  epoch_ = epoch;
+  taken_ = 0;
+}
+
+void DataParallelSampler::reset(std::optional<std::size_t> new_size) {
+  taken_ = 0;
+  if (!new_size) return;
+  dataset_size_ = *new_size;
+  set_epoch(epoch_);
+}
+
+std::optional<std::vector<std::size_t>> DataParallelSampler::next(std::size_t batch_size) {
+  if (taken_ == indices_.size()) return std::nullopt;
+  const std::size_t count = std::min(batch_size, indices_.size() - taken_);
+  const std::size_t* first = indices_.data() + std::exchange(taken_, taken_ + count);
+  return std::vector(first, first + count);
+}
+
+void DataParallelSampler::save(torch::serialize::OutputArchive& archive) const {
+  archive.write("epoch", c10::IValue(epoch_));
+  archive.write("taken", c10::IValue(static_cast<std::int64_t>(taken_)));
+}
+
+void DataParallelSampler::load(torch::serialize::InputArchive& archive) {
+  c10::IValue epoch;
+  c10::IValue taken;
+  require<std::runtime_error>(
+      archive.try_read("epoch", epoch) && archive.try_read("taken", taken) && epoch.isInt() &&
+          taken.isInt() && taken.toInt() >= 0 && taken.toInt() <= std::ssize(indices_),
+      "load: the archive holds no DataParallelSampler for this dataset and number of ranks");
+  set_epoch(epoch.toInt());
+  taken_ = static_cast<std::size_t>(taken.toInt());
+}
+
+}  // namespace ampengine

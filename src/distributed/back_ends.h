@@ -1,0 +1,26 @@
+// The build picks a file for each of these, by what its LibTorch has.
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <torch/csrc/distributed/c10d/Store.hpp>
+
+#include <chrono>
+#include <string>
+
+namespace ampengine::distributed {
+
+struct BackEndSettings {
+  c10::intrusive_ptr<c10d::Store> store;
+  int rank;
+  int size;
+  std::chrono::milliseconds timeout;
+  std::string own_address;  ///< Empty to let Gloo choose.
+};
+
+/// These throw `std::runtime_error` if the build lacks the back end.
+void require_gloo();
+void require_nccl();
+c10::intrusive_ptr<c10d::Backend> make_gloo(const BackEndSettings& settings);
+c10::intrusive_ptr<c10d::Backend> make_nccl(const BackEndSettings& settings);
+
+}  // namespace ampengine::distributed

@@ -1,0 +1,120 @@
+#include "distributed/bucket.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+#include <ATen/ops/mul.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/impl/COW.h>
+
+namespace ampengine::distributed {
+namespace {
+
+constexpr const char* kAveraging = "averaging gradients";
+
+std::int64_t version_of(const at::Tensor& grad) { return grad.defined() ? grad._version() : 0; }
+
+// Writes through `data()`, such as those of LibTorch's clip_grad_norm_, leave the version alone.
+// Copy-on-write memory with no other owner shows them: the first write makes it plain again, for
+// free.
+bool watch_for_writes(const at::Tensor& grad) {
+  return grad.defined() && grad.has_storage() &&
+         c10::impl::cow::lazy_clone_storage(*grad.storage().unsafeGetStorageImpl());
+}
+
+bool is_unwritten(const at::Tensor& watched) {
+  return c10::impl::cow::is_cow_data_ptr(watched.storage().data_ptr());
+}
+
+/// to = from x factor, worked out in the wider of their types.
+void scale_into(at::Tensor to, const at::Tensor& from, double factor) {
+  if (factor == 1) {
+    to.copy_(from);
+  } else if (to.dtype() == from.dtype()) {
+    at::mul_out(to, from, factor);
+  } else if (c10::isReducedFloatingType(to.scalar_type())) {
+    to.copy_(from.to(at::kFloat).mul(factor));
+  } else {
+    to.copy_(from).mul_(factor);
+  }
+}
+
+}  // namespace
+
+Bucket::Bucket(std::vector<at::Tensor> parameters, c10::ScalarType type,
+               std::shared_ptr<Group> group)
+    : parameters_(std::move(parameters)), group_(std::move(group)) {
+  std::int64_t size = 0;
+  for (const at::Tensor& parameter : parameters_) size += parameter.numel();
+  flat_ = at::empty({size}, at::TensorOptions(type).device(parameters_.front().device()));
+  std::int64_t offset = 0;
+  for (const at::Tensor& parameter : parameters_) {
+    const at::Tensor part =
+        flat_.narrow(0, std::exchange(offset, offset + parameter.numel()), parameter.numel());
+    views_.push_back(parameter.is_non_overlapping_and_dense()
+                         ? part.as_strided(parameter.sizes(), parameter.strides())
+                         : part.view(parameter.sizes()));
+  }
+}
+
+void Bucket::send(double factor) {
+  finish();
+  const c10::NoGradGuard no_grad;
+  for (std::size_t i = 0; i < parameters_.size(); ++i) {
+    const at::Tensor& grad = parameters_[i].grad();
+    if (grad.defined()) {
+      scale_into(views_[i], grad.to_dense(), factor);
+    } else {
+      views_[i].zero_();
+    }
+  }
+  send_as_is();
+  for (const at::Tensor& parameter : parameters_) {
+    const at::Tensor& grad = parameter.grad();
+    sent_.push_back({.grad = grad, .version = version_of(grad), .watched = watch_for_writes(grad)});
+  }
+  sent_factor_ = factor;
+}
+
+void Bucket::send_as_is() {
+  started_ = true;
+  if (group_->size() > 1) pending_ = group_->all_reduce(flat_, ReduceOp::kSum, kAveraging);
+}
+
+bool Bucket::outdated(double factor) const {
+  for (std::size_t i = 0; i < sent_.size(); ++i) {
+    const at::Tensor& grad = parameters_[i].grad();
+    const Sent& sent = sent_[i];
+    if (factor != sent_factor_ || !grad.is_same(sent.grad) || version_of(grad) != sent.version ||
+        (sent.watched && !is_unwritten(grad)))
+      return true;
+  }
+  return false;
+}
+
+void Bucket::finish() {
+  for (const Sent& sent : sent_) {
+    if (sent.watched) static_cast<void>(sent.grad.storage().mutable_data());  // ends the watch
+  }
+  sent_.clear();
+  started_ = false;
+  pending_.wait();
+}
+
+void Bucket::store(std::size_t i, double factor, bool wide) const {
+  const c10::NoGradGuard no_grad;
+  const at::Tensor& parameter = parameters_[i];
+  const at::Tensor& sum = views_[i];
+  const c10::ScalarType type = wide && c10::isReducedFloatingType(parameter.scalar_type())
+                                   ? at::kFloat
+                                   : parameter.scalar_type();
+  at::Tensor& grad = parameter.mutable_grad();
+  // Memory that others can see may be another parameter's gradient too.
+  const bool reusable = grad.defined() && grad.layout() == at::kStrided &&
+                        grad.scalar_type() == type && grad.strides() == sum.strides() &&
+                        !grad.requires_grad() && grad.use_count() == 1 &&
+                        grad.storage().use_count() == 1;
+  if (!reusable) grad = at::empty_strided(sum.sizes(), sum.strides(), sum.options().dtype(type));
+  scale_into(grad, sum, factor);
+}
+
+}  // namespace ampengine::distributed

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <vector>
+
+#include "distributed/group.h"
+
+namespace ampengine::distributed {
+
+/// Gradients that are summed over ranks in one call. It works on copies, so a rank's own gradients
+/// can still grow afterwards, and be sent again.
+class Bucket {
+ public:
+  Bucket(std::vector<at::Tensor> parameters, c10::ScalarType type, std::shared_ptr<Group> group);
+
+  [[nodiscard]] const std::vector<at::Tensor>& parameters() const { return parameters_; }
+  [[nodiscard]] const Group& group() const { return *group_; }
+  [[nodiscard]] bool on_gpu() const { return flat_.is_cuda(); }
+
+  /// Starts the sum of gradient x `factor`. A missing gradient counts as zero.
+  void send(double factor);
+  /// Starts the sum without reading the gradients.
+  void send_as_is();
+  [[nodiscard]] bool sent() const { return started_; }
+  /// Whether `send` would now send something else than it did.
+  [[nodiscard]] bool outdated(double factor) const;
+  /// Waits for the sum, and forgets the sending.
+  void finish();
+  [[nodiscard]] bool in_flight() const { return !pending_.finished(); }
+
+  /// Makes the i-th parameter's gradient the sum x `factor`. Its type and layout are the same on
+  /// every rank, whatever was there: fp32 for a 16-bit parameter if `wide`.
+  void store(std::size_t i, double factor, bool wide) const;
+
+ private:
+  struct Sent {
+    at::Tensor grad;
+    std::int64_t version;
+    bool watched;
+  };
+
+  std::vector<at::Tensor> parameters_;
+  std::shared_ptr<Group> group_;
+  at::Tensor flat_;
+  std::vector<at::Tensor> views_;
+  std::vector<Sent> sent_;
+  bool started_ = false;
+  double sent_factor_ = 1;
+  Pending pending_;
+};
+
+}  // namespace ampengine::distributed

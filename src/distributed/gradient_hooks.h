@@ -1,0 +1,17 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <memory>
+
+namespace ampengine::distributed {
+
+using GradientListener = std::function<void(const at::Tensor& parameter)>;
+
+/// Calls `listener`, for as long as it lives, each time backward has added to the leaf's gradient.
+/// The hook is the tensor's own, so it survives a change of type or device.
+void listen_for_gradient(const at::Tensor& parameter,
+                         const std::shared_ptr<GradientListener>& listener);
+
+}  // namespace ampengine::distributed

@@ -1,0 +1,226 @@
+#include "distributed/group.h"
+
+#include <ATen/ops/empty.h>
+#include <ATen/ops/full.h>
+#include <ATen/ops/view_as_real.h>
+#include <c10/core/DeviceGuard.h>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+
+#include <algorithm>
+#include <future>
+
+#include "diagnostics/require.h"
+
+namespace ampengine::distributed {
+namespace {
+
+using detail::require;
+using Tensors = std::vector<at::Tensor>;
+
+c10d::ReduceOp to_c10d(ReduceOp op) {
+  if (op == ReduceOp::kSum) return c10d::ReduceOp::SUM;
+  return op == ReduceOp::kMin ? c10d::ReduceOp::MIN : c10d::ReduceOp::MAX;
+}
+
+at::Tensor as_real(const at::Tensor& tensor) {
+  return tensor.is_complex() ? at::view_as_real(tensor) : tensor;
+}
+
+/// A copy, filled up with zeros. A collective that is given up may still write to it.
+at::Tensor text_tensor(const std::string& text, std::int64_t size) {
+  at::Tensor bytes = at::full({size}, 0, at::kByte);
+  text.copy(static_cast<char*>(bytes.mutable_data_ptr()), bytes.nbytes());
+  return bytes;
+}
+
+std::string text_of(const at::Tensor& bytes, std::int64_t size) {
+  return {static_cast<const char*>(bytes.const_data_ptr()), static_cast<std::size_t>(size)};
+}
+
+/// Gloo tells only a dead rank's neighbours. The other ranks hear of it through the store.
+bool wait_unless_reported(c10d::Work& work) {
+  if (work.isCompleted()) return true;
+  const auto done = std::make_shared<std::promise<void>>();
+  const std::future<void> future = done->get_future();
+  work.getFuture()->addCallback([done](c10::ivalue::Future& /*result*/) { done->set_value(); },
+                                /*uses_future=*/false);
+  while (future.wait_for(std::chrono::milliseconds(500)) == std::future_status::timeout) {
+    if (World::get().failure_reported()) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+void Pending::wait(bool listen) {
+  if (!work_) return;
+  std::string symptom = "reported by another rank";
+  try {
+    if (!on_host_ || !listen || wait_unless_reported(*work_)) {
+      work_->wait();
+      return work_.reset();
+    }
+  } catch (const std::exception& error) {
+    symptom = message_of(error);
+  }
+  World::get().fail(call_, symptom);
+}
+
+Group::Group(Ranks ranks)
+    : ranks_(std::move(ranks)),
+      rank_(
+          static_cast<int>(std::ranges::find(ranks_, World::get().launch().rank) - ranks_.begin())),
+      store_(World::get().fresh_store(ranks_)) {}
+
+Group::~Group() {
+  // Closing waits for the other ranks, which after a failure may never come.
+  bool closes = !World::get().failed() && std::uncaught_exceptions() == 0;
+  try {
+    if (closes && nccl_) nccl_->shutdown();
+  } catch (const std::exception&) {
+    closes = false;
+  }
+  if (closes) return;
+  static_cast<void>(gloo_.release());
+  static_cast<void>(nccl_.release());
+}
+
+Pending Group::start(const at::Tensor& tensor, const char* call, const Start& begin) {
+  require(tensor.is_cpu() || tensor.is_cuda(), call, ": a tensor is on ", tensor.device(),
+          "; ranks can exchange CPU and CUDA tensors");
+  World& world = World::get();
+  world.require_working(call);
+  if (tensor.is_cuda() && !nccl_) {
+    require_nccl();
+    meet("NCCL's start");  // which has no time-out of its own
+  }
+  try {
+    const c10::DeviceGuard guard(tensor.device());
+    c10::intrusive_ptr<c10d::Backend>& back_end = tensor.is_cpu() ? gloo_ : nccl_;
+    if (!back_end) {
+      back_end = (tensor.is_cpu() ? make_gloo : make_nccl)(
+          {.store =
+               c10::make_intrusive<c10d::PrefixStore>(tensor.is_cpu() ? "gloo" : "nccl", store_),
+           .rank = rank_,
+           .size = size(),
+           .timeout = world.options().timeout,
+           .own_address = world.own_address()});
+      if (tensor.is_cuda()) world.watch_for_errors(nccl_);
+    }
+    Tensors tensors = {tensor};
+    return {begin(*back_end, tensors), tensor.is_cpu(), call};
+  } catch (const std::exception& error) {
+    world.fail(call, message_of(error));
+  }
+}
+
+Pending Group::all_reduce(const at::Tensor& tensor, ReduceOp op, const char* call) {
+  return start(as_real(tensor), call, [&](c10d::Backend& back_end, Tensors& tensors) {
+    c10d::AllreduceOptions options;
+    options.reduceOp = to_c10d(op);
+    return back_end.allreduce(tensors, options);
+  });
+}
+
+void Group::broadcast(const at::Tensor& tensor, int from, const char* call) {
+  if (tensor.numel() == 0) return;
+  start(as_bytes(tensor), call, [&](c10d::Backend& back_end, Tensors& tensors) {
+    c10d::BroadcastOptions options;
+    options.rootRank = from;
+    return back_end.broadcast(tensors, options);
+  }).wait();
+}
+
+void Group::reduce(const at::Tensor& tensor, int to, ReduceOp op, const char* call) {
+  // Gloo uses the other ranks' tensors as scratch space.
+  start(as_real(to == rank_ ? tensor : tensor.clone()), call,
+        [&](c10d::Backend& back_end, Tensors& tensors) {
+          c10d::ReduceOptions options;
+          options.reduceOp = to_c10d(op);
+          options.rootRank = to;
+          return back_end.reduce(tensors, options);
+        })
+      .wait();
+}
+
+at::Tensor Group::all_gather(const at::Tensor& tensor, const char* call) {
+  at::DimVector sizes(tensor.sizes());
+  sizes.insert(sizes.begin(), size());
+  at::Tensor all = at::empty(sizes, tensor.options());
+  if (tensor.numel() == 0) return all;
+  start(as_bytes(tensor), call, [&](c10d::Backend& back_end, Tensors& tensors) {
+    std::vector<Tensors> rows = {as_bytes(all).chunk(size())};
+    return back_end.allgather(rows, tensors);
+  }).wait();
+  return all;
+}
+
+at::Tensor Group::reduce_scatter(const at::Tensor& tensor, ReduceOp op, const char* call) {
+  at::Tensor own = at::empty(tensor.sizes().slice(1), tensor.options());
+  const Pending started = start(as_real(own), call, [&](c10d::Backend& back_end, Tensors& tensors) {
+    c10d::ReduceScatterOptions options;
+    options.reduceOp = to_c10d(op);
+    std::vector<Tensors> rows = {as_real(tensor.clone()).unbind(0)};
+    return back_end.reduce_scatter(tensors, rows, options);
+  });
+  Pending(started).wait(/*listen=*/false);  // Gloo gives this one no future
+  return own;
+}
+
+void Group::meet(const char* call, const std::string& detail) {
+  if (size() == 1) return;
+  constexpr std::int64_t kLength = 192;
+  const at::Tensor all = all_gather(text_tensor(call + detail, kLength), call);
+  const auto said = [&](int rank) {
+    const std::string text = text_of(all[rank], kLength);
+    return c10::str("rank ", ranks_[static_cast<std::size_t>(rank)], " called ",
+                    text.substr(0, text.find('\0')));
+  };
+  const std::string_view bytes(static_cast<const char*>(all.const_data_ptr()), all.nbytes());
+  for (int rank = 1; rank < size(); ++rank) {
+    if (bytes.substr(static_cast<std::size_t>(rank * kLength), kLength) == bytes.substr(0, kLength))
+      continue;
+    throw std::runtime_error(c10::str(call, ": ", said(0), ", while ", said(rank),
+                                      "; every rank must make the same calls"));
+  }
+}
+
+std::vector<std::string> Group::all_gather_text(const std::string& text, const char* call) {
+  if (size() == 1) return {text};
+  const at::Tensor lengths = all_gather(at::full({}, std::ssize(text), at::kLong), call);
+  const at::Tensor all = all_gather(text_tensor(text, lengths.max().item<std::int64_t>()), call);
+  std::vector<std::string> texts;
+  texts.reserve(ranks_.size());
+  for (int rank = 0; rank < size(); ++rank)
+    texts.push_back(text_of(all[rank], lengths[rank].item<std::int64_t>()));
+  return texts;
+}
+
+std::string Group::broadcast_text(const std::string& text, int from, const char* call) {
+  if (size() == 1) return text;
+  const at::Tensor length = at::full({}, std::ssize(text), at::kLong);
+  broadcast(length, from, call);
+  const at::Tensor bytes = text_tensor(text, length.item<std::int64_t>());
+  broadcast(bytes, from, call);
+  return text_of(bytes, bytes.numel());
+}
+
+void Group::agree(const char* call, const std::function<void()>& work) {
+  if (size() == 1) return work();
+  std::exception_ptr own;
+  std::string message;
+  try {
+    work();
+  } catch (const std::exception& error) {
+    own = std::current_exception();
+    message = ": " + message_of(error);
+  }
+  const std::vector<std::string> messages = all_gather_text(message, call);
+  for (std::size_t i = 0; i < messages.size(); ++i) {
+    if (messages[i].empty()) continue;
+    if (messages[i] == message) std::rethrow_exception(own);
+    throw std::runtime_error(c10::str("on rank ", ranks_[i], messages[i]));
+  }
+}
+
+}  // namespace ampengine::distributed

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "ampengine/distributed/collectives.h"
+#include "distributed/back_ends.h"
+#include "distributed/world.h"
+
+namespace ampengine::distributed {
+
+/// A collective that has been started.
+class Pending {
+ public:
+  Pending() = default;
+  Pending(c10::intrusive_ptr<c10d::Work> work, bool on_host, const char* call)
+      : work_(std::move(work)), on_host_(on_host), call_(call) {}
+
+  /// For a GPU it is the current stream that waits. `listen`: also for failures that others report.
+  void wait(bool listen = true);
+  [[nodiscard]] bool finished() const { return !work_; }
+
+ private:
+  c10::intrusive_ptr<c10d::Work> work_;
+  bool on_host_ = true;
+  const char* call_ = "";
+};
+
+/// Some ranks and their c10d back ends, which connect at first use. Tensors must be contiguous.
+/// `call` is for messages. A failure throws `std::runtime_error` with its cause.
+class Group {
+ public:
+  explicit Group(Ranks ranks);
+  ~Group();
+  Group(const Group&) = delete;
+  Group& operator=(const Group&) = delete;
+
+  [[nodiscard]] const Ranks& ranks() const { return ranks_; }
+  [[nodiscard]] int size() const { return static_cast<int>(ranks_.size()); }
+  [[nodiscard]] int rank() const { return rank_; }
+
+  /// Waits for all, and throws on all unless they give the same `call` and `detail`. Each exchange
+  /// begins so, because Gloo ends the process when messages of different sizes meet.
+  void meet(const char* call, const std::string& detail = {});
+
+  Pending all_reduce(const at::Tensor& tensor, ReduceOp op, const char* call);
+  void broadcast(const at::Tensor& tensor, int from, const char* call);
+  void reduce(const at::Tensor& tensor, int to, ReduceOp op, const char* call);
+  at::Tensor all_gather(const at::Tensor& tensor, const char* call);
+  at::Tensor reduce_scatter(const at::Tensor& tensor, ReduceOp op, const char* call);
+
+  /// Every rank's bytes, of any lengths, or only `from`'s.
+  std::vector<std::string> all_gather_text(const std::string& text, const char* call);
+  std::string broadcast_text(const std::string& text, int from, const char* call);
+
+  /// Runs `work`. If it throws on any rank, this throws on all.
+  void agree(const char* call, const std::function<void()>& work);
+
+ private:
+  using Start =
+      std::function<c10::intrusive_ptr<c10d::Work>(c10d::Backend&, std::vector<at::Tensor>&)>;
+  Pending start(const at::Tensor& tensor, const char* call, const Start& begin);
+
+  Ranks ranks_;
+  int rank_;
+  c10::intrusive_ptr<c10d::Store> store_;
+  c10::intrusive_ptr<c10d::Backend> gloo_;
+  c10::intrusive_ptr<c10d::Backend> nccl_;
+};
+
+/// A contiguous tensor's memory, which every back end can move whatever the type.
+inline at::Tensor as_bytes(const at::Tensor& tensor) {
+  return tensor.as_strided({tensor.numel()}, {1}).view(at::kByte);
+}
+
+}  // namespace ampengine::distributed

@@ -1,0 +1,29 @@
+// Making ranks' tensors the same, and finding where they are not.
+#pragma once
+
+#include <torch/nn/module.h>
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "distributed/group.h"
+
+namespace ampengine::distributed {
+
+using Named = std::vector<std::pair<std::string, at::Tensor>>;
+
+/// A tied one is listed once.
+Named parameters_of(const torch::nn::Module& model);
+Named buffers_of(const torch::nn::Module& model);
+
+/// A line for each tensor, of all that ranks must agree on to exchange it.
+std::string describe(const Named& tensors, ParallelMode mode);
+
+/// Throws on every rank, quoting the first line that differs, unless all have the same `lines`.
+void require_same(Group& group, const std::string& lines, const char* call);
+
+/// Each tensor gets the values of the first rank that should hold the same. Autograd is not told.
+void broadcast_tensors(const Named& tensors, ParallelMode mode, const char* call);
+
+}  // namespace ampengine::distributed

@@ -1,0 +1,23 @@
+// The layout of c10d's options depends on nccl.h, so the build takes the one that came with
+// LibTorch.
+#define USE_C10D_NCCL
+#include <c10/util/env.h>
+#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+
+#include "distributed/back_ends.h"
+
+namespace ampengine::distributed {
+
+void require_nccl() {}
+
+c10::intrusive_ptr<c10d::Backend> make_nccl(const BackEndSettings& settings) {
+  // By default c10d's watchdog ends the process on an error. With 2 it ends only the communicator,
+  // and the next call here throws.
+  c10::utils::set_env("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2", /*overwrite=*/false);
+  const auto options = c10d::ProcessGroupNCCL::Options::create();
+  options->timeout = settings.timeout;
+  return c10::make_intrusive<c10d::ProcessGroupNCCL>(settings.store, settings.rank, settings.size,
+                                                     options);
+}
+
+}  // namespace ampengine::distributed

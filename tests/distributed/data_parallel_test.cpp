@@ -1,0 +1,301 @@
+#include <filesystem>
+
+#include "distributed/support.h"
+#include "io/support.h"
+
+namespace ampengine::test {
+namespace {
+
+namespace nn = torch::nn;
+using std::runtime_error;
+using torch::Tensor;
+
+class DataRanks : public OnRanks {
+ protected:
+  /// Two weights at 0, in a bucket each.
+  AMPOptimizer two_weights(AMPOptions options = {}, torch::Dtype dtype = torch::kFloat32,
+                           torch::Dtype weights = torch::kFloat32) {
+    net_ = std::make_shared<Parameters>(std::vector{tensor({0}, weights), tensor({0}, weights)});
+    options.data_parallel.bucket_bytes = 1;
+    return AMPOptimizer(descent(net_->p), dtype, options, net_);
+  }
+  [[nodiscard]] Tensor loss(std::size_t which, double slope) const {
+    return net_->p[which].sum(torch::kFloat32) * slope;
+  }
+  [[nodiscard]] Tensor weights() const { return torch::cat(net_->p); }
+
+  std::shared_ptr<Parameters> net_;
+};
+AMPENGINE_TEST_ON(DataRanks, "ranks");
+
+/// A tied weight, a checkpointed block that is used twice, and a layer that is never used.
+struct Awkward : nn::Module {
+  Awkward() { register_parameter("head", embedding->weight); }
+  Tensor forward(const Tensor& tokens) {
+    return torch::linear(checkpoint(block, false, checkpoint(block, false, embedding(tokens))),
+                         embedding->weight);
+  }
+  nn::Embedding embedding = register_module("embedding", nn::Embedding(11, 24));
+  nn::Sequential block = register_module("block", nn::Sequential(nn::Linear(24, 24), nn::Tanh()));
+  nn::Linear unused = register_module("unused", nn::Linear(2, 2));
+};
+
+TEST_P(DataRanks, StayIdenticalAndFollowOneProcessOnTheJoinedBatch) {
+  const Tensor tokens = torch::randint(11, {3, 29});
+  for (const auto dtype : {torch::kFloat32, torch::kBFloat16, torch::kFloat16}) {
+    for (int mode = 0; mode < (dtype == torch::kFloat32 ? 2 : 4); ++mode) {
+      const auto train = [&](bool together) {
+        torch::manual_seed(together ? rank_ : 0);  // rank 0's weights must win
+        const auto net = std::make_shared<Awkward>();
+        const auto adam = get_optimizer("adamw", net->parameters(), 1e-3, {.eps = 0.1});
+        const std::int64_t pieces = together && mode % 2 == 1 ? 2 : 1;
+        const DataParallelOptions parallel{.enabled = together,
+                                           .bf16_gradients = mode == 3 && dtype == torch::kBFloat16,
+                                           .bucket_bytes = 64};
+        const GradScalerOptions scaler{.init_scale = 64};
+        AMPOptimizer optimizer =
+            mode >= 2 ? std::get<1>(convert_to_naive_amp(net, adam,
+                                                         {.dtype = dtype,
+                                                          .clip_grad_norm = 0.5,
+                                                          .accumulation_steps = pieces,
+                                                          .scaler = scaler,
+                                                          .data_parallel = parallel}))
+                      : std::get<1>(initialize(net, adam, nn::MSELoss(), dtype,
+                                               {.max_norm = 0.5,
+                                                .accumulation_steps = pieces,
+                                                .scaler = scaler,
+                                                .data_parallel = parallel}));
+        for (const Tensor& batch : tokens.unbind()) {
+          for (const Tensor& piece :
+               (together ? batch.tensor_split(size_)[rank_] : batch).tensor_split(pieces)) {
+            optimizer.zero_grad(mode != 1);
+            const Tensor logits = AMPModel(net, dtype)(piece).to(torch::kFloat32);
+            optimizer.backward(torch::cross_entropy_loss(logits, piece),
+                               static_cast<double>(piece.numel()));
+            EXPECT_FALSE(optimizer.step().skipped());
+          }
+        }
+        check_equal_weights(net);
+        EXPECT_FALSE(net->unused->weight.grad().defined());
+        return optimizer.state_dict().tensors;
+      };
+      const auto expected = train(false);
+      for (const auto& [name, value] : train(true)) {
+        const auto size = expected.at(name).abs().max().item<double>();
+        const double rounding = name.starts_with("master.") ? 3e-3 * epsilon(dtype) + 2e-7 * size
+                                                            : 8 * epsilon(dtype) * size;
+        EXPECT_TRUE(close(value, expected.at(name), 0, rounding))
+            << name << ' ' << dtype << " mode " << mode;
+      }
+    }
+  }
+}
+
+TEST_P(DataRanks, WeightsMakeItAMeanOverAllRanksTokens) {
+  AMPOptimizer optimizer = two_weights();
+  optimizer.backward(loss(0, rank_ == 0   ? 4
+                             : rank_ == 1 ? 0
+                                          : kNaN),
+                     rank_ == 0   ? 1
+                     : rank_ == 1 ? 3
+                                  : 0);
+  EXPECT_EQ(optimizer.step().grad_norm(), 1);
+}
+
+TEST_P(DataRanks, LayersUsedInOneBatchOrOnOneRankAreAveraged) {
+  AMPOptimizer optimizer = two_weights({.accumulation_steps = 2});
+  for (std::size_t which = 0; which < 2; ++which) {
+    optimizer.zero_grad();
+    optimizer.backward(loss(which, 2 * (rank_ + 1)));
+    optimizer.step();
+  }
+  EXPECT_TRUE(close(weights(), {-(size_ + 1) / 2.0, -(size_ + 1) / 2.0}));
+
+  // Rank 0 alone fills the first bucket in backward, and the user's own collective comes between.
+  optimizer = two_weights();
+  optimizer.backward(loss(rank_ == 0 ? 1 : 0, size_));
+  all_reduce(tensor({1, 2, 3}));
+  optimizer.step();
+  EXPECT_TRUE(close(weights(), {1.0 - size_, -1}));
+}
+
+TEST_P(DataRanks, GradientsThatChangeAfterTheyWereSentAreSentAgain) {
+  AMPOptimizer optimizer = two_weights();
+  for (int update = 1; update <= 3; ++update) {
+    optimizer.zero_grad();
+    if (rank_ == 1) {
+      optimizer.backward(loss(0, kNaN) + loss(1, kNaN));
+      optimizer.zero_grad();
+    }
+    optimizer.backward(loss(0, 1) + loss(1, 1));
+    if (rank_ == 0) loss(1, size_).backward();
+    optimizer.step();
+    EXPECT_TRUE(close(weights(), {-1.0 * update, -2.0 * update}));
+  }
+}
+
+TEST_P(DataRanks, AnEditThatAutogradDoesNotSeeIsKeptAndWarnedOf) {
+  for (const bool edit : {false, true}) {
+    AMPOptimizer optimizer = two_weights();
+    optimizer.backward(loss(0, 5) + loss(1, 1));
+    EXPECT_EQ(net_->p[0].grad().norm().item<double>(), 5);
+    if (edit) nn::utils::clip_grad_value_(net_->p, 2);
+    optimizer.step();
+    EXPECT_TRUE(close(weights(), {edit ? -2.0 : -5.0, -1}));
+    EXPECT_EQ(warnings_.size(), edit ? 1 : 0);
+  }
+}
+
+TEST_P(DataRanks, FlushTakesWhatEachRankHas) {
+  AMPOptimizer optimizer = two_weights({.accumulation_steps = 3});
+  for (int batch = 0; batch < 3 + (rank_ == 0 ? 2 : 0); ++batch) {
+    optimizer.zero_grad();
+    optimizer.backward(loss(0, batch < 3 ? 100 : batch));
+    optimizer.step();
+  }
+  EXPECT_EQ(optimizer.flush().grad_norm(), 3.5);
+  EXPECT_FALSE(optimizer.flush().stepped());
+}
+
+TEST_P(DataRanks, AllSkipTogetherAndLargeFp16GradientsDoNot) {
+  AMPOptimizer optimizer =
+      two_weights({.max_norm = 1, .scaler = {.init_scale = 8}}, torch::kFloat16);
+  optimizer.backward(loss(0, rank_ == 1 ? kInf : 1));
+  EXPECT_TRUE(optimizer.step().skipped());
+  EXPECT_EQ(optimizer.scaler().get_scale(), 4);
+
+  optimizer = two_weights({.scaler = {.init_scale = 1}}, torch::kFloat16, torch::kFloat16);
+  optimizer.backward(loss(0, 40000));
+  optimizer.unscale_();
+  EXPECT_TRUE(optimizer.step().stepped());
+  EXPECT_TRUE(close(weights(), {-40000, 0}));
+}
+
+TEST_P(DataRanks, LayersCanBeUnfrozenAndGroupsAdded) {
+  AMPOptimizer optimizer = two_weights();
+  const Tensor later = parameter({1.0 * rank_});
+  for (int update = 0; update < 3; ++update) {
+    net_->p[1].requires_grad_(update != 0);
+    if (update == 2) add_param_group(optimizer, {.params = {later}});
+    optimizer.zero_grad();
+    optimizer.backward(loss(0, 1) + loss(1, 1) +
+                       later.sum() * (update == 2 && rank_ == 0 ? size_ : 0));
+    optimizer.step();
+  }
+  EXPECT_TRUE(close(torch::cat({weights(), later}), {-3, -2, -1}));
+}
+
+TEST_P(DataRanks, ExpertsAreSyncedAndAveragedAmongTheirOwn) {
+  const auto net =
+      std::make_shared<Parameters>(std::vector{tensor({1.0 * rank_}), tensor({1.0 * rank_})});
+  mark_expert(net->p[1], 2);
+  AMPOptimizer optimizer(descent(net->p), std::nullopt, {}, net);
+  EXPECT_TRUE(close(torch::cat(net->p), {0, 1.0 * (rank_ % 2)}));
+  // The experts' mean gradients are 3 and 4.
+  optimizer.backward(net->p[0].sum() * 12 +
+                     net->p[1].sum() * (3 + rank_ % 2 + (size_ == 4 ? rank_ / 2 * 2 - 1 : 0)));
+  EXPECT_DOUBLE_EQ(optimizer.step().grad_norm(), 13);
+  EXPECT_TRUE(close(torch::cat(net->p), {-12, -3}));
+  check_equal_weights(net);
+}
+
+TEST_P(DataRanks, DifferencesAreNamedOnEveryRank) {
+  const Parameters net({tensor({0}), tensor({rank_ == 1 ? -0.0 : 0.0})});
+  EXPECT_TRUE(throws<runtime_error>([&] { check_equal_weights(net); },
+                                    "\"p1\" differs between ranks 0 and 1"));
+  sync_model_param(net);
+  check_equal_weights(net);
+  const nn::Linear other(2, rank_ == 1 ? 4 : 3);
+  EXPECT_TRUE(
+      throws<runtime_error>([&] { initialize(other, descent(other->parameters()), nn::MSELoss()); },
+                            "where rank 1 has weight (Float [4, 2]"));
+  EXPECT_TRUE(throws<runtime_error>([&] { two_weights({.accumulation_steps = rank_ + 1}); },
+                                    "accumulation_steps 2"));
+  EXPECT_TRUE(throws<runtime_error>([&] { rank_ == 1 ? barrier() : all_reduce(tensor({1})); },
+                                    "while rank 1 called barrier"));
+  EXPECT_TRUE(throws<std::logic_error>([] { init_distributed(); }, "call it once"));
+}
+
+TEST_P(DataRanks, Collectives) {
+  const Tensor counts = torch::arange(size_);
+  EXPECT_TRUE(identical(all_gather(torch::tensor(rank_, torch::kInt64)), counts));
+  EXPECT_TRUE(identical(reduce_scatter(counts), torch::tensor(rank_ * size_, torch::kInt64)));
+  const Tensor grid = torch::full({2, 2}, rank_ + 1, torch::kFloat32);
+  reduce(grid.select(1, 0), 1, ParallelMode::GLOBAL, ReduceOp::kMin);
+  EXPECT_TRUE(close(grid[0], {rank_ == 1 ? 1.0 : rank_ + 1.0, rank_ + 1.0}));
+  broadcast(grid, 1);
+  all_reduce(grid.t());
+  EXPECT_TRUE(close(grid[1], {1.0 * size_, 2.0 * size_}));
+  int lines = 0;
+  print_rank_0("hello", [&](LogLevel /*level*/, const std::string& /*text*/) { ++lines; });
+  EXPECT_EQ(lines, rank_ == 0 ? 1 : 0);
+  EXPECT_EQ(get_local_rank(), rank_);
+  EXPECT_EQ(DataParallelSampler(10).next(1),
+            std::vector<std::size_t>{static_cast<std::size_t>(rank_)});
+}
+
+/// Only rank 0 is given a file that can be used.
+std::filesystem::path file_for_rank_0(const char* name) {
+  return get_rank() == 0 ? std::filesystem::path(name) : "/nonexistent/file";
+}
+
+TEST_P(DataRanks, ResumingIsExactWithEachRanksRandomStateAndWindow) {
+  const auto run = [&](int seed, const auto& before, int batches) {
+    const auto net = std::make_shared<TiedNet>(device(), seed + rank_);
+    AMPOptimizer optimizer(get_optimizer("adam", net->parameters(), 1e-2), std::nullopt,
+                           {.accumulation_steps = 2}, net);
+    const auto train = [&](int count) {
+      for (int i = 0; i < count; ++i) {
+        optimizer.zero_grad();
+        optimizer.backward(TiedNet::loss(AMPModel(net, std::nullopt)), rank_ + 1);
+        optimizer.step();
+      }
+    };
+    train(batches);
+    before(net, optimizer);
+    train(3);
+    return net->values();
+  };
+  const auto file = file_for_rank_0("exact.safetensors");
+  const auto whole = run(
+      10, [&](const auto& net, const auto& optimizer) { save_checkpoint(file, 3, net, optimizer); },
+      3);
+  const auto resumed = run(
+      20,
+      [&](const auto& net, const auto& optimizer) {
+        EXPECT_EQ(load_checkpoint(file, net, optimizer), 3);
+      },
+      0);
+  EXPECT_TRUE(identical(resumed, whole));
+  EXPECT_TRUE(identical(all_gather(whole.at(whole.size() - 2))[0],
+                        whole.at(whole.size() - 2)));  // a buffer
+}
+
+TEST_P(DataRanks, EveryRankLearnsOfAFailedSaveOrLoad) {
+  const Parameters net({tensor({1})});
+  EXPECT_TRUE(
+      throws<runtime_error>([&] { save_checkpoint("/nonexistent/file", 1, net); }, "No such file"));
+  EXPECT_TRUE(
+      throws<runtime_error>([&] { load_checkpoint("/nonexistent/file", net); }, "No such file"));
+  save_checkpoint(file_for_rank_0("small.safetensors"), 1, net);
+  const Parameters other({torch::zeros({rank_ == 1 ? 2 : 1})});
+  EXPECT_TRUE(throws<runtime_error>(
+      [&] { load_checkpoint(file_for_rank_0("small.safetensors"), other); }, "misshapen"));
+  EXPECT_EQ(other.p[0].sum().item<double>(), 0);
+}
+
+// Two ranks write the file, in an open window; then one, and four, go on from it.
+TEST_P(DataRanks, AnotherNumberOfRanksCanResume) {
+  AMPOptimizer optimizer = two_weights({.accumulation_steps = 2});
+  if (size_ == 2) {
+    optimizer.backward(loss(0, rank_ == 0 ? 8 : 0), rank_ == 0 ? 1 : 3);
+    optimizer.step();
+    save_checkpoint(file_for_rank_0("two ranks.safetensors"), 1, net_, optimizer);
+    optimizer = two_weights({.accumulation_steps = 2, .data_parallel = {.enabled = false}});
+  }
+  load_checkpoint("two ranks.safetensors", net_, optimizer, {.this_rank_alone = size_ == 2});
+  EXPECT_EQ(optimizer.flush().grad_norm(), 2);
+}
+
+}  // namespace
+}  // namespace ampengine::test

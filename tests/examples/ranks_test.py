@@ -1,0 +1,114 @@
+"""The GPT example on several ranks. Usage: ranks_test.py PATH_TO_GPT [unittest flags]"""
+
+import os
+import signal
+import subprocess
+import time
+
+from gpt_case import GPT, RANK_FLAGS, TEXT, GptCase, free_port, main, read_until
+
+os.environ["OMP_NUM_THREADS"] = "1"
+
+
+class RanksCase(GptCase):
+    def setUp(self):
+        super().setUp()
+        self.flags = ["--data", self.file(TEXT.encode()), *RANK_FLAGS]
+        self.port = free_port()
+
+    def environment(self, rank, size, address="127.0.0.1"):
+        place = {"RANK": rank, "WORLD_SIZE": size, "MASTER_ADDR": address, "MASTER_PORT": self.port}
+        return os.environ | {name: str(value) for name, value in place.items()}
+
+    def start_rank(self, rank, size, *flags):
+        return self.start_gpt(*self.flags, *flags, env=self.environment(rank, size))
+
+    def assert_ends_saying(self, cause, ranks, within):
+        deadline = time.monotonic() + within
+        for rank in ranks:
+            self.assertEqual(rank.wait(deadline - time.monotonic()), 1)
+            self.assertIn(cause, rank.stderr.read())
+
+
+class Loopback(RanksCase):
+    def test_any_number_of_ranks_trains_on_the_same_batches(self):
+        one, *others = (self.train(*self.flags, f"--nproc={n}")[1][-1] for n in (1, 2, 4))
+        for other in others:
+            for key in ("loss", "val_loss", "grad_norm"):
+                self.assertAlmostEqual(other[key], one[key], delta=1e-5)
+        self.assert_refused("raise --batch", *self.flags, "--nproc=7")
+
+    def test_a_killed_rank_is_named_and_resuming_is_exact(self):
+        flags = ["--steps=40", "--dropout=0.1", "--save-every=2", "--log-every=5", "--timeout=20"]
+        self.train(*self.flags, *flags, "--nproc=4", "--out=whole")
+        flags += ["--out=broken", "--resume"]
+        for victim in (2, 0):
+            ranks = [self.start_rank(rank, 4, *flags) for rank in range(4)]
+            read_until(ranks[0], "step")
+            ranks.pop(victim).kill()
+            self.assert_ends_saying(f"rank {victim} stopped answering", ranks, within=20)
+
+        launcher = self.start_gpt(*self.flags, *flags, "--nproc=4")
+        read_until(launcher, "step")
+        launcher.send_signal(signal.SIGINT)
+        self.assertEqual((launcher.wait(), launcher.stderr.read()), (128 + signal.SIGINT, ""))
+        output, _ = self.train(*self.flags, *flags, "--nproc=4")
+        self.assertIn("resumed  at step", output)
+        self.assertEqual(self.weights("broken"), self.weights("whole"))
+        self.assertIn("at step 40", self.train(*self.flags, *flags, "--steps=41")[0])
+
+    def test_a_rank_that_never_arrives_is_named(self):
+        ranks = [self.start_rank(rank, 3, "--timeout=4") for rank in (0, 2)]
+        self.assert_ends_saying("rank 1 never arrived within 4 s", ranks, within=15)
+        self.assert_ends_saying(
+            "rank 0 never arrived", [self.start_rank(1, 2, "--timeout=1")], within=10
+        )
+
+    def test_a_different_model_is_named(self):
+        ranks = [self.start_rank(rank, 2, f"--context={16 + rank}") for rank in (0, 1)]
+        self.assert_ends_saying("where rank 1 has wpe.weight (Float [17, 128]", ranks, within=15)
+
+
+class TwoHosts(RanksCase):
+    def test_ranks_in_two_network_namespaces(self):
+        hosts = [f"ampengine-{os.getpid()}-{rank}" for rank in (0, 1)]
+
+        def ip(*words):
+            subprocess.run(["ip", *words], check=True, capture_output=True)
+
+        try:
+            for host in hosts:
+                ip("netns", "add", host)
+                self.addCleanup(ip, "netns", "delete", host)
+            ip(
+                "-n",
+                hosts[0],
+                "link",
+                "add",
+                "wire",
+                "type",
+                "veth",
+                "peer",
+                "wire",
+                "netns",
+                hosts[1],
+            )
+        except (OSError, subprocess.CalledProcessError):
+            self.skipTest("network namespaces cannot be made here")
+        ranks = []
+        for rank, host in enumerate(hosts):
+            ip("-n", host, "address", "add", f"192.0.2.{rank + 1}/24", "dev", "wire")
+            for device in ("lo", "wire"):
+                ip("-n", host, "link", "set", device, "up")
+            command = ["ip", "netns", "exec", host, GPT, *self.flags, "--out=hosts", "--timeout=60"]
+            env = self.environment(rank, 2, "192.0.2.1")
+            ranks.append(
+                subprocess.Popen(command, cwd=self.folder, env=env, stdout=subprocess.DEVNULL)
+            )
+        self.assertEqual([rank.wait() for rank in ranks], [0, 0])
+        self.train(*self.flags, "--nproc=2", "--out=loopback")
+        self.assertEqual(self.weights("hosts"), self.weights("loopback"))
+
+
+if __name__ == "__main__":
+    main()
