@@ -32,5 +32,7 @@ Work training_step(const Json& spec, torch::Device device);
 Work output_loss(const Json& spec, torch::Device device);
 /// Saving or loading weights and Adam's state.
 Work checkpoint_file(const Json& spec, torch::Device device);
+/// All that a step runs of the diagnostics while they are off, and its allocations too.
+Work idle_diagnostics(const Json& spec, torch::Device device);
 
 }  // namespace bench

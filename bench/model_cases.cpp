@@ -41,6 +41,8 @@ Work train(const Json& spec, Net net, const std::vector<ampengine::ParamGroup>& 
   const bool keep_gradients = spec.value("keep_gradients", false);
   const std::vector<torch::Tensor> batches = inputs.tensor_split(spec.value("accumulate", 1));
   const auto loop = [=](auto model, ampengine::AMPOptimizer optimizer, auto criterion) -> Work {
+    if (spec.contains("precision_interval"))
+      optimizer.watch_precision(spec.at("precision_interval"));
     return [=, net = Net(net)]() mutable {
       torch::Tensor loss;
       for (std::size_t i = 0; i < batches.size(); ++i) {

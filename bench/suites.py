@@ -323,6 +323,23 @@ def ranks(harness: Harness) -> Iterator[Result]:
     yield result
 
 
+def diagnostics(harness: Harness) -> Iterator[Result]:
+    preset, batch = ("tiny", 12) if harness.device == "cpu" else ("gpt2", 16)
+    plain = gpt(preset, batch, "bf16")
+    # Differences of 1% between whole steps are lost in the noise, so each cost is timed by itself.
+    specs = {
+        "step": plain,
+        "idle hooks": {"kind": "idle", "allocations": harness.memory(plain)["allocations"]},
+        "step with a precision sample": plain | {"precision_interval": 1},
+    }
+    result = Result(f"Diagnostics, {preset}, batch {batch}", harness.race(specs))
+    times = result.timings
+    result.add("cost when off", 100 * times["idle hooks"].over(times["step"]), "%", most=1)
+    sample = times["step with a precision sample"].over(times["step"]) - 1
+    result.add("precision report, every 100 steps", 100 * sample / 100, "%", most=5)
+    yield result
+
+
 SUITES: dict[str, Callable[[Harness], Iterator[Result]]] = {
     suite.__name__: suite
     for suite in (
@@ -336,5 +353,6 @@ SUITES: dict[str, Callable[[Harness], Iterator[Result]]] = {
         modes,
         files,
         ranks,
+        diagnostics,
     )
 }

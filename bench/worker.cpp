@@ -29,11 +29,9 @@ void serve() {
   torch::manual_seed(0);
 
   const std::map<std::string, bench::Work (*)(const bench::Json&, torch::Device)> kinds = {
-      {"optimizer", bench::optimizer_step},
-      {"bandwidth", bench::memory_pass},
-      {"training", bench::training_step},
-      {"file", bench::checkpoint_file},
-      {"loss", bench::output_loss}};
+      {"optimizer", bench::optimizer_step}, {"bandwidth", bench::memory_pass},
+      {"training", bench::training_step},   {"idle", bench::idle_diagnostics},
+      {"file", bench::checkpoint_file},     {"loss", bench::output_loss}};
   const bench::Work work = kinds.at(spec.at("kind"))(spec, device);
   {
     const torch::Tensor loss = work();

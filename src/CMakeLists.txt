@@ -33,7 +33,7 @@ target_sources(ampengine_format INTERFACE io/header.cpp io/safetensors.cpp)
 target_include_directories(ampengine_format INTERFACE . ../include)
 target_link_libraries(ampengine_format INTERFACE ampengine::json ampengine::xxhash)
 
-add_library(ampengine_files OBJECT io/bytes.cpp)
+add_library(ampengine_files OBJECT diagnostics/trace_copies.cpp io/bytes.cpp)
 target_link_libraries(ampengine_files PRIVATE ampengine_format)
 target_compile_options(ampengine_files PRIVATE -O2)
 ampengine_warnings(ampengine_files)
@@ -52,7 +52,9 @@ add_library(ampengine SHARED
   amp/kernel_info.cpp
   amp/naive_amp.cpp
   amp/optimizer_core.cpp
+  amp/optimizer_core_report.cpp
   amp/optimizer_core_state.cpp
+  amp/precision_watch.cpp
   amp/random_state.cpp
   amp/replay_state.cpp
   amp/saved_tensors.cpp
@@ -62,7 +64,14 @@ add_library(ampengine SHARED
   amp/widening_scope.cpp
   amp/window.cpp
   data/sampler.cpp
+  diagnostics/allocations.cpp
+  diagnostics/devices.cpp
+  diagnostics/host_memory.cpp
   diagnostics/memory.cpp
+  diagnostics/memory_monitor.cpp
+  diagnostics/precision_advice.cpp
+  diagnostics/profiler.cpp
+  diagnostics/timer.cpp
   distributed/bucket.cpp
   distributed/collectives.cpp
   distributed/gradient_hooks.cpp
@@ -99,6 +108,7 @@ add_library(ampengine SHARED
   optim/kernel_batch.cpp
   optim/layout.cpp
   optim/masters.cpp
+  optim/multi_tensor.cpp
   optim/optimizer_state.cpp
   optim/param_groups.cpp
   optim/parameters.cpp
@@ -124,12 +134,12 @@ ampengine_warnings(ampengine)
 
 if(AMPENGINE_WITH_CUDA)
   target_sources(ampengine_kernels PRIVATE kernels/cuda/cuda_backend.cu)
-  target_sources(ampengine PRIVATE optim/with_cuda.cpp)
+  target_sources(ampengine PRIVATE diagnostics/with_cuda.cpp optim/with_cuda.cpp)
   target_include_directories(ampengine SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   target_link_libraries(ampengine PRIVATE ${AMPENGINE_CUDA_LIBRARIES})
   set_target_properties(ampengine PROPERTIES LINKER_LANGUAGE CXX CUDA_RUNTIME_LIBRARY None)
 else()
-  target_sources(ampengine PRIVATE optim/without_cuda.cpp)
+  target_sources(ampengine PRIVATE diagnostics/without_cuda.cpp optim/without_cuda.cpp)
 endif()
 
 if(AMPENGINE_GLOO)

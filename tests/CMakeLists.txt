@@ -42,6 +42,8 @@ add_executable(ampengine_tests
   amp/widening_test.cpp
   amp/wrappers_test.cpp
   diagnostics/memory_test.cpp
+  diagnostics/precision_test.cpp
+  diagnostics/utilities_test.cpp
   distributed/data_parallel_test.cpp
   distributed/loader_test.cpp
   distributed/model_parallel_test.cpp
@@ -57,16 +59,19 @@ add_executable(ampengine_tests
   optim/clip_test.cpp
   optim/factory_test.cpp
   optim/kernel_faults_test.cpp
+  optim/multi_tensor_test.cpp
   optim/property_test.cpp
   optim/schedule_test.cpp
   support/fixtures.cpp)
 target_link_libraries(ampengine_tests PRIVATE ampengine::ampengine test_kernels test_main)
-target_compile_options(ampengine_tests PRIVATE -O0)  # halves the build; the library does the work
+target_compile_options(ampengine_tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)  # halves the build; the library does the work
 target_compile_definitions(ampengine_tests PRIVATE ${test_data}
+  "AMPENGINE_TEST_CUDA=$<BOOL:${AMPENGINE_WITH_CUDA}>"
   "AMPENGINE_TEST_GLOO=$<BOOL:${AMPENGINE_GLOO}>" "AMPENGINE_TEST_NCCL=$<BOOL:${AMPENGINE_NCCL}>")
 ampengine_warnings(ampengine_tests)
 if(AMPENGINE_WITH_CUDA)
-  target_sources(ampengine_tests PRIVATE amp/cuda_test.cpp)
+  target_sources(ampengine_tests PRIVATE amp/cuda_test.cpp optim/blend.cu)
+  set_target_properties(ampengine_tests PROPERTIES LINKER_LANGUAGE CXX CUDA_RUNTIME_LIBRARY None)
   target_link_libraries(ampengine_tests PRIVATE ampengine::torch_cuda)
 endif()
 ampengine_compile_by_folder(ampengine_tests)

@@ -1,7 +1,8 @@
 # Flags, text, tokenizers, folders and reports, compiled without LibTorch.
-add_library(gpt_io STATIC bpe.cpp inputs.cpp launcher.cpp model_folder.cpp report.cpp run_folder.cpp
-                          settings.cpp text.cpp tokenizer.cpp)
-target_include_directories(gpt_io PUBLIC .)
+add_library(gpt_io STATIC bpe.cpp html_report.cpp inputs.cpp launcher.cpp
+                          model_folder.cpp report.cpp run_folder.cpp
+                          settings.cpp svg_plot.cpp text.cpp tokenizer.cpp)
+target_include_directories(gpt_io PUBLIC . ../../include)
 target_compile_definitions(gpt_io PRIVATE "GPT_PROJECT_FOLDER=\"${PROJECT_SOURCE_DIR}\"")
 target_link_libraries(gpt_io PRIVATE ampengine::cli11 ampengine::json ampengine::spdlog)
 

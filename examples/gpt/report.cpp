@@ -76,7 +76,12 @@ void Report::write(const Metrics& metrics) {
                                  {"tokens_per_s", metrics.tokens_per_s},
                                  {"lr", metrics.lr},
                                  {"scale", metrics.scale},
-                                 {"grad_norm", metrics.grad_norm}};
+                                 {"grad_norm", metrics.grad_norm},
+                                 {"skipped", metrics.skipped},
+                                 {"forward_ms", metrics.phases.forward_ms},
+                                 {"backward_ms", metrics.phases.backward_ms},
+                                 {"update_ms", metrics.phases.update_ms},
+                                 {"memory_bytes", metrics.phases.memory_bytes}};
   if (metrics.val_loss) line["val_loss"] = *metrics.val_loss;
   if (!(file_ << line.dump() << '\n' << std::flush)) {
     throw std::system_error(errno, std::generic_category(),

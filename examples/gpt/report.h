@@ -8,6 +8,14 @@
 
 namespace gpt {
 
+/// Of one step.
+struct Phases {
+  double forward_ms = 0;
+  double backward_ms = 0;
+  double update_ms = 0;
+  std::int64_t memory_bytes = 0;  ///< In use after the forward.
+};
+
 struct Metrics {
   std::int64_t step = 0;  ///< Steps done.
   double loss = 0;
@@ -16,6 +24,8 @@ struct Metrics {
   double lr = 0;
   double scale = 1;
   double grad_norm = 0;
+  std::int64_t skipped = 0;  ///< Steps so far.
+  Phases phases = {};
   std::optional<double> val_loss = std::nullopt;
 };
 

@@ -19,9 +19,9 @@ namespace fs = std::filesystem;
 
 constexpr const char* kIdentityFile = "run.json";
 /// All that a run writes besides checkpoints. The identity is written first and removed last.
-constexpr std::array kOwnFiles = {"model.safetensors", "metrics.jsonl", "config.json",
-                                  "symbols.json",      "vocab.json",    "merges.txt",
-                                  kIdentityFile};
+constexpr std::array kOwnFiles = {"model.safetensors", "metrics.jsonl", "report.html",
+                                  "trace.json",        "config.json",   "symbols.json",
+                                  "vocab.json",        "merges.txt",    kIdentityFile};
 constexpr std::string_view kCheckpointStart = "checkpoint-";
 constexpr std::string_view kCheckpointEnd = ".safetensors";
 

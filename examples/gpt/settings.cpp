@@ -76,6 +76,7 @@ void add_flags(CLI::App& app, Settings& settings, Raw& raw) {
                         ->excludes(resume);
   count("--save-every", settings.save_every, "Steps between checkpoints [500]");
   count("--log-every", settings.log_every, "Steps between lines of metrics.jsonl [10]");
+  app.add_flag("--profile", settings.profile, "Profile a few early steps, and write trace.json");
   text("--prompt", settings.prompt, "TEXT",
        "Do not train: continue TEXT with the model of --init-from or --out")
       ->excludes(data)

@@ -30,6 +30,7 @@ struct Settings {
   bool overwrite = false;
   std::int64_t save_every = 500;
   std::int64_t log_every = 10;
+  bool profile = false;
 
   std::optional<std::string> prompt;  ///< Set: generate instead of training.
   std::optional<std::int64_t> sample_length;

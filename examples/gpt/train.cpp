@@ -1,10 +1,12 @@
 #include <algorithm>
 #include <chrono>
 #include <iostream>
+#include <sstream>
 
 #include "commands.h"
 #include "generate.h"
 #include "hardware.h"
+#include "html_report.h"
 #include "inputs.h"
 #include "model_folder.h"
 #include "model_weights.h"
@@ -18,29 +20,33 @@ namespace {
 
 constexpr std::int64_t kStepsBetweenEvaluations = 250;
 constexpr std::int64_t kQuickEvalBatches = 20;
+constexpr std::int64_t kProfiledSteps = 5;
 
 using Clock = std::chrono::steady_clock;
 
-void print_header(const Settings& settings, const Inputs& inputs, const Gpt& net,
-                  const RunFolder& folder) {
+void print_profile(ampengine::LogLevel /*level*/, const std::string& table) {
+  std::cout << '\n' << table << "\n\n";
+}
+
+std::string summary_of(const Settings& settings, const Inputs& inputs, const Gpt& net,
+                       const RunFolder& folder) {
   const torch::Device device = net->head().device();
   std::int64_t parameters = 0;
   for (const torch::Tensor& parameter : net->parameters()) parameters += parameter.numel();
   const int ranks = ampengine::get_world_size();
   const std::string unit = inputs.tokenizer->unit();
-  std::cout << "model    " << printable(settings.init_from.value_or(settings.preset.name)) << ", "
-            << parameters << " parameters, " << settings.dtype
-            << (settings.weights != "fp32" ? " weights, " : ", ") << settings.optimizer << ", on "
-            << device << " with " << (ranks > 1 ? c10::str(ranks, " ranks of ") : "")
-            << torch::get_num_threads() << " threads\n"
-            << "kernels  " << ampengine::describe_kernels(device, pick_dtype(settings.dtype))
-            << '\n'
-            << "data     " << inputs.corpus.size() << ' ' << unit << ", "
-            << inputs.tokenizer->size() << (inputs.start ? " in the vocabulary" : " distinct")
-            << (unit == "bytes" && !settings.by_bytes && !inputs.start ? " (not UTF-8)" : "")
-            << '\n'
-            << "metrics  " << printable((folder.path() / "metrics.jsonl").string()) << '\n'
-            << std::flush;
+  std::ostringstream text;
+  text << "model    " << printable(settings.init_from.value_or(settings.preset.name)) << ", "
+       << parameters << " parameters, " << settings.dtype
+       << (settings.weights != "fp32" ? " weights, " : ", ") << settings.optimizer << ", on "
+       << device << " with " << (ranks > 1 ? c10::str(ranks, " ranks of ") : "")
+       << torch::get_num_threads() << " threads\n"
+       << "kernels  " << ampengine::describe_kernels(device, pick_dtype(settings.dtype)) << '\n'
+       << "data     " << inputs.corpus.size() << ' ' << unit << ", " << inputs.tokenizer->size()
+       << (inputs.start ? " in the vocabulary" : " distinct")
+       << (unit == "bytes" && !settings.by_bytes && !inputs.start ? " (not UTF-8)" : "") << '\n'
+       << "metrics  " << printable((folder.path() / "metrics.jsonl").string()) << '\n';
+  return text.str();
 }
 
 /// The largest of the ranks' numbers.
@@ -86,22 +92,33 @@ int run_steps(Trainer& trainer, const Batches& training, const Batches& validati
   const StopSignal stop_signal;
   std::optional<Report> report;
   if (folder != nullptr) report.emplace(folder->path(), steps_done, preset.steps);
+  // The first steps are slow, as they allocate.
+  const std::int64_t first_profiled = std::min(steps_done + 3, preset.steps);
+  std::optional<ampengine::Profiler> profiler;
   auto last_time = Clock::now();
   std::int64_t last_line = steps_done;
   for (std::int64_t step = steps_done + 1; step <= preset.steps; ++step) {
-    const auto [loss, result] = trainer.step(training.at(step));
-
-    // Only lines and checkpoints make the host wait for a GPU.
     const auto stop = static_cast<int>(agreed(StopSignal::received()));
     const bool last = step == preset.steps;
     const bool evaluates = last || step % kStepsBetweenEvaluations == 0;
-    if (evaluates || stop != 0 || step % settings.log_every == 0) {
+    const bool logs = evaluates || stop != 0 || step % settings.log_every == 0;
+    if (settings.profile && folder != nullptr && step == first_profiled) {
+      profiler.emplace(ampengine::ProfilerOptions{.trace = folder->path() / "trace.json",
+                                                  .logger = print_profile});
+    }
+    const auto [loss, result, phases] = trainer.step(training.at(step), /*timed=*/logs);
+    if (last || step + 1 == first_profiled + kProfiledSteps) profiler.reset();
+
+    // Only lines, checkpoints and the precision samples make the host wait for a GPU.
+    if (logs) {
       ampengine::all_reduce(loss);
       Metrics metrics{.step = step,
                       .loss = loss.item<double>(),
                       .lr = trainer.optimizer().learning_rate(),
                       .scale = trainer.optimizer().scaler().get_scale(),
-                      .grad_norm = result.grad_norm()};
+                      .grad_norm = result.grad_norm(),
+                      .skipped = trainer.optimizer().skipped_steps(),
+                      .phases = phases};
       metrics.step_ms =
           std::chrono::duration<double, std::milli>(Clock::now() - last_time).count() /
           static_cast<double>(step - last_line);
@@ -133,6 +150,7 @@ int train(const Settings& settings) {
   require_enough_sequences(settings, ampengine::get_world_size());
   const int rank = ampengine::get_rank();
   const torch::Device device = pick_device(settings.device);
+  const c10::DeviceGuard current(device);  // the timers wait for the current GPU
   const Inputs inputs = read_inputs(settings);
   ampengine::keep_freed_memory();
   torch::manual_seed(settings.seed);
@@ -145,7 +163,8 @@ int train(const Settings& settings) {
     torch::manual_seed(settings.seed + static_cast<std::uint64_t>(rank));  // for dropout
 
   const auto folder = rank == 0 ? std::make_unique<RunFolder>(settings, inputs.identity) : nullptr;
-  if (folder) print_header(settings, inputs, net, *folder);
+  const std::string summary = folder ? summary_of(settings, inputs, net, *folder) : "";
+  std::cout << summary << std::flush;
   const std::int64_t steps_done = resume(trainer, folder.get());
   if (steps_done > settings.preset.steps) {
     throw std::invalid_argument(c10::str("--steps is ", settings.preset.steps,
@@ -162,6 +181,9 @@ int train(const Settings& settings) {
       run_steps(trainer, batches(inputs.corpus.training(), settings.seed),
                 batches(inputs.corpus.validation(), 0), folder.get(), settings, steps_done);
   if (!folder) return stop;
+  if (steps_done < settings.preset.steps || !exists(folder->path() / "report.html"))
+    write_html_report(folder->path(), summary, trainer.optimizer().precision_report());
+  std::cout << "report   " << printable((folder->path() / "report.html").string()) << '\n';
   if (stop != 0) {
     std::cout << "saved    " << printable(folder->checkpoints().front().string())
               << "; add --resume to go on\n";

@@ -38,6 +38,7 @@ Trainer::Trainer(const Wrapped& wrapped, const Settings& settings)
       schedule_(ampengine::cosine_schedule(settings.preset.warmup_steps, settings.preset.steps,
                                            settings.preset.lr_floor)),
       pieces_(settings.accumulate) {
+  optimizer_.watch_precision();
   optimizer_.set_schedule(schedule_);
 }
 
@@ -51,18 +52,25 @@ torch::Tensor Trainer::loss_of(const torch::Tensor& rows) const {
   return criterion_(model_(rows.slice(1, 0, -1)), (*model_).head(), rows.slice(1, 1));
 }
 
-std::pair<torch::Tensor, ampengine::StepResult> Trainer::step(const torch::Tensor& batch) {
-  torch::Tensor loss = torch::zeros({}, batch.device());
-  ampengine::StepResult result;
+Trainer::Step Trainer::step(const torch::Tensor& batch, bool timed) {
+  Step step{.loss = torch::zeros({}, batch.device())};
+  ampengine::MultiTimer timers(timed);
   for (const torch::Tensor& rows : own_pieces(batch)) {
     const auto count = static_cast<double>(rows.size(0));
     optimizer_.zero_grad();
+    timers.start("forward");
     const torch::Tensor mean = loss_of(rows);
+    step.phases.forward_ms += 1000 * timers.stop("forward");
+    if (timed) step.phases.memory_bytes = ampengine::device_memory_used(batch.device());
+    timers.start("backward");
     optimizer_.backward(mean, count);
-    result = optimizer_.step();
-    loss.add_(mean.detach(), count / static_cast<double>(batch.size(0)));
+    step.phases.backward_ms += 1000 * timers.stop("backward");
+    timers.start("update");
+    step.result = optimizer_.step();
+    step.phases.update_ms += 1000 * timers.stop("update");
+    step.loss.add_(mean.detach(), count / static_cast<double>(batch.size(0)));
   }
-  return {loss, result};
+  return step;
 }
 
 double Trainer::evaluate(const Batches& batches, std::int64_t count) {

@@ -4,6 +4,7 @@
 
 #include "batches.h"
 #include "model.h"
+#include "report.h"
 #include "settings.h"
 
 namespace gpt {
@@ -13,9 +14,14 @@ class Trainer {
  public:
   Trainer(const Gpt& net, const Settings& settings);
 
-  /// One update on a batch from `Batches`. It does not wait for a GPU. The ranks' losses add up to
-  /// the batch's.
-  std::pair<torch::Tensor, ampengine::StepResult> step(const torch::Tensor& batch);
+  struct Step {
+    torch::Tensor loss;  ///< The ranks' losses add up to the batch's.
+    ampengine::StepResult result = {};
+    Phases phases = {};
+  };
+
+  /// One update on a batch from `Batches`. Unless `timed`, it does not wait for a GPU.
+  Step step(const torch::Tensor& batch, bool timed);
   /// The mean loss of the first `count` batches.
   double evaluate(const Batches& batches, std::int64_t count);
 

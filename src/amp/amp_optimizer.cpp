@@ -52,6 +52,11 @@ void AMPOptimizer::load_state_dict(const StateDict& state) {
   core_->prepare_load(reader)();
 }
 
+std::int64_t AMPOptimizer::skipped_steps() const { return core_->skipped_steps(); }
+std::vector<std::string> AMPOptimizer::last_overflow() const { return core_->last_overflow(); }
+void AMPOptimizer::watch_precision(std::int64_t interval) { core_->watch_precision(interval); }
+PrecisionReport AMPOptimizer::precision_report() const { return core_->precision_report(); }
+
 GradScaler& AMPOptimizer::scaler() const { return core_->scaler(); }
 torch::optim::Optimizer& AMPOptimizer::inner() const { return core_->optimizer(); }
 

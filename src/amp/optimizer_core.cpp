@@ -3,6 +3,7 @@
 #include <torch/nn/module.h>
 #include <torch/optim/lbfgs.h>
 
+#include "ampengine/diagnostics/profiler.h"
 #include "distributed/placement.h"
 
 namespace ampengine::detail {
@@ -31,7 +32,7 @@ OptimizerCore::OptimizerCore(OptimizerRef optimizer, const Settings& settings,
     : optimizer_(std::move(optimizer)),
       scaler_(scaler_options(settings)),
       max_norm_(settings.options.max_norm),
-      amp_off_(!settings.dtype),
+      dtype_(settings.dtype),
       window_(*optimizer_, settings.options.accumulation_steps),
       with_other_ranks_(settings.options.data_parallel.enabled && get_world_size() > 1) {
   const char* call = settings.call;
@@ -62,6 +63,7 @@ OptimizerCore::OptimizerCore(OptimizerRef optimizer, const Settings& settings,
   engine().set_owner(*optimizer_);
   if (settings.log_scale) engine().log_changes();
   if (model) {
+    model_ = model;
     buffers_ = std::make_unique<BufferWatch>(model);
     engine().set_namer(
         [model = std::move(model)](const at::Tensor& tensor) { return name_in(*model, tensor); });
@@ -99,6 +101,7 @@ void OptimizerCore::backward(const at::Tensor& loss, std::optional<double> weigh
                             "backward: called after unscale_(), which would mix scaled and "
                             "unscaled gradients; call step() or zero_grad() first");
   const NoAutocast no_autocast(c10::autocast_dispatch_keyset);
+  const ProfileScope phase("backward");
   if (divisor_) clear_window();  // the last update failed
   const double factor = window_.begin_backward(weight);
   // The mean of no tokens is NaN, and adds nothing to the joined batch.
@@ -127,6 +130,7 @@ void OptimizerCore::unscale() {
       "unscale_: the next step() does not end the accumulation window, so "
       "the gradients are not complete; call it only before every ",
       window_.length(), "-th step(), or between step() and flush()");
+  const ProfileScope phase("unscale");
   StepSettings settings = begin_update(!before_flush);
   if (settings.divisor == 0) settings.divisor = 1;
   engine().unscale(*optimizer_, settings);
@@ -145,6 +149,8 @@ StepSettings OptimizerCore::begin_update(bool with_batch) {
       divisor = reducer_->average(all_parameters(*optimizer_), own, window_.length() > 1) ? 1 : 0;
     }
     divisor_ = divisor;
+    if (precision_ && divisor > 0 && !engine().capturing() && precision_->is_due())
+      precision_->sample(all_parameters(*optimizer_), 1 / (scaler_.get_scale() * divisor));
   }
   return {.divisor = *divisor_,
           .masters = masters(),
@@ -171,6 +177,7 @@ StepResult OptimizerCore::step(const std::function<at::Tensor()>& closure) {
     engine().set_in_window(true);
     return {StepResult(), loss};
   }
+  const ProfileScope phase("step");
   StepSettings settings = begin_update(/*with_batch=*/true);
   if (is_lbfgs()) {
     settings.closure = evaluate;
@@ -181,6 +188,7 @@ StepResult OptimizerCore::step(const std::function<at::Tensor()>& closure) {
 
 StepResult OptimizerCore::flush() {
   if ((!window_.started() && !reducer_) || is_lbfgs()) return {};
+  const ProfileScope phase("step");
   return update(begin_update(window_.in_batch()));
 }
 
@@ -192,7 +200,7 @@ StepResult OptimizerCore::update(StepSettings settings) {
   }
   settings.schedule = schedule_ ? &*schedule_ : nullptr;
   settings.max_norm = max_norm_;
-  settings.exact_clipping = amp_off_ && !engine().enabled();
+  settings.exact_clipping = !dtype_ && !engine().enabled();
   StepResult result = engine().step(*optimizer_, std::move(settings));
   clear_window();
   const bool skipped = engine().known_to_skip(*optimizer_);

@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "amp/buffer_watch.h"
+#include "amp/precision_watch.h"
 #include "amp/scaler.h"
 #include "amp/window.h"
 #include "ampengine/amp/amp_optimizer.h"
@@ -42,6 +43,11 @@ class OptimizerCore {
   /// Checks `from` and changes nothing. The function that it returns loads it.
   [[nodiscard]] Commit prepare_load(StateReader& from);
 
+  [[nodiscard]] std::int64_t skipped_steps() const;
+  [[nodiscard]] std::vector<std::string> last_overflow() const;
+  void watch_precision(std::int64_t interval);
+  [[nodiscard]] PrecisionReport precision_report() const;
+
   [[nodiscard]] torch::optim::Optimizer& optimizer() const { return *optimizer_; }
   [[nodiscard]] GradScaler& scaler() { return scaler_; }
   /// Null without masters.
@@ -59,11 +65,13 @@ class OptimizerCore {
   OptimizerRef optimizer_;
   GradScaler scaler_;
   std::optional<double> max_norm_;
-  bool amp_off_;
+  std::optional<c10::ScalarType> dtype_;
   Window window_;
   std::optional<Masters> masters_;
   std::optional<AttachedSchedule> schedule_;
   std::unique_ptr<BufferWatch> buffers_;
+  std::unique_ptr<PrecisionWatch> precision_;
+  std::shared_ptr<torch::nn::Module> model_;  ///< May be null.
   bool with_other_ranks_;
   std::unique_ptr<distributed::Reducer> reducer_;  ///< Null with one DATA rank.
   std::optional<double> divisor_;                  ///< Set by `begin_update`.

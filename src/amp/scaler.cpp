@@ -135,21 +135,37 @@ void Scaler::check_progress() {
       " are not finite. Look for NaN in the data or the loss, or lower the learning rate"));
 }
 
-std::string Scaler::overflowed_names() const {
-  constexpr std::size_t kMostNamed = 12;
-  std::string names;
-  std::size_t count = 0;
+std::vector<std::string> Scaler::last_overflow() const {
+  const std::int64_t last = state_.read().skipped;
+  std::vector<std::string> names;
   for (const auto& [key, record] : records_) {
-    for (const std::size_t index : record.pipeline.overflowed()) {
-      if (++count > kMostNamed) continue;
-      const at::Tensor& parameter = record.pipeline.parameters().at(index);
+    const std::vector<kernels::Blame> blame = record.pipeline.blame();
+    for (std::size_t i = 0; i < blame.size(); ++i) {
+      if (last == 0 || blame[i].last_skip != last) continue;
+      const at::Tensor& parameter = record.pipeline.parameters()[i];
       const std::string name = namer_ ? namer_(parameter) : "";
-      names += count > 1 ? ", " : "";
-      names += name.empty() ? c10::str("parameter ", index, " ", parameter.sizes()) : name;
+      names.push_back(name.empty() ? c10::str("parameter ", i, " ", parameter.sizes()) : name);
     }
   }
-  return count > kMostNamed ? c10::str(names, " and ", count - kMostNamed, " more") : names;
+  return names;
 }
+
+std::string Scaler::overflowed_names() const {
+  constexpr std::size_t kMostNamed = 12;
+  std::vector<std::string> names = last_overflow();
+  if (names.empty()) return "another rank";
+  const std::size_t count = names.size();
+  names.resize(std::min(count, kMostNamed));
+  return c10::Join(", ", names) +
+         (count > kMostNamed ? c10::str(" and ", count - kMostNamed, " more") : "");
+}
+
+std::vector<kernels::Blame> Scaler::blame(const torch::optim::Optimizer& optimizer) const {
+  const auto found = records_.find(&optimizer);
+  return found != records_.end() ? found->second.pipeline.blame() : std::vector<kernels::Blame>();
+}
+
+bool Scaler::capturing() const { return is_capturing(state_.device()); }
 
 bool Scaler::any_in_round() const {
   return std::ranges::any_of(records_, [](const auto& item) { return item.second.in_round(); });
@@ -182,6 +198,7 @@ void Scaler::restore(const ScalerSnapshot& snapshot) {
   state_.write(snapshot.state);
   config_ = snapshot.config;
   unlogged_.clear();
+  for (auto& [key, record] : records_) record.pipeline.forget_blame();
   if (logged_scale_) logged_scale_ = snapshot.state.scale;
   progress_.reset();
 }

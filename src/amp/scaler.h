@@ -55,9 +55,14 @@ class Scaler {
   void update();
 
   [[nodiscard]] bool enabled() const { return config_.enabled; }
+  /// Whether its steps are being recorded into a CUDA graph.
+  [[nodiscard]] bool capturing() const;
   /// Whether the optimizer's gradients were unscaled, or it was stepped, in this round.
   [[nodiscard]] bool in_round(const torch::optim::Optimizer& optimizer) const;
   [[nodiscard]] bool known_to_skip(const torch::optim::Optimizer& optimizer) const;
+  /// These two wait for the GPU.
+  [[nodiscard]] std::vector<std::string> last_overflow() const;
+  [[nodiscard]] std::vector<kernels::Blame> blame(const torch::optim::Optimizer& optimizer) const;
 
   [[nodiscard]] ScalerSnapshot snapshot() const {
     return {.config = config_, .state = state_.read()};

@@ -9,6 +9,8 @@
 #include <algorithm>
 #include <future>
 
+#include "ampengine/diagnostics/devices.h"
+#include "diagnostics/recording.h"
 #include "diagnostics/require.h"
 
 namespace ampengine::distributed {
@@ -52,12 +54,25 @@ bool wait_unless_reported(c10d::Work& work) {
 
 }  // namespace
 
+Pending& Pending::counted_as(const char* name, double volume) {
+  on_end_ = detail::record_collective(name, volume);
+  // Buckets are waited for long after they end.
+  if (on_end_ && on_host_ && std::string_view(name) == "all_reduce") {
+    work_->getFuture()->addCallback(
+        [end = std::exchange(on_end_, nullptr)](c10::ivalue::Future& /*result*/) { end(); },
+        /*uses_future=*/false);
+  }
+  return *this;
+}
+
 void Pending::wait(bool listen) {
   if (!work_) return;
   std::string symptom = "reported by another rank";
   try {
     if (!on_host_ || !listen || wait_unless_reported(*work_)) {
       work_->wait();
+      if (on_end_ && !on_host_) synchronize();
+      if (on_end_) std::exchange(on_end_, nullptr)();
       return work_.reset();
     }
   } catch (const std::exception& error) {
@@ -115,20 +130,25 @@ Pending Group::start(const at::Tensor& tensor, const char* call, const Start& be
 }
 
 Pending Group::all_reduce(const at::Tensor& tensor, ReduceOp op, const char* call) {
-  return start(as_real(tensor), call, [&](c10d::Backend& back_end, Tensors& tensors) {
-    c10d::AllreduceOptions options;
-    options.reduceOp = to_c10d(op);
-    return back_end.allreduce(tensors, options);
-  });
+  return start(as_real(tensor), call,
+               [&](c10d::Backend& back_end, Tensors& tensors) {
+                 c10d::AllreduceOptions options;
+                 options.reduceOp = to_c10d(op);
+                 return back_end.allreduce(tensors, options);
+               })
+      .counted_as("all_reduce", 2 * others_parts(tensor));
 }
 
 void Group::broadcast(const at::Tensor& tensor, int from, const char* call) {
   if (tensor.numel() == 0) return;
-  start(as_bytes(tensor), call, [&](c10d::Backend& back_end, Tensors& tensors) {
-    c10d::BroadcastOptions options;
-    options.rootRank = from;
-    return back_end.broadcast(tensors, options);
-  }).wait();
+  start(as_bytes(tensor), call,
+        [&](c10d::Backend& back_end, Tensors& tensors) {
+          c10d::BroadcastOptions options;
+          options.rootRank = from;
+          return back_end.broadcast(tensors, options);
+        })
+      .counted_as("broadcast", static_cast<double>(tensor.nbytes()))
+      .wait();
 }
 
 void Group::reduce(const at::Tensor& tensor, int to, ReduceOp op, const char* call) {
@@ -140,37 +160,45 @@ void Group::reduce(const at::Tensor& tensor, int to, ReduceOp op, const char* ca
           options.rootRank = to;
           return back_end.reduce(tensors, options);
         })
+      .counted_as("reduce", static_cast<double>(tensor.nbytes()))
       .wait();
 }
 
 at::Tensor Group::all_gather(const at::Tensor& tensor, const char* call) {
+  return gather(tensor, call, /*counted=*/true);
+}
+
+at::Tensor Group::gather(const at::Tensor& tensor, const char* call, bool counted) {
   at::DimVector sizes(tensor.sizes());
   sizes.insert(sizes.begin(), size());
   at::Tensor all = at::empty(sizes, tensor.options());
   if (tensor.numel() == 0) return all;
-  start(as_bytes(tensor), call, [&](c10d::Backend& back_end, Tensors& tensors) {
+  Pending started = start(as_bytes(tensor), call, [&](c10d::Backend& back_end, Tensors& tensors) {
     std::vector<Tensors> rows = {as_bytes(all).chunk(size())};
     return back_end.allgather(rows, tensors);
-  }).wait();
+  });
+  if (counted) started.counted_as("all_gather", others_parts(all));
+  started.wait();
   return all;
 }
 
 at::Tensor Group::reduce_scatter(const at::Tensor& tensor, ReduceOp op, const char* call) {
   at::Tensor own = at::empty(tensor.sizes().slice(1), tensor.options());
-  const Pending started = start(as_real(own), call, [&](c10d::Backend& back_end, Tensors& tensors) {
+  Pending started = start(as_real(own), call, [&](c10d::Backend& back_end, Tensors& tensors) {
     c10d::ReduceScatterOptions options;
     options.reduceOp = to_c10d(op);
     std::vector<Tensors> rows = {as_real(tensor.clone()).unbind(0)};
     return back_end.reduce_scatter(tensors, rows, options);
   });
-  Pending(started).wait(/*listen=*/false);  // Gloo gives this one no future
+  started.counted_as("reduce_scatter", others_parts(tensor))
+      .wait(/*listen=*/false);  // Gloo gives this one no future
   return own;
 }
 
 void Group::meet(const char* call, const std::string& detail) {
   if (size() == 1) return;
   constexpr std::int64_t kLength = 192;
-  const at::Tensor all = all_gather(text_tensor(call + detail, kLength), call);
+  const at::Tensor all = gather(text_tensor(call + detail, kLength), call, /*counted=*/false);
   const auto said = [&](int rank) {
     const std::string text = text_of(all[rank], kLength);
     return c10::str("rank ", ranks_[static_cast<std::size_t>(rank)], " called ",

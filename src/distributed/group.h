@@ -23,10 +23,14 @@ class Pending {
   void wait(bool listen = true);
   [[nodiscard]] bool finished() const { return !work_; }
 
+  /// Adds it to the running profiler's figures, if there is one.
+  Pending& counted_as(const char* name, double volume);
+
  private:
   c10::intrusive_ptr<c10d::Work> work_;
   bool on_host_ = true;
   const char* call_ = "";
+  std::function<void()> on_end_;
 };
 
 /// Some ranks and their c10d back ends, which connect at first use. Tensors must be contiguous.
@@ -63,6 +67,12 @@ class Group {
   using Start =
       std::function<c10::intrusive_ptr<c10d::Work>(c10d::Backend&, std::vector<at::Tensor>&)>;
   Pending start(const at::Tensor& tensor, const char* call, const Start& begin);
+  /// The profiler does not count the ranks' meetings.
+  at::Tensor gather(const at::Tensor& tensor, const char* call, bool counted);
+  /// What each rank sends of a tensor that is cut into a part for each.
+  [[nodiscard]] double others_parts(const at::Tensor& tensor) const {
+    return static_cast<double>(tensor.nbytes()) * (size() - 1) / size();
+  }
 
   Ranks ranks_;
   int rank_;

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <iostream>
 
+#include "diagnostics/host_memory.h"
 #include "diagnostics/log.h"
 #include "distributed/world.h"
 
@@ -22,6 +23,7 @@ void init_distributed(const DistributedOptions& options) {
   World::get().start(distributed::read_launch(environment), options);
   if (get_world_size() == 1) return;
   detail::set_log_rank(get_rank());
+  detail::ranks_on_host() = get_local_world_size();
   if (torch::cuda::is_available()) {
     const auto index =
         static_cast<c10::DeviceIndex>(get_local_rank() % torch::cuda::device_count());

@@ -12,8 +12,8 @@ namespace ampengine::kernels {
 template <class T>
 struct Multiplier {
   AMPENGINE_INLINE explicit Multiplier(double value)
-      : first(value < 0x1p-100 ? static_cast<T>(0x1p-100) : T{1}),
-        second(static_cast<T>(value < 0x1p-100 ? value * 0x1p100 : value)) {}
+      : first(fabs(value) < 0x1p-100 ? static_cast<T>(0x1p-100) : T{1}),
+        second(static_cast<T>(fabs(value) < 0x1p-100 ? value * 0x1p100 : value)) {}
 
   template <class V>
   AMPENGINE_INLINE V operator()(const V& value) const {

@@ -84,7 +84,9 @@ AMPENGINE_INLINE void decide(const Decision& in) {
   if (in.scaler != nullptr) {
     if (!in.already_unscaled)
       verdict.inv_scale = 1 / (static_cast<double>(in.scaler->scale) * in.divisor);
-    verdict.skip = overflows(total, verdict.inv_scale) || (in.keep_skip && in.verdict->skip);
+    const bool decided = in.keep_skip && in.verdict->skip;
+    verdict.skip = decided || overflows(total, verdict.inv_scale);
+    if (verdict.skip && !decided) verdict.skip_number = in.scaler->skipped + 1;
     if (verdict.skip) in.scaler->overflowed = true;
   }
   verdict.norm = sqrt(total.squares) * verdict.inv_scale;
@@ -98,6 +100,19 @@ AMPENGINE_INLINE void decide(const Decision& in) {
     if (!verdict.skip) ++*in.position;
   }
   *in.verdict = verdict;
+}
+
+/// Notes it if the slot is a cause of this skip. Call it before any pass overwrites the scan's
+/// partials.
+AMPENGINE_INLINE void blame_slot(const Batch& batch, const Verdict& verdict, std::int64_t index) {
+  if (verdict.skip_number == 0) return;
+  const Slot& slot = batch.slots[index];
+  for (std::int64_t chunk = 0; chunk < chunks_in(slot.size); ++chunk) {
+    if (!overflows(batch.partials[slot.first_chunk + chunk], verdict.inv_scale)) continue;
+    Blame& blame = batch.blame[slot.parameter];
+    blame = {.skips = blame.skips + 1, .last_skip = verdict.skip_number};
+    return;
+  }
 }
 
 AMPENGINE_INLINE void update_scale(ScalerState& state, const ScalerRule& rule) {

@@ -22,7 +22,8 @@ struct Slot {
   float* master = nullptr;  ///< Of a 16-bit weight, or null.
   std::int64_t size = 0;
   std::int64_t first_chunk = 0;
-  double norm_share = 1;  ///< Below 1 where other ranks add the same gradient to the norm.
+  std::int64_t parameter = 0;  ///< Its place in `Batch::blame`.
+  double norm_share = 1;       ///< Below 1 where other ranks add the same gradient to the norm.
   std::int32_t group = 0;
   Dtype dtype = Dtype::kF32;   ///< Of `grad`; the moments are `Real` of it.
   Dtype weight_dtype = dtype;  ///< Differs only where `grad` is fp32 and there is a master.
@@ -63,7 +64,14 @@ struct Verdict {
   double inv_scale = 1;   ///< What unscales the gradients that were scanned.
   double multiplier = 1;  ///< Unscales and clips.
   double lr_factor = 1;
+  std::int64_t skip_number = 0;  ///< From 1, in the verdict that first decides to skip a step.
   bool skip = false;
+};
+
+/// One parameter's part in the skipped steps so far.
+struct Blame {
+  std::int64_t skips = 0;
+  std::int64_t last_skip = 0;  ///< That step's `Verdict::skip_number`.
 };
 
 /// All the tensors of one step on one device.
@@ -74,6 +82,7 @@ struct Batch {
   SlotFactors* factors = nullptr;  ///< One for each slot.
   Partial* partials = nullptr;     ///< One for each chunk.
   Partial* total = nullptr;
+  Blame* blame = nullptr;  ///< One for each parameter, with a slot or not.
   std::int64_t slot_count = 0;
   std::int64_t chunk_count = 0;
 };

@@ -83,15 +83,19 @@ class AtenBatch final : public DeviceBatch {
     }
   }
 
-  [[nodiscard]] std::vector<std::size_t> overflowed(double inv_scale) const override {
-    std::vector<std::size_t> found;
+  void assign_blame(DeviceVerdict& device_verdict) override {
+    const kernels::Verdict verdict = device_verdict.read();
     for (const auto& [parameter, partial] : partials_) {
-      if (kernels::overflows(partial, inv_scale)) found.push_back(parameter);
+      if (verdict.skip_number == 0 || !kernels::overflows(partial, verdict.inv_scale)) continue;
+      blame_.resize(std::max(blame_.size(), parameter + 1));
+      blame_[parameter] = {.skips = blame_[parameter].skips + 1, .last_skip = verdict.skip_number};
     }
-    return found;
   }
+  void forget_blame() override { blame_.clear(); }
+  [[nodiscard]] std::vector<kernels::Blame> blame() const override { return blame_; }
 
  private:
+  std::vector<kernels::Blame> blame_;
   std::vector<const Entry*> entries_;
   std::vector<kernels::Hyper> groups_;
   std::vector<std::pair<std::size_t, kernels::Partial>> partials_;

@@ -110,13 +110,23 @@ void BatchSet::update(Algorithm algorithm, DeviceVerdict& verdict) {
   for (Part* part : active_) part->batch->update(algorithm, verdict);
 }
 
-std::vector<std::size_t> BatchSet::overflowed(double inv_scale) const {
-  std::vector<std::size_t> found;
-  for (const Part* part : active_) {
-    const std::vector<std::size_t> own = part->batch->overflowed(inv_scale);
-    found.insert(found.end(), own.begin(), own.end());
+void BatchSet::assign_blame(DeviceVerdict& verdict) {
+  for (Part* part : active_) part->batch->assign_blame(verdict);
+}
+
+void BatchSet::forget_blame() {
+  for (const auto& part : parts_) part->batch->forget_blame();
+}
+
+void BatchSet::add_blame(std::vector<kernels::Blame>& sum) const {
+  for (const auto& part : parts_) {
+    const std::vector<kernels::Blame> own = part->batch->blame();
+    sum.resize(std::max(sum.size(), own.size()));
+    for (std::size_t i = 0; i < own.size(); ++i) {
+      sum[i] = {.skips = sum[i].skips + own[i].skips,
+                .last_skip = std::max(sum[i].last_skip, own[i].last_skip)};
+    }
   }
-  return found;
 }
 
 }  // namespace ampengine::detail

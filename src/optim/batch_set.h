@@ -10,7 +10,7 @@ namespace ampengine::detail {
 /// The entries of a step across all their devices. Its tables are reused from step to step.
 class BatchSet {
  public:
-  /// `entries` must stay alive for the calls below, apart from `overflowed`.
+  /// `entries` must stay alive for the calls below, apart from `blame`.
   void load(const Entries& entries);
 
   /// Where the decision is best made: the first GPU with kernels, or else the CPU.
@@ -22,7 +22,10 @@ class BatchSet {
 
   void multiply(DeviceVerdict& verdict);
   void update(Algorithm algorithm, DeviceVerdict& verdict);
-  [[nodiscard]] std::vector<std::size_t> overflowed(double inv_scale) const;
+  void assign_blame(DeviceVerdict& verdict);
+  void forget_blame();
+  /// Adds to a list by `Entry::parameter`. Waits for the GPU.
+  void add_blame(std::vector<kernels::Blame>& sum) const;
 
  private:
   struct Part {

@@ -21,7 +21,7 @@ class DeviceBatch {
   DeviceBatch& operator=(const DeviceBatch&) = delete;
   virtual ~DeviceBatch() = default;
 
-  /// The entries must stay alive for the calls below, apart from `overflowed`.
+  /// The entries must stay alive for the calls below, apart from `blame`.
   virtual void load(const std::vector<const Entry*>& entries,
                     const std::vector<kernels::Hyper>& groups) = 0;
 
@@ -30,8 +30,11 @@ class DeviceBatch {
   virtual void multiply(DeviceVerdict& verdict) = 0;
   virtual void update(Algorithm algorithm, DeviceVerdict& verdict) = 0;
 
-  /// The `Entry::parameter` of each gradient that overflowed in the last scan. Waits for the GPU.
-  [[nodiscard]] virtual std::vector<std::size_t> overflowed(double inv_scale) const = 0;
+  /// Notes which gradients of the last scan caused a skip.
+  virtual void assign_blame(DeviceVerdict& verdict) = 0;
+  virtual void forget_blame() = 0;
+  /// By `Entry::parameter`. Waits for the GPU.
+  [[nodiscard]] virtual std::vector<kernels::Blame> blame() const = 0;
 };
 
 std::unique_ptr<DeviceBatch> make_kernel_batch(c10::Device device, const kernels::Backend& backend);

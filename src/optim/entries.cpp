@@ -16,33 +16,6 @@
 namespace ampengine::detail {
 namespace {
 
-/// The places of entries whose `member` overlaps an earlier entry's in memory.
-std::vector<std::size_t> overlapping(const std::vector<Entry>& entries,
-                                     at::Tensor Entry::* member) {
-  struct Range {
-    std::uintptr_t begin, end;
-    std::size_t place;
-  };
-  std::vector<Range> ranges;
-  for (std::size_t i = 0; i < entries.size(); ++i) {
-    const at::Tensor& tensor = entries[i].*member;
-    // Sorting is spared for a tensor that alone uses its storage, unless that very tensor may be in
-    // two entries. Weights never are. A gradient that is not has two owners, parameter and entry.
-    const bool listed_once = member == &Entry::weight || tensor.use_count() <= 2;
-    if (tensor.numel() == 0 || (listed_once && tensor.storage().use_count() == 1)) continue;
-    const auto begin = reinterpret_cast<std::uintptr_t>(tensor.const_data_ptr());
-    ranges.push_back({.begin = begin, .end = begin + tensor.nbytes(), .place = i});
-  }
-  std::ranges::sort(ranges, {}, &Range::begin);
-  std::vector<std::size_t> places;
-  std::uintptr_t reached = 0;
-  for (const Range& range : ranges) {
-    if (range.begin < reached) places.push_back(range.place);
-    reached = std::max(reached, range.end);
-  }
-  return places;
-}
-
 /// The stored values of a gradient, as a real, strided tensor.
 at::Tensor gradient_values(const at::Tensor& parameter, Access access) {
   at::Tensor grad = parameter.grad();
@@ -109,9 +82,39 @@ const FusedParamState& state_for(torch::optim::Optimizer& optimizer, const at::T
 
 }  // namespace
 
+std::vector<std::size_t> overlapping(const std::vector<Entry>& entries,
+                                     at::Tensor Entry::* member) {
+  struct Range {
+    std::uintptr_t begin, end;
+    std::size_t place;
+  };
+  std::vector<Range> ranges;
+  for (std::size_t i = 0; i < entries.size(); ++i) {
+    const at::Tensor& tensor = entries[i].*member;
+    // Sorting is spared for a tensor that alone uses its storage, unless that very tensor may be in
+    // two entries. Weights never are. A gradient that is not has two owners, parameter and entry.
+    const bool listed_once = member == &Entry::weight || tensor.use_count() <= 2;
+    if (tensor.numel() == 0 || (listed_once && tensor.storage().use_count() == 1)) continue;
+    const auto begin = reinterpret_cast<std::uintptr_t>(tensor.const_data_ptr());
+    ranges.push_back({.begin = begin, .end = begin + tensor.nbytes(), .place = i});
+  }
+  std::ranges::sort(ranges, {}, &Range::begin);
+  std::vector<std::size_t> places;
+  std::uintptr_t reached = 0;
+  for (const Range& range : ranges) {
+    if (range.begin < reached) places.push_back(range.place);
+    reached = std::max(reached, range.end);
+  }
+  return places;
+}
+
 void Entries::share_among_ranks(const std::vector<at::Tensor>& parameters) {
   for (Entry& entry : entries)
     entry.norm_share = distributed::share_of(parameters[entry.parameter]);
+}
+
+void Entries::own_gradients() const {
+  for (const Entry& entry : entries) static_cast<void>(entry.grad.mutable_data_ptr());
 }
 
 void Entries::finish_writing() const {
@@ -144,6 +147,7 @@ Entries gather_gradients(const std::vector<at::Tensor>& parameters, Access acces
       parameter.mutable_grad() = parameter.grad().clone();
       entry.grad = gradient_values(parameter, access);
     }
+    result.own_gradients();
   }
   return result;
 }

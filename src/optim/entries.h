@@ -38,9 +38,14 @@ struct Entries {
 
   /// Sets each `norm_share` for a norm over all ranks.
   void share_among_ranks(const std::vector<at::Tensor>& parameters);
+  /// Call before the kernels write to the gradients: ends any copy-on-write sharing.
+  void own_gradients() const;
   /// Call after the kernels wrote: copies stand-ins back, and tells autograd of the writes.
   void finish_writing() const;
 };
+
+/// The places of entries whose `member` overlaps an earlier entry's in memory.
+std::vector<std::size_t> overlapping(const std::vector<Entry>& entries, at::Tensor Entry::* member);
 
 enum class Access : std::uint8_t { kRead, kWrite };
 

@@ -1,7 +1,5 @@
 #include <c10/core/DeviceGuard.h>
 
-#include <algorithm>
-
 #include "kernels/chunk_plan.h"
 #include "optim/device_batch.h"
 #include "optim/devices.h"
@@ -10,8 +8,11 @@ namespace ampengine::detail {
 namespace {
 
 kernels::Slot slot_of(const Entry& entry) {
-  kernels::Slot slot{.grad = entry.grad.mutable_data_ptr(),
+  // Asking for a mutable pointer counts as a write. Callers that multiply have called
+  // `own_gradients`.
+  kernels::Slot slot{.grad = const_cast<void*>(entry.grad.const_data_ptr()),
                      .size = entry.grad.numel(),
+                     .parameter = static_cast<std::int64_t>(entry.parameter),
                      .norm_share = entry.norm_share,
                      .group = entry.group,
                      .dtype = dtype_of(entry.grad)};
@@ -34,10 +35,8 @@ class KernelBatch final : public DeviceBatch {
   void load(const std::vector<const Entry*>& entries,
             const std::vector<kernels::Hyper>& groups) override {
     slots_.clear();
-    parameters_.clear();
     for (const Entry* entry : entries) {
       slots_.push_back(slot_of(*entry));
-      parameters_.push_back(entry->parameter);
     }
     kernels::plan_chunks(slots_, chunk_slots_);
     batch_ = {.slots = slot_table_.upload(slots_),
@@ -70,19 +69,27 @@ class KernelBatch final : public DeviceBatch {
     }
   }
 
-  [[nodiscard]] std::vector<std::size_t> overflowed(double inv_scale) const override {
-    const at::Tensor bytes = partials_.bytes().cpu();
-    const auto* partials = static_cast<const kernels::Partial*>(bytes.const_data_ptr());
-    std::vector<std::size_t> found;
-    for (std::size_t i = 0; i < slots_.size(); ++i) {
-      const kernels::Partial* first = partials + slots_[i].first_chunk;
-      if (std::any_of(first, first + kernels::chunks_in(slots_[i].size), [&](const auto& partial) {
-            return kernels::overflows(partial, inv_scale);
-          })) {
-        found.push_back(parameters_[i]);
-      }
+  void assign_blame(DeviceVerdict& verdict) override {
+    const c10::DeviceGuard guard(device_);
+    const std::int64_t bytes = (slots_.back().parameter + 1) * std::int64_t{sizeof(kernels::Blame)};
+    if (blame_.empty() || blame_.back().numel() < bytes) {
+      const at::Tensor larger = allocate_bytes(static_cast<std::size_t>(bytes), device_).zero_();
+      if (!blame_.empty()) larger.narrow(0, 0, blame_.back().numel()).copy_(blame_.back());
+      blame_.push_back(larger);
     }
-    return found;
+    batch_.blame = static_cast<kernels::Blame*>(blame_.back().mutable_data_ptr());
+    backend_->blame(batch_, local(verdict), current_stream(device_));
+  }
+
+  void forget_blame() override {
+    if (!blame_.empty()) blame_.back().zero_();
+  }
+
+  [[nodiscard]] std::vector<kernels::Blame> blame() const override {
+    if (blame_.empty()) return {};
+    const at::Tensor bytes = blame_.back().cpu();
+    const auto* first = static_cast<const kernels::Blame*>(bytes.const_data_ptr());
+    return {first, first + bytes.nbytes() / sizeof(kernels::Blame)};
   }
 
  private:
@@ -98,7 +105,7 @@ class KernelBatch final : public DeviceBatch {
   const kernels::Backend* backend_;
   std::vector<kernels::Slot> slots_;
   std::vector<std::int32_t> chunk_slots_;
-  std::vector<std::size_t> parameters_;
+  std::vector<at::Tensor> blame_;  ///< The last is in use. A CUDA graph may write to the others.
   DeviceBuffer slot_table_{device_};
   DeviceBuffer chunk_table_{device_};
   DeviceBuffer group_table_{device_};

@@ -42,6 +42,7 @@ void Pipeline::decide(BatchSet& batches, const StepSettings& settings, double la
     decision.position = settings.schedule->position.on(home);
   }
   batches.decide(decision, home, settings.across_ranks);
+  if (settings.scaler != nullptr) batches.assign_blame(verdict_);
 }
 
 void Pipeline::unscale(torch::optim::Optimizer& optimizer, const StepSettings& settings) {
@@ -53,8 +54,6 @@ void Pipeline::unscale(torch::optim::Optimizer& optimizer, const StepSettings& s
     decide(unscale_batches_, settings, HUGE_VAL);
     unscale_batches_.multiply(verdict_);
     entries.finish_writing();
-    unscale_verdict_.on(verdict_.device());
-    unscale_verdict_.bytes().copy_(verdict_.bytes());
     unscale_scanned_ = true;
   }
   unscaled_ = true;
@@ -100,14 +99,17 @@ bool Pipeline::known_to_skip() const {
   return result_ && result_->ready() && result_->get<kernels::Verdict>().skip;
 }
 
-std::vector<std::size_t> Pipeline::overflowed() const {
-  // The first scan saw the gradients before anyone could edit them.
-  if (unscale_scanned_ && unscale_verdict_.read().skip) {
-    return unscale_batches_.overflowed(unscale_verdict_.read().inv_scale);
-  }
-  if (step_scanned_ && verdict_.read().skip)
-    return step_batches_.overflowed(verdict_.read().inv_scale);
-  return {};
+void Pipeline::forget_blame() {
+  unscale_batches_.forget_blame();
+  step_batches_.forget_blame();
+}
+
+std::vector<kernels::Blame> Pipeline::blame() const {
+  std::vector<kernels::Blame> sum;
+  unscale_batches_.add_blame(sum);
+  step_batches_.add_blame(sum);
+  sum.resize(parameters().size());
+  return sum;
 }
 
 }  // namespace detail

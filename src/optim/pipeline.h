@@ -57,8 +57,9 @@ class Pipeline {
   /// Whether this round skipped, as far as the host knows without waiting.
   [[nodiscard]] bool known_to_skip() const;
 
-  /// The places in `parameters()` of the gradients that overflowed this round. Waits for the GPU.
-  [[nodiscard]] std::vector<std::size_t> overflowed() const;
+  /// For each of `parameters()`. Waits for the GPU.
+  [[nodiscard]] std::vector<kernels::Blame> blame() const;
+  void forget_blame();
   [[nodiscard]] const std::vector<at::Tensor>& parameters() const { return parameters_.tensors(); }
 
  private:
@@ -78,7 +79,6 @@ class Pipeline {
   BatchSet unscale_batches_;
   BatchSet step_batches_;
   DeviceVerdict verdict_;
-  DeviceVerdict unscale_verdict_;
   DeviceVerdict go_ahead_;  ///< Never written: take the gradients as they are.
   std::shared_ptr<const Readback> result_;
   bool unscaled_ = false;

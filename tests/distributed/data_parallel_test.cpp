@@ -1,5 +1,6 @@
 #include <filesystem>
 
+#include "diagnostics/host_memory.h"
 #include "distributed/support.h"
 #include "io/support.h"
 
@@ -139,6 +140,7 @@ TEST_P(DataRanks, AnEditThatAutogradDoesNotSeeIsKeptAndWarnedOf) {
     AMPOptimizer optimizer = two_weights();
     optimizer.backward(loss(0, 5) + loss(1, 1));
     EXPECT_EQ(net_->p[0].grad().norm().item<double>(), 5);
+    EXPECT_EQ(multi_tensor_l2norm({net_->p[0].grad()}), 5);
     if (edit) nn::utils::clip_grad_value_(net_->p, 2);
     optimizer.step();
     EXPECT_TRUE(close(weights(), {edit ? -2.0 : -5.0, -1}));
@@ -232,6 +234,25 @@ TEST_P(DataRanks, Collectives) {
   EXPECT_EQ(get_local_rank(), rank_);
   EXPECT_EQ(DataParallelSampler(10).next(1),
             std::vector<std::size_t>{static_cast<std::size_t>(rank_)});
+}
+
+TEST_P(DataRanks, TheProfilerHasEachCollectivesVolume) {
+  const Tensor values = torch::ones({size_, 1000});
+  const auto bytes = static_cast<double>(values.nbytes());
+  const double others = (size_ - 1.0) / size_;
+  Profiler profiler;
+  for (int i = 0; i < 2; ++i) all_reduce(values);
+  broadcast(values);
+  reduce(values);
+  all_gather(reduce_scatter(values));
+  const auto found = profiler.finish().collectives;
+  EXPECT_EQ(found.at("all_reduce").count, 2);
+  EXPECT_EQ(found.at("all_reduce").bytes, 2 * 2 * bytes * others);
+  EXPECT_GT(found.at("broadcast").bytes_per_second(), 0);
+  for (const char* name : {"all_gather", "reduce_scatter"})
+    EXPECT_EQ(found.at(name).bytes, bytes * others);
+  for (const char* name : {"broadcast", "reduce"}) EXPECT_EQ(found.at(name).bytes, bytes);
+  EXPECT_EQ(cpu_memory_capacity(), detail::host_memory_limit() / size_);
 }
 
 /// Only rank 0 is given a file that can be used.

@@ -1,8 +1,10 @@
 """The GPT example, used from the command line. Usage: gpt_test.py PATH_TO_GPT [unittest flags]"""
 
+import json
 import os
 import pty
 import unittest
+from html.parser import HTMLParser
 
 from gpt_case import QUICK, TEXT, GptCase
 
@@ -51,6 +53,35 @@ class GptTest(GptCase):
         for key in ("loss", "grad_norm", "val_loss"):
             self.assertEqual(recomputed[key], plain[key])
             self.assertAlmostEqual(split[key], plain[key], delta=1e-5)
+
+    def test_the_report_stands_alone_and_names_stay_text(self):
+        out = "<img src=x> & 'so'"
+        output, _ = self.train(
+            "--data",
+            self.file(TEXT.encode()),
+            *QUICK,
+            "--steps=12",
+            "--dtype=fp16",
+            "--profile",
+            "--out",
+            out,
+        )
+        tags, texts = [], []
+        parser = HTMLParser()
+        parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
+        parser.handle_data = texts.append
+        parser.feed((self.folder / out / "report.html").read_text())
+        self.assertIn(out, "".join(texts))
+        self.assertIn("h.3.mlp.c_proj.weight", texts)
+        self.assertEqual([tag for tag, _ in tags].count("figure"), 6)
+        self.assertFalse(
+            [tag for tag, more in tags if tag == "script" or {"src", "href"} & more.keys()]
+        )
+        self.assertNotRegex("".join(more.get("d", "") for _, more in tags), "nan|inf")
+
+        self.assertRegex(output, r"\nbackward +5 ")
+        events = json.loads((self.folder / out / "trace.json").read_text())["traceEvents"]
+        self.assertEqual([event["name"] for event in events].count("step"), 5)
 
     def test_trains_on_the_project_without_data(self):
         output, _ = self.train(*QUICK)

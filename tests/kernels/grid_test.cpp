@@ -173,6 +173,23 @@ TEST(Grid, SumsATensorWithMoreChunksThanABlockHasThreads) {
   problem.expect_reference(4e-7);
 }
 
+TEST(Grid, BlamesTheSlotsThatOverflowed) {
+  Problem<float> problem(awkward_sizes(), Dtype::kF32);
+  const auto spoiled = [&](std::size_t i) { return i % 7 == 0 && problem.slots[i].size > 0; };
+  for (std::size_t i = 0; i < problem.slots.size(); ++i) {
+    problem.slots[i].parameter = static_cast<std::int64_t>(i);
+    if (spoiled(i)) problem.tensors[i].grad.storage.back() = NAN;
+  }
+  std::vector<kernels::Blame> blame(problem.slots.size());
+  kernels::Batch batch = problem.batch();
+  batch.blame = blame.data();
+  const kernels::Verdict verdict{.skip_number = 5, .skip = true};
+  host_grid_backend().scan(batch, nullptr);
+  host_grid_backend().blame(batch, &verdict, nullptr);
+  for (std::size_t i = 0; i < blame.size(); ++i)
+    ASSERT_EQ(blame[i].skips * blame[i].last_skip, spoiled(i) ? 5 : 0) << i;
+}
+
 TEST(Grid, LaunchesDoNotGrowWithTheTensorCount) {
   for (const std::size_t count : {1, 600}) {
     Problem<float> problem(std::vector<std::size_t>(count, 9), Dtype::kF32);

@@ -9,6 +9,7 @@
 #include <optional>
 
 #include "ampengine/amp/grad_scaler.h"
+#include "ampengine/diagnostics/precision_report.h"
 #include "ampengine/distributed/replicas.h"
 #include "ampengine/optim/config.h"
 #include "ampengine/optim/optimizer_ref.h"
@@ -73,6 +74,14 @@ class AMPOptimizer {
   [[nodiscard]] StateDict state_dict() const;
   /// Checks everything before it changes anything. Scaler and schedule may be absent.
   void load_state_dict(const StateDict& state);
+
+  /// These two wait for the GPU. The names are of this rank's gradients that overflowed in the last
+  /// skipped step.
+  [[nodiscard]] std::int64_t skipped_steps() const;
+  [[nodiscard]] std::vector<std::string> last_overflow() const;
+  /// Samples all gradients at the next update, and then every `interval` updates, for the report.
+  void watch_precision(std::int64_t interval = 100);
+  [[nodiscard]] PrecisionReport precision_report() const;
 
   [[nodiscard]] GradScaler& scaler() const;
   /// The wrapped optimizer, as LibTorch's schedulers need it.

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "ampengine/amp/autocast.h"
+#include "ampengine/diagnostics/profiler.h"
 
 namespace torch::nn {
 class Module;
@@ -33,6 +34,7 @@ class AutocastScopes {
  private:
   void close();
 
+  ProfileScope phase_{"forward"};
   std::vector<std::unique_ptr<Autocast>> scopes_;
   std::optional<WideningScope> outer_widening_;
 };

@@ -33,6 +33,11 @@ void CpuBackend::decide(const Decision& decision, Stream /*stream*/) const {
   kernels::decide(decision);
 }
 
+void CpuBackend::blame(const Batch& batch, const Verdict* verdict, Stream /*stream*/) const {
+  for (std::int64_t i = 0; verdict->skip && i < batch.slot_count; ++i)
+    blame_slot(batch, *verdict, i);
+}
+
 void CpuBackend::update_scale(ScalerState* state, const ScalerRule& rule, Stream /*stream*/) const {
   kernels::update_scale(*state, rule);
 }

@@ -56,9 +56,8 @@ struct ChunkKernel {
   [[nodiscard]] AMPENGINE_INLINE Partial run(std::int64_t block, int thread) const {
     return skips() ? Partial{} : walk_chunk<Which>(batch, verdict, block, ThreadWalk{thread});
   }
-  // A skipped step keeps the scan's partials, which say what overflowed.
   AMPENGINE_INLINE void finish(std::int64_t block, const Partial& sum) const {
-    if (!skips()) store_partial(batch, block, sum);
+    store_partial(batch, block, sum);
   }
 };
 
@@ -102,6 +101,18 @@ struct BeginStepKernel {
   }
 };
 
+/// A thread for each slot.
+struct BlameKernel {
+  static constexpr bool kReduces = false;
+  Batch batch;
+  const Verdict* verdict;
+
+  AMPENGINE_INLINE void run(std::int64_t block, int thread) const {
+    const std::int64_t index = block * kBlockThreads + thread;
+    if (index < batch.slot_count) blame_slot(batch, *verdict, index);
+  }
+};
+
 /// One block, of which one thread works.
 struct DecideKernel {
   static constexpr bool kReduces = false;
@@ -136,6 +147,9 @@ class GridBackend final : public Backend {
   void decide(const Decision& decision, Stream stream) const override {
     launch(DecideKernel{decision}, 1, stream);
   }
+  void blame(const Batch& batch, const Verdict* verdict, Stream stream) const override {
+    over_slots<BlameKernel>(batch, verdict, stream);
+  }
   void update_scale(ScalerState* state, const ScalerRule& rule, Stream stream) const override {
     launch(UpdateScaleKernel{.state = state, .rule = rule}, 1, stream);
   }
@@ -143,11 +157,11 @@ class GridBackend final : public Backend {
     over_chunks<Pass::kMultiply>(batch, verdict, stream);
   }
   void adam(const Batch& batch, const Verdict* verdict, Stream stream) const override {
-    begin_steps(batch, verdict, stream);
+    over_slots<BeginStepKernel>(batch, verdict, stream);
     over_chunks<Pass::kAdam>(batch, verdict, stream);
   }
   void lamb(const Batch& batch, const Verdict* verdict, Stream stream) const override {
-    begin_steps(batch, verdict, stream);
+    over_slots<BeginStepKernel>(batch, verdict, stream);
     over_chunks<Pass::kLambMoments>(batch, verdict, stream);
     launch(TrustKernel{.batch = batch, .verdict = verdict}, batch.slot_count, stream);
     over_chunks<Pass::kLambApply>(batch, verdict, stream);
@@ -162,9 +176,10 @@ class GridBackend final : public Backend {
   static void over_chunks(const Batch& batch, const Verdict* verdict, Stream stream) {
     launch(ChunkKernel<Which>{.batch = batch, .verdict = verdict}, batch.chunk_count, stream);
   }
-  static void begin_steps(const Batch& batch, const Verdict* verdict, Stream stream) {
+  template <class Kernel>
+  static void over_slots(const Batch& batch, const Verdict* verdict, Stream stream) {
     const std::int64_t blocks = (batch.slot_count + kBlockThreads - 1) / kBlockThreads;
-    launch(BeginStepKernel{.batch = batch, .verdict = verdict}, blocks, stream);
+    launch(Kernel{.batch = batch, .verdict = verdict}, blocks, stream);
   }
 };
 

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <cstdint>
+#include <vector>
+
+namespace ampengine::detail {
+
+struct Allocation {
+  c10::Device device;
+  std::uintptr_t address;
+  std::int64_t bytes;
+  std::uint64_t serial;  ///< From 1. It tells apart blocks that had one address.
+};
+
+/// Follows the blocks that LibTorch's allocators hand out during its life.
+class AllocationWatch {
+ public:
+  /// The peak is that of `device`, which must be the CPU or have an index.
+  explicit AllocationWatch(c10::Device device);
+  ~AllocationWatch();
+  AllocationWatch(const AllocationWatch&) = delete;
+  AllocationWatch& operator=(const AllocationWatch&) = delete;
+
+  [[nodiscard]] std::int64_t peak() const;
+  /// On all devices.
+  [[nodiscard]] std::vector<Allocation> live() const;
+
+ private:
+  friend class Ledger;
+
+  c10::Device device_;
+  std::uint64_t first_serial_ = 0;
+  std::int64_t bytes_ = 0;
+  std::int64_t peak_ = 0;
+};
+
+}  // namespace ampengine::detail
