@@ -34,13 +34,14 @@ class StockAutocast {
 
 /// `our_loss` and `stock_loss` take the network's output and the number of the batch.
 template <class Net>
-Work train(const Json& spec, Net net, const std::vector<ampengine::ParamGroup>& groups,
+Work train(const Json& spec, const Net& net, const std::vector<ampengine::ParamGroup>& groups,
            const torch::Tensor& inputs, const auto& our_loss, const auto& stock_loss) {
   const torch::Dtype dtype = dtype_of(spec);
   const bool stock = spec.value("stock_autocast", false);
   const bool keep_gradients = spec.value("keep_gradients", false);
   const std::vector<torch::Tensor> batches = inputs.tensor_split(spec.value("accumulate", 1));
-  const auto loop = [=](auto model, ampengine::AMPOptimizer optimizer, auto criterion) -> Work {
+  const auto loop = [=](const auto& model, ampengine::AMPOptimizer optimizer,
+                        const auto& criterion) -> Work {
     if (spec.contains("precision_interval"))
       optimizer.watch_precision(spec.at("precision_interval"));
     return [=, net = Net(net)]() mutable {

@@ -10,7 +10,7 @@
 #include "diagnostics/require.h"
 
 namespace ampengine::detail {
-namespace recompute {
+namespace {
 
 struct Gap {
   c10::TensorOptions options;
@@ -189,16 +189,14 @@ class GapKeeper final : public Keeper {
   std::optional<WriteWatch> watch_;
 };
 
-}  // namespace recompute
-
-using recompute::Frame;
-using recompute::GapKeeper;
+}  // namespace
 
 struct CheckpointScope::State {
-  explicit State(std::shared_ptr<Frame> made)
-      : frame(std::move(made)), scope([this] { return std::make_unique<GapKeeper>(frame); }) {}
+  explicit State(const std::shared_ptr<Frame>& frame)
+      : finish([frame] { frame->finish_forward(); }),
+        scope([frame] { return std::make_unique<GapKeeper>(frame); }) {}
 
-  std::shared_ptr<Frame> frame;
+  std::function<void()> finish;
   KeeperScope scope;
 };
 
@@ -210,6 +208,6 @@ CheckpointScope::CheckpointScope(Replay replay, const std::vector<at::Tensor>& a
 
 CheckpointScope::~CheckpointScope() = default;
 
-void CheckpointScope::finish() { state_->frame->finish_forward(); }
+void CheckpointScope::finish() { state_->finish(); }
 
 }  // namespace ampengine::detail

@@ -190,8 +190,8 @@ ProfileScope::~ProfileScope() {
     phase = {.count = phase.count + 1,
              .seconds = phase.seconds + seconds,
              .peak_bytes = std::max(phase.peak_bytes, peak)};
-  } catch (
-      const std::exception&) {  // NOLINT(bugprone-empty-catch): the GPU's error will come again
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+                                     // The GPU's error will come again.
   }
 }
 

@@ -72,8 +72,8 @@ TimerScope::TimerScope(MultiTimer& timers, const std::string& name) {
 TimerScope::~TimerScope() {
   try {
     if (timer_ != nullptr) timer_->stop(/*keep_in_history=*/true);
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it was stopped by hand, or the
-                                     // GPU's error will come again
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+                                     // It was stopped by hand, or the GPU's error will come again.
   }
 }
 

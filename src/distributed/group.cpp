@@ -95,7 +95,10 @@ Group::~Group() {
   } catch (const std::exception&) {
     closes = false;
   }
-  if (closes) return;
+  if (!closes) abandon();
+}
+
+void Group::abandon() noexcept {
   static_cast<void>(gloo_.release());
   static_cast<void>(nccl_.release());
 }

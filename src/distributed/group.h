@@ -45,6 +45,8 @@ class Group {
   [[nodiscard]] const Ranks& ranks() const { return ranks_; }
   [[nodiscard]] int size() const { return static_cast<int>(ranks_.size()); }
   [[nodiscard]] int rank() const { return rank_; }
+  /// Leaves the connections open for good, so that nothing waits for them to close.
+  void abandon() noexcept;
 
   /// Waits for all, and throws on all unless they give the same `call` and `detail`. Each exchange
   /// begins so, because Gloo ends the process when messages of different sizes meet.

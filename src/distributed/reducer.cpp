@@ -56,10 +56,8 @@ Reducer::Reducer(const std::vector<at::Tensor>& parameters,
 
 Reducer::~Reducer() {
   // A sum that the other ranks never start would keep its connection from closing.
-  if (std::ranges::any_of(buckets_, &Bucket::in_flight)) {
-    static auto* abandoned = new std::vector<std::vector<Bucket>>;
-    abandoned->push_back(std::move(buckets_));
-  }
+  if (std::ranges::none_of(buckets_, &Bucket::in_flight)) return;
+  for (const auto& [ranks, group] : groups_) group->abandon();
 }
 
 // The model's order comes first: backward runs through it in reverse.
@@ -229,7 +227,7 @@ bool Reducer::average(const std::vector<at::Tensor>& parameters, const Contribut
   data_group().meet(kStep, c10::str(" with ", planned_.size(), " parameters"));
   const at::Tensor summed = report(own, !planned);
   data_group().all_reduce(summed, ReduceOp::kSum, kStep).wait();
-  const double* fields = summed.const_data_ptr<double>();
+  const auto* fields = summed.const_data_ptr<double>();
   const double* counts = fields + kCounts;
   const bool stale = fields[kStale] > 0;
   const bool mixed = fields[kWeighted] > 0 && fields[kUnweighted] > 0;

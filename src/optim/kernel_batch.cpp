@@ -89,7 +89,8 @@ class KernelBatch final : public DeviceBatch {
     if (blame_.empty()) return {};
     const at::Tensor bytes = blame_.back().cpu();
     const auto* first = static_cast<const kernels::Blame*>(bytes.const_data_ptr());
-    return {first, first + bytes.nbytes() / sizeof(kernels::Blame)};
+    const std::size_t count = bytes.nbytes() / sizeof(kernels::Blame);
+    return {first, first + count};
   }
 
  private:

@@ -18,15 +18,15 @@ class Recompute : public OnKernels {
       results.push_back(torch::rand({4}, device()));
       return results;
     };
-    const auto expected = outcome([](auto function, auto... args) {
-      if constexpr (requires { function->forward(args...); }) {
-        return function->forward(args...);
+    const auto expected = outcome([](const auto& function, const auto&... args) {
+      if constexpr (requires { function.get(); }) {
+        return detail::share(function)->forward(args...);
       } else {
-        return function(args...);
+        return std::decay_t<decltype(function)>(function)(args...);
       }
     });
     for (const bool offload : {false, true}) {
-      const auto call = [=](auto function, auto... args) {
+      const auto call = [=](const auto& function, const auto&... args) {
         return checkpoint(function, offload, args...);
       };
       EXPECT_TRUE(identical(outcome(call), expected)) << "offload " << offload;
@@ -148,7 +148,9 @@ TEST_P(Recompute, ATensorSavedBeforeItIsWrittenAndAModuleUnfrozenSince) {
   });
 }
 
-TEST_P(Recompute, TakesAWrapperOrAModuleByReference) {
+Tensor sine(const Tensor& x) { return x.sin(); }
+
+TEST_P(Recompute, TakesAWrapperAFunctionOrAModuleByReference) {
   nn::LinearImpl linear(8, 4);
   linear.to(device());
   const Tensor x = leaf({2, 8});
@@ -156,6 +158,8 @@ TEST_P(Recompute, TakesAWrapperOrAModuleByReference) {
   EXPECT_TRUE(close(linear.bias.grad(), {2, 2, 2, 2}));
   const AMPModel model(small_mlp(device()), torch::kBFloat16);
   EXPECT_TRUE(identical(checkpoint(model, false, x), model(x)));
+  EXPECT_TRUE(
+      identical(torch::autograd::grad({checkpoint(sine, false, x).sum()}, {x})[0], x.cos()));
 }
 
 TEST_P(Recompute, KeepsNoActivationAndRunsOnceMore) {

@@ -67,8 +67,9 @@ TEST_P(OneRank, EverythingWorksBeforeTheStart) {
 
 // The public calls skip a group of one, so this goes below them: on a GPU, to NCCL.
 TEST_P(OneRank, TheBackEndRunsEachCollective) {
-  if (!(device().is_cuda() ? AMPENGINE_TEST_NCCL : AMPENGINE_TEST_GLOO))
-    GTEST_SKIP() << "built without this back end";
+  const std::map<std::string, int> built = {{"cpu", AMPENGINE_TEST_GLOO},
+                                            {"cuda", AMPENGINE_TEST_NCCL}};
+  if (built.at(GetParam()) == 0) GTEST_SKIP() << "built without this back end";
   distributed::Group group({0});
   const torch::Tensor values = tensor({1, 2}, torch::kBFloat16);
   group.all_reduce(values, ReduceOp::kSum, "test").wait();

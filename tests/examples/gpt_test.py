@@ -42,6 +42,7 @@ class GptTest(GptCase):
             "--data",
             self.file(TEXT.encode()),
             "--weights=fp32",
+            "--device=cpu",
             "--steps=3",
             "--sample-length=1",
             "--batch=5",

@@ -30,8 +30,8 @@ std::shared_ptr<optim::Optimizer> make_optimizer(const std::string& name,
 }
 
 struct Training {
-  Training(torch::Device device, const std::string& name = "adamw", bool narrow = false,
-           std::uint64_t seed = 1, double lr = 1e-3)
+  explicit Training(torch::Device device, const std::string& name = "adamw", bool narrow = false,
+                    std::uint64_t seed = 1, double lr = 1e-3)
       : net(std::make_shared<TiedNet>(device, seed)),
         model(net, torch::kFloat16),
         optimizer(wrap(make_optimizer(name, net->parameters(), lr), narrow)) {}
@@ -246,7 +246,7 @@ TEST_P(CheckpointFile, WrongValuesUnderAValidChecksumLoadOrChangeNothing) {
   const std::vector<Tensor> tensors = {torch::ones({}), torch::ones({0}),
                                        torch::ones({6}, torch::kComplexFloat),
                                        torch::ones({5056}, torch::kUInt8)};
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): a test must repeat
   const auto change = [&](auto& map, const auto& values) {
     const auto item = std::next(map.begin(), static_cast<std::ptrdiff_t>(random() % map.size()));
     item->second = values[random() % values.size()];
@@ -273,6 +273,7 @@ TEST_P(CheckpointFile, WrongValuesUnderAValidChecksumLoadOrChangeNothing) {
 
 TEST_P(CheckpointFile, NamesDoNotFollowTheGlobalLocale) {
   struct Grouped : std::numpunct<char> {
+   protected:
     [[nodiscard]] std::string do_grouping() const override { return "\1"; }
   };
   torch::nn::Module net;

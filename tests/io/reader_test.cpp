@@ -96,7 +96,7 @@ TEST(Reader, SurvivesSeededMutations) {
                                            "9223372036854775807",
                                            "\xff",
                                            R"("shape":[],)"};
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): a test must repeat
   const auto mutated = [&](std::string bytes) {
     for (std::size_t edits = 1 + random() % 3; edits > 0; --edits) {
       const std::size_t place = random() % bytes.size();

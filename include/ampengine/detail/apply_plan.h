@@ -40,9 +40,9 @@ C10_HOST_DEVICE void apply_to_chunk(const Function& function, const ApplyTable& 
   const std::int64_t* row = table.rows + chunk * (1 + static_cast<std::int64_t>(sizeof...(Types)));
   const auto length = static_cast<int>(row[0]);
   const std::int64_t addresses[] = {row[1 + List]...};
-  // NOLINTNEXTLINE(performance-no-int-to-ptr): the table holds addresses
+  // The table holds addresses as integers, beside the length.
   for (int i = first; i < length; i += stride)
-    function(reinterpret_cast<Types*>(addresses[List])[i]...);
+    function(reinterpret_cast<Types*>(addresses[List])[i]...);  // NOLINT(*-no-int-to-ptr)
 }
 
 #ifdef __CUDACC__

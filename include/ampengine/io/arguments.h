@@ -14,7 +14,7 @@
 
 namespace ampengine::detail {
 
-// NOLINTBEGIN(google-explicit-constructor): converting is these types' purpose
+// NOLINTBEGIN(google-explicit-constructor,modernize-pass-by-value): these types exist to convert
 
 /// A path or a stream.
 template <class Stream>
@@ -42,6 +42,6 @@ struct AnyOptimizer {
   OptimizerCore* core = nullptr;
 };
 
-// NOLINTEND(google-explicit-constructor)
+// NOLINTEND(google-explicit-constructor,modernize-pass-by-value)
 
 }  // namespace ampengine::detail
