@@ -292,12 +292,13 @@ def files(harness: Harness) -> Iterator[Result]:
     # Not the system's temporary folder, which may be in memory.
     with tempfile.TemporaryDirectory(dir=harness.worker.parent) as folder:
         for action in ("save", "load"):
-            spec = {"kind": "file", "action": action, "shapes": shapes, "rounds": 5}
+            spec = {"kind": "file", "action": action, "shapes": shapes}
             specs = {
                 name: spec | {"ours": name == "ampengine", "file": f"{folder}/{number}"}
                 for number, name in enumerate(("ampengine", f"torch::{action}"))
             }
-            result = Result(f"Checkpoint {action}, GPT-2 124M with Adam", harness.race(specs))
+            times = harness.race(specs, 3 if action == "save" else None)
+            result = Result(f"Checkpoint {action}, GPT-2 124M with Adam", times)
             result.beats(f"torch::{action}", 1)
             for name, each in specs.items():
                 reading = harness.memory(each)

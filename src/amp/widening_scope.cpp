@@ -9,6 +9,7 @@
 
 #include <deque>
 #include <map>
+#include <memory_resource>
 #include <mutex>
 #include <utility>
 
@@ -56,7 +57,7 @@ class RecordedRanges {
 
  private:
   using Key = std::pair<std::uint64_t, std::uint64_t>;  ///< Thread and first number.
-  using Ends = std::map<Key, std::uint64_t>;
+  using Ends = std::pmr::map<Key, std::uint64_t>;
   static constexpr std::uint64_t kOpen = UINT64_MAX;
   /// A graph that outlives this many later scopes gets LibTorch's own kernels: slow, but right.
   static constexpr std::size_t kMostRanges = 16384;
@@ -79,8 +80,11 @@ class RecordedRanges {
   }
 
   std::mutex mutex_;
-  Ends ends_;
-  std::deque<Key> ages_;
+  /// A small, lasting allocation in each step would cut up the blocks that its tensors have freed,
+  /// and the process would grow by one of those blocks each time.
+  std::pmr::unsynchronized_pool_resource pool_;
+  Ends ends_{&pool_};
+  std::pmr::deque<Key> ages_{&pool_};
 };
 
 thread_local WideningScope current_scope;

@@ -19,5 +19,21 @@ TEST(MemoryDeathTest, FreedTensorsStayInTheHeap) {
   EXPECT_EXIT(free_tensors(), testing::ExitedWithCode(0), "");
 }
 
+// Each such allocation can keep a freed tensor's block from being used again.
+TEST(Memory, ScopesSeldomLeaveAnAllocationBehind) {
+  const torch::Tensor x = torch::ones(1).requires_grad_();
+  int grew = 0;
+  for (int step = 0; step < 1000; ++step) {
+    const std::size_t before = mallinfo2().uordblks;
+    {
+      const torch::Tensor outside = x * x;
+      const Autocast scope(torch::kCPU, torch::kBFloat16);
+      const torch::Tensor inside = x * x;
+    }
+    grew += mallinfo2().uordblks > before ? 1 : 0;
+  }
+  EXPECT_LT(grew, 50);
+}
+
 }  // namespace
 }  // namespace ampengine::test
