@@ -1,3 +1,5 @@
+#include <malloc.h>
+
 #include <thread>
 
 #include "diagnostics/host_memory.h"
@@ -32,6 +34,7 @@ TEST_P(Utilities, DevicesAndTheirMemory) {
   synchronize();
   empty_cache();
 
+  malloc_trim(0);  // or the block could be memory that is already resident
   const std::int64_t before = device_memory_used(device());
   const Tensor block = mebibytes(64).fill_(1);
   EXPECT_NEAR(static_cast<double>(device_memory_used(device()) - before) / kMiB, 64, 4);

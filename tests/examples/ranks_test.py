@@ -39,7 +39,7 @@ class Loopback(RanksCase):
         self.assert_refused("raise --batch", *self.flags, "--nproc=7")
 
     def test_a_killed_rank_is_named_and_resuming_is_exact(self):
-        flags = ["--steps=40", "--dropout=0.1", "--save-every=2", "--log-every=5", "--timeout=20"]
+        flags = ["--steps=70", "--dropout=0.1", "--save-every=2", "--log-every=5", "--timeout=20"]
         self.train(*self.flags, *flags, "--nproc=4", "--out=whole")
         flags += ["--out=broken", "--resume"]
         for victim in (2, 0):
@@ -55,7 +55,7 @@ class Loopback(RanksCase):
         output, _ = self.train(*self.flags, *flags, "--nproc=4")
         self.assertIn("resumed  at step", output)
         self.assertEqual(self.weights("broken"), self.weights("whole"))
-        self.assertIn("at step 40", self.train(*self.flags, *flags, "--steps=41")[0])
+        self.assertIn("at step 70", self.train(*self.flags, *flags, "--steps=71")[0])
 
     def test_a_rank_that_never_arrives_is_named(self):
         ranks = [self.start_rank(rank, 3, "--timeout=4") for rank in (0, 2)]

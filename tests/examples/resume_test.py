@@ -35,7 +35,7 @@ class ResumeTest(GptCase):
         for kill in range(20):
             process = self.start_gpt(*flags)
             read_until(process, "metrics")
-            time.sleep(moments.uniform(0, 5 * whole[-1]["step_ms"] / 1000))
+            time.sleep(moments.uniform(0, 5 * min(line["step_ms"] for line in whole) / 1000))
             while kill % 2 and process.poll() is None and not is_saving(process):
                 pass
             process.send_signal(signal.SIGSTOP)
@@ -63,7 +63,7 @@ class ResumeTest(GptCase):
             "--data",
             self.file(TEXT.encode()),
             "--dropout=0.1",
-            "--steps=120",
+            "--steps=240",
             "--log-every=1",
         ]
         self.train(*flags, "--out=whole")
