@@ -9,6 +9,7 @@
 #include <unordered_set>
 
 #include "amp/optimizer_core.h"
+#include "tensor_values.h"
 
 namespace ampengine {
 namespace detail {
@@ -99,9 +100,8 @@ std::vector<at::Tensor> parameters_to_narrow(const nn::Module& model,
       require(addresses.insert(parameter.const_data_ptr()).second, kCall, ": \"", item.key(),
               "\" shares memory with another parameter, and would be parted from it; tie weights "
               "by using one tensor in both places");
-      const at::Tensor values = parameter.detach();
-      require(!values.to(options.dtype).isinf().logical_and_(values.isfinite()).any().item<bool>(),
-              kCall, ": \"", item.key(), "\" has a value too large for ", options.dtype,
+      require(stays_finite(parameter.detach(), options.dtype), kCall, ": \"", item.key(),
+              "\" has a value too large for ", options.dtype,
               "; use torch::kBFloat16, or name it in keep_fp32");
     }
     chosen.push_back(parameter);

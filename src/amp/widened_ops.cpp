@@ -14,6 +14,7 @@
 
 #include "amp/cpu_product.h"
 #include "amp/widening_scope.h"
+#include "tensor_values.h"
 
 namespace ampengine::detail {
 namespace {
@@ -74,10 +75,7 @@ std::optional<c10::ScalarType> type_to_widen(DispatchKeySet keys, Beside beside,
 at::Tensor widen(const at::Tensor& tensor) {
   if (!tensor.defined() || !c10::isReducedFloatingType(tensor.scalar_type())) return tensor;
   // A broadcast dimension stays broadcast.
-  at::Tensor stored = tensor;
-  for (std::int64_t dim = 0; dim < tensor.dim(); ++dim) {
-    if (tensor.stride(dim) == 0 && tensor.size(dim) > 1) stored = stored.narrow(dim, 0, 1);
-  }
+  const at::Tensor stored = without_expansion(tensor, tensor);
   at::Tensor wide = stored.to(at::kFloat);
   return stored.is_same(tensor) ? wide : wide.expand(tensor.sizes());
 }

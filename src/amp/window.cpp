@@ -26,6 +26,10 @@ void multiply_gradients(const std::vector<at::Tensor>& parameters, double factor
 
 }  // namespace
 
+double Window::unit_for(double weight) {
+  return weight > 0 ? std::exp2(std::ceil(std::log2(weight))) : 0;
+}
+
 double Window::begin_backward(std::optional<double> weight) {
   const double value = weight.value_or(1);
   require(value == 0 || (value >= 0x1p-50 && value <= 0x1p50), "backward: the weight is ", value,
@@ -41,7 +45,7 @@ double Window::begin_backward(std::optional<double> weight) {
   if (length_ > 1 && started()) widen_gradients(all_parameters(*optimizer_));
   if (!weight || value == 0) return value;
   if (value > unit_) {
-    const double unit = std::exp2(std::ceil(std::log2(value)));
+    const double unit = unit_for(value);
     if (unit_ > 0) multiply_gradients(all_parameters(*optimizer_), unit_ / unit);
     unit_ = unit;
   }

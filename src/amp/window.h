@@ -26,6 +26,9 @@ class Window {
   Window(torch::optim::Optimizer& optimizer, std::int64_t length)
       : optimizer_(&optimizer), length_(length) {}
 
+  /// The power of two at or above a weight, and 0 for 0.
+  static double unit_for(double weight);
+
   [[nodiscard]] std::int64_t length() const { return length_; }
   /// Whether it holds finished batches that wait for their update.
   [[nodiscard]] bool open() const { return batches_ > 0 && !closing_; }

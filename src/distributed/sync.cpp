@@ -8,6 +8,7 @@
 #include "ampengine/distributed/replicas.h"
 #include "diagnostics/require.h"
 #include "distributed/placement.h"
+#include "tensor_values.h"
 
 namespace ampengine {
 namespace distributed {
@@ -21,15 +22,6 @@ Named without_repeats(const torch::OrderedDict<std::string, at::Tensor>& dict) {
       tensors.emplace_back(item.key(), item.value());
   }
   return tensors;
-}
-
-/// The values outside autograd, with an expanded dimension taken once.
-at::Tensor stored_values(const at::Tensor& tensor) {
-  at::Tensor values = tensor.variable_data();
-  for (std::int64_t dim = 0; dim < values.dim(); ++dim) {
-    if (values.stride(dim) == 0 && values.size(dim) > 1) values = values.narrow(dim, 0, 1);
-  }
-  return values;
 }
 
 /// Small tensors travel together.
@@ -104,7 +96,7 @@ void broadcast_tensors(const Named& tensors, ParallelMode mode, const char* call
     }
     group = &own;
     bytes += tensor.nbytes();
-    waiting.push_back(stored_values(tensor));
+    waiting.push_back(detail::without_expansion(tensor.variable_data(), tensor));
   }
   if (group != nullptr) broadcast_together(*group, waiting, call);
 }

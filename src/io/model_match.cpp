@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "diagnostics/require.h"
+#include "tensor_values.h"
 
 namespace ampengine::io {
 namespace {
@@ -25,14 +26,6 @@ std::string listed(const char* title, const std::vector<std::string>& names, boo
 /// By their bytes, so that NaN equals NaN.
 bool same_values(const at::Tensor& a, const at::Tensor& b) {
   return a.dtype() == b.dtype() && a.flatten().view(at::kByte).equal(b.flatten().view(at::kByte));
-}
-
-/// A tensor without its expanded dimensions, which cannot be written to.
-at::Tensor without_repeats(at::Tensor tensor, const at::Tensor& model) {
-  for (std::int64_t dim = 0; dim < model.dim(); ++dim) {
-    if (model.stride(dim) == 0 && model.size(dim) > 1) tensor = tensor.narrow(dim, 0, 1);
-  }
-  return tensor;
 }
 
 }  // namespace
@@ -117,8 +110,8 @@ std::vector<std::pair<NamedTensor, at::Tensor>> ModelMatch::pairs(const Tensors&
     }
     if (target.scalar_type() == at::kHalf && values.element_size() > 1 &&
         values.is_floating_point() && values.scalar_type() != at::kHalf) {
-      require(!values.to(at::kHalf).isinf().logical_and_(values.isfinite()).any().item<bool>(),
-              name, " has a value too large for the model's fp16; use bf16 or fp32 for it");
+      require(detail::stays_finite(values, at::kHalf), name,
+              " has a value too large for the model's fp16; use bf16 or fp32 for it");
     }
     result.emplace_back(targets_[i], values);
   }
@@ -129,8 +122,8 @@ void copy_values(const std::vector<std::pair<NamedTensor, at::Tensor>>& pairs) {
   for (const auto& [target, values] : pairs) {
     const c10::InferenceMode mode(target.tensor.is_inference());
     const c10::NoGradGuard no_grad;
-    without_repeats(target.tensor.detach(), target.tensor)
-        .copy_(without_repeats(values, target.tensor));
+    detail::without_expansion(target.tensor.detach(), target.tensor)
+        .copy_(detail::without_expansion(values, target.tensor));
   }
 }
 

@@ -4,6 +4,7 @@
 #include <set>
 #include <sstream>
 
+#include "amp/window.h"
 #include "diagnostics/require.h"
 #include "distributed/placement.h"
 
@@ -44,7 +45,7 @@ StateDict mean_window(const Contents& contents, std::int64_t ranks) {
     mean.scalars.merge(window.scalars);
   }
   if (!mean.scalars.contains("weight")) return mean;
-  const double unit = weight > 0 ? std::exp2(std::ceil(std::log2(weight))) : 0;
+  const double unit = detail::Window::unit_for(weight);
   mean.scalars["weight"] = weight;
   mean.scalars["unit"] = unit;
   for (auto& [name, grad] : mean.tensors) grad = grad.div(unit > 0 ? unit : 1);

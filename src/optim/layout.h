@@ -36,4 +36,9 @@ at::Tensor laid_out_like(const at::Tensor& model, const at::Tensor& tensor, c10:
 /// A contiguous copy.
 at::Tensor plain_copy(const at::Tensor& tensor, c10::ScalarType type);
 
+/// The tensor if it is plain, or else a contiguous copy.
+inline at::Tensor as_plain(const at::Tensor& tensor) {
+  return is_plain(tensor) ? tensor : plain_copy(tensor, tensor.scalar_type());
+}
+
 }  // namespace ampengine::detail

@@ -15,10 +15,7 @@ namespace {
 constexpr std::int64_t kSliceElements = std::int64_t{1} << 18;
 
 /// The parameter's values as a dense tensor outside autograd.
-at::Tensor dense_weight(const at::Tensor& parameter) {
-  const at::Tensor weight = parameter.tensor_data();
-  return is_plain(weight) ? weight : plain_copy(weight, weight.scalar_type());
-}
+at::Tensor dense_weight(const at::Tensor& parameter) { return as_plain(parameter.tensor_data()); }
 
 }  // namespace
 

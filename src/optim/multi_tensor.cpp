@@ -36,17 +36,13 @@ at::Tensor add_entry(Entries& entries, const at::Tensor& tensor, const at::Tenso
   return dense;
 }
 
-at::Tensor plain_model(const at::Tensor& tensor) {
-  return is_plain(tensor) ? tensor : plain_copy(tensor, tensor.scalar_type());
-}
-
 Entries entries_for(const std::vector<at::Tensor>& tensors, bool written, const char* call) {
   Entries entries;
   for (const at::Tensor& tensor : unique_tensors(tensors, call)) {
     require_dense(tensor, written, call);
     require(kernel_dtype(tensor.scalar_type()).has_value(), call, ": a tensor has type ",
             tensor.scalar_type(), "; fp32, fp16, bf16 and fp64 are supported");
-    add_entry(entries, tensor, plain_model(tensor));
+    add_entry(entries, tensor, as_plain(tensor));
   }
   return entries;
 }
@@ -87,7 +83,7 @@ void apply_to_lists(const std::vector<ApplyList>& lists, const ApplyKernels& use
   Entries read;
   std::vector<std::int64_t> rows;
   for (std::size_t i = 0; i < first.size(); ++i) {
-    const at::Tensor model = plain_model(first[i]);
+    const at::Tensor model = as_plain(first[i]);
     const auto dense = c10::fmap(lists, [&](const ApplyList& list) {
       at::Tensor tensor = add_entry(list.written ? written : read, (*list.tensors)[i], model);
       if (list.written) static_cast<void>(tensor.mutable_data_ptr());  // ends copy-on-write
