@@ -11,7 +11,8 @@ from pathlib import Path
 
 import chart
 from harness import Harness, WorkerError
-from suites import SUITES, Figure, Result
+from results import Figure, Result
+from suites import SUITES
 
 
 def hardware(device: str) -> str:

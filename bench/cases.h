@@ -28,6 +28,8 @@ Work optimizer_step(const Json& spec, torch::Device device);
 Work memory_pass(const Json& spec, torch::Device device);
 /// Forward, backward and update.
 Work training_step(const Json& spec, torch::Device device);
+/// The same for a GPT, with nothing of ampengine.
+Work stock_gpt_step(const Json& spec, torch::Device device);
 /// The output projection and the loss, forward and backward.
 Work output_loss(const Json& spec, torch::Device device);
 /// Saving or loading weights and Adam's state.

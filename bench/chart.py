@@ -2,7 +2,7 @@
 
 from html import escape
 
-from suites import Result
+from results import Result
 
 WIDTH, LEFT, ROW = 720, 215, 24
 

@@ -28,12 +28,22 @@ void save_durably(const Saved& saved, const std::filesystem::path& file) {
 Work checkpoint_file(const Json& spec, torch::Device device) {
   const std::filesystem::path file = spec.at("file").get<std::string>();
   const bool ours = spec.at("ours");
+  const bool compact = spec.value("compact", false);
   const torch::nn::ParameterList net;
   for (const torch::Tensor& parameter : make_parameters(spec.at("shapes"), device))
     net.ptr()->append(parameter);
   const std::shared_ptr<torch::optim::Optimizer> adam =
-      ours ? ampengine::get_optimizer("adam", net->parameters(), 1e-4)
+      ours ? ampengine::get_optimizer("adam", net->parameters(), 1e-4, {.compact_state = compact})
            : std::make_shared<torch::optim::Adam>(net->parameters());
+  if (compact) {
+    auto optimizer =
+        std::get<1>(ampengine::convert_to_naive_amp(net, adam, {.dtype = torch::kBFloat16}));
+    optimizer.step();
+    return [=] {
+      ampengine::save_checkpoint(file, 1, net, optimizer);
+      return torch::Tensor();
+    };
+  }
   adam->step();
   adam->zero_grad();
 

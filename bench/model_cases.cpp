@@ -1,8 +1,8 @@
-#include <ATen/autocast_mode.h>
 #include <ampengine/ampengine.h>
 
 #include "cases.h"
 #include "model.h"
+#include "stock_autocast.h"
 
 namespace bench {
 namespace {
@@ -13,24 +13,6 @@ torch::Tensor plain_loss(const torch::Tensor& features, const torch::Tensor& hea
                          const torch::Tensor& targets) {
   return torch::cross_entropy_loss(torch::linear(features, head).flatten(0, -2), targets.flatten());
 }
-
-/// LibTorch's own autocast, with none of ampengine's matrix products.
-class StockAutocast {
- public:
-  StockAutocast(torch::Device device, torch::Dtype dtype) : device_(device.type()) {
-    at::autocast::set_autocast_dtype(device_, dtype);
-    at::autocast::set_autocast_enabled(device_, true);
-  }
-  ~StockAutocast() {
-    at::autocast::set_autocast_enabled(device_, false);
-    at::autocast::clear_cache();
-  }
-  StockAutocast(const StockAutocast&) = delete;
-  StockAutocast& operator=(const StockAutocast&) = delete;
-
- private:
-  c10::DeviceType device_;
-};
 
 /// `our_loss` and `stock_loss` take the network's output and the number of the batch.
 template <class Net>
@@ -60,19 +42,21 @@ Work train(const Json& spec, const Net& net, const std::vector<ampengine::ParamG
       return loss;
     };
   };
-  const auto adamw = ampengine::get_optimizer("adamw", groups, 1e-5);
+  const auto fused =
+      ampengine::get_optimizer(spec.value("muon", false) ? "muon" : "adamw", groups, 1e-5,
+                               {.compact_state = spec.value("compact", false)});
   // A scale that does not overflow, as a skipped step would be a cheaper one.
   const ampengine::GradScalerOptions scaler{.init_scale = 1024};
   if (spec.value("narrow_weights", false)) {
     const auto [model, optimizer] =
-        ampengine::convert_to_naive_amp(net, adamw,
+        ampengine::convert_to_naive_amp(net, fused,
                                         {.dtype = dtype,
                                          .clip_grad_norm = 1,
                                          .accumulation_steps = std::ssize(batches),
                                          .scaler = scaler});
     return loop(model, optimizer, ampengine::AMPCriterion(our_loss, dtype, net.ptr()));
   }
-  return std::apply(loop, ampengine::initialize(net, adamw, our_loss, dtype,
+  return std::apply(loop, ampengine::initialize(net, fused, our_loss, dtype,
                                                 {.max_norm = 1,
                                                  .accumulation_steps = std::ssize(batches),
                                                  .scaler = scaler,
@@ -94,7 +78,7 @@ Work gpt_step(const Json& spec, torch::Device device) {
   const torch::Tensor text = torch::randint(shape.vocabulary, {2, batch, shape.context}).to(device);
   const std::vector<torch::Tensor> targets = text[1].tensor_split(spec.value("accumulate", 1));
   return train(
-      spec, net, net->groups(0.1), text[0],
+      spec, net, net->groups(0.1, spec.value("muon", false)), text[0],
       [=](const torch::Tensor& y, std::size_t i) {
         return ampengine::linear_cross_entropy(y, net->head(), targets[i]);
       },

@@ -13,8 +13,9 @@ constexpr double kMaxNorm = 1;
 
 Work ours(const std::string& name, const Tensors& parameters) {
   ampengine::AMPOptimizer optimizer(
-      ampengine::get_optimizer(name, parameters, kLr, {.weight_decay = kDecay}), torch::kFloat16,
-      {.max_norm = kMaxNorm, .scaler = {.init_scale = 2}});
+      ampengine::get_optimizer(name, parameters, kLr,
+                               {.weight_decay = kDecay, .use_muon = name == "muon"}),
+      torch::kFloat16, {.max_norm = kMaxNorm, .scaler = {.init_scale = 2}});
   static_cast<void>(optimizer.scaler().scale(parameters[0].new_zeros({})));
   return [optimizer]() mutable {
     optimizer.step();
@@ -22,11 +23,13 @@ Work ours(const std::string& name, const Tensors& parameters) {
   };
 }
 
-Work ours_with_masters(const Tensors& parameters, torch::Dtype dtype) {
+Work ours_with_masters(const Tensors& parameters, torch::Dtype dtype, bool compact) {
   const auto net = std::make_shared<torch::nn::ParameterListImpl>();
   for (const torch::Tensor& parameter : parameters) net->append(parameter);
   auto optimizer = std::get<1>(ampengine::convert_to_naive_amp(
-      net, ampengine::get_optimizer("adamw", parameters, kLr, {.weight_decay = kDecay}),
+      net,
+      ampengine::get_optimizer("adamw", parameters, kLr,
+                               {.weight_decay = kDecay, .compact_state = compact}),
       {.dtype = dtype, .clip_grad_norm = kMaxNorm, .scaler = {.init_scale = 2, .enabled = true}}));
   static_cast<void>(optimizer.scaler().scale(parameters[0].new_zeros({})));
   return [optimizer]() mutable {
@@ -129,14 +132,15 @@ Work optimizer_step(const Json& spec, torch::Device device) {
   const std::string method = spec.at("method");
   const Tensors parameters = make_parameters(spec.at("shapes"), device);
   if (spec.contains("dtype")) {
-    if (method == "adamw") return ours_with_masters(parameters, dtype_of(spec));
+    if (method == "adamw")
+      return ours_with_masters(parameters, dtype_of(spec), spec.value("compact", false));
     return [dtype = dtype_of(spec), step = AtenStep(parameters)]() mutable {
       const torch::NoGradGuard no_grad;
       step.with_masters(dtype);
       return torch::Tensor();
     };
   }
-  if (method == "adamw" || method == "lamb") return ours(method, parameters);
+  if (method == "adamw" || method == "lamb" || method == "muon") return ours(method, parameters);
   if (method == "libtorch") return stock_libtorch(parameters);
   TORCH_CHECK(method == "pytorch" || method == "folded_norm" || method == "folded_dot",
               "unknown method ", method);

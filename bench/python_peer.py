@@ -85,16 +85,20 @@ def gpt_step(spec: Spec, device: torch.device) -> Callable[[], Tensor]:
     return step
 
 
-def deepspeed_step(spec: Spec) -> Callable[[], Tensor]:
-    """The update alone: DeepSpeed's CPU Adam does not unscale, check or clip."""
-    from deepspeed.ops.adam import DeepSpeedCPUAdam
-
+def update(spec: Spec, device: torch.device) -> Callable[[], Tensor]:
+    """The update alone, without unscaling, checking or clipping."""
     parameters = [
-        nn.Parameter(torch.empty(shape).uniform_(-0.05, 0.05)) for shape in spec["shapes"]
+        nn.Parameter(torch.empty(shape, device=device).uniform_(-0.05, 0.05))
+        for shape in spec["shapes"]
     ]
     for parameter in parameters:
         parameter.grad = torch.empty_like(parameter).uniform_(-0.05, 0.05)
-    optimizer = DeepSpeedCPUAdam(parameters, lr=1e-4, weight_decay=0.1)
+    if spec["method"] == "muon":
+        optimizer = torch.optim.Muon(parameters, lr=1e-4, weight_decay=0.1)
+    else:
+        from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+        optimizer = DeepSpeedCPUAdam(parameters, lr=1e-4, weight_decay=0.1)
 
     def step() -> Tensor:
         optimizer.step()
@@ -110,7 +114,7 @@ def main() -> None:
     spec = json.loads(sys.stdin.readline())
     device = torch.device(spec["device"])
     torch.manual_seed(0)
-    work = gpt_step(spec, device) if spec["kind"] == "training" else deepspeed_step(spec)
+    work = gpt_step(spec, device) if spec["kind"] == "training" else update(spec, device)
     print(json.dumps({"first_loss": work().item(), "pytorch": torch.__version__}), file=answers)
 
     def now() -> float:

@@ -1,93 +1,17 @@
 """What is measured, and against which targets."""
 
-import math
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from pathlib import Path
 
-from harness import Harness, Spec, Timing
+from harness import Harness, Spec
+from results import Result
+from specs import SHAPES, count, gpt, gpt2_tensors, step
 
 MB = 1e6
 # An H100 SXM's dense bf16 peak, and llm.c's published rate for GPT-2 124M on one.
 H100_FLOPS = 989e12
 LLMC_TOKENS_PER_S = 468_000
-
-
-@dataclass
-class Figure:
-    name: str
-    value: float
-    unit: str = "x"
-    least: float | None = None
-    most: float | None = None
-    in_chart: bool = False
-
-    @property
-    def met(self) -> bool:
-        return (self.least is None or self.value >= self.least) and (
-            self.most is None or self.value <= self.most
-        )
-
-
-@dataclass
-class Result:
-    title: str
-    timings: dict[str, Timing] = field(default_factory=dict)
-    figures: list[Figure] = field(default_factory=list)
-
-    def add(
-        self,
-        name: str,
-        value: float,
-        unit: str = "x",
-        least: float | None = None,
-        most: float | None = None,
-    ) -> None:
-        self.figures.append(Figure(name, value, unit, least, most))
-
-    def beats(self, peer: str, least: float | None = None, in_chart: bool = True) -> None:
-        if peer in self.timings:
-            ratio = self.timings[peer].over(self.timings["ampengine"])
-            self.figures.append(Figure(f"speed over {peer}", ratio, least=least, in_chart=in_chart))
-
-
-def gpt_shape(layers: int, heads: int, width: int, context: int, **changes: float) -> Spec:
-    sizes = {"layers": layers, "heads": heads, "width": width, "context": context}
-    return {**sizes, "vocabulary": 65, "bias": False, "dropout": 0.0, **changes}
-
-
-SHAPES = {
-    "tiny": gpt_shape(4, 4, 128, 64),
-    "small": gpt_shape(6, 6, 384, 256, dropout=0.2),
-    "deep": gpt_shape(12, 4, 256, 256),
-    "gpt2": gpt_shape(12, 12, 768, 1024, vocabulary=50257, bias=True),
-    # On a GPU, linear_cross_entropy pads the vocabulary itself. This gives the peers the same help.
-    "gpt2 padded": gpt_shape(12, 12, 768, 1024, vocabulary=50304, bias=True),
-}
-
-
-def gpt2_tensors(width: int = 768) -> list[list[int]]:
-    block = [[width]] * 6 + [[3 * width], [4 * width], [3 * width, width], [width, width]]
-    block += [[4 * width, width], [width, 4 * width]]
-    return [[50257, width], [1024, width], *block * 12, [width], [width]]
-
-
-def count(shapes: list[list[int]]) -> int:
-    return sum(map(math.prod, shapes))
-
-
-def step(method: str, shapes: list[list[int]]) -> Spec:
-    return {"kind": "optimizer", "method": method, "shapes": shapes}
-
-
-def gpt(preset: str, batch: int, dtype: str) -> Spec:
-    return {
-        "kind": "training",
-        "model": "gpt",
-        "shape": SHAPES[preset],
-        "batch": batch,
-        "dtype": dtype,
-    }
 
 
 def optimizer_race(
@@ -122,7 +46,10 @@ def optimizer(harness: Harness) -> Iterator[Result]:
         f"memory {name}": {"kind": "bandwidth", "method": name, "elements": size} for name in passes
     }
     if on_cpu:
-        more["DeepSpeed (update only)"] = step("", shapes) | {"python": True, "optional": True}
+        more["DeepSpeed (update only)"] = step("deepspeed", shapes) | {
+            "python": True,
+            "optional": True,
+        }
     result = optimizer_race(harness, "Optimizer step, GPT-2 124M", shapes, more)
     ours = result.timings["ampengine"]
     result.beats("PyTorch fused", 1.4)
@@ -166,10 +93,12 @@ def python(harness: Harness) -> Iterator[Result]:
         spec = gpt(preset, batch, "fp32" if on_cpu else "bf16")
         specs = {
             "ampengine": spec,
+            "stock LibTorch": spec | {"kind": "stock"},
             "PyTorch eager": spec | {"python": True, "compiled": False},
             "torch.compile": spec | {"python": True, "compiled": True, "optional": True},
         }
         result = Result(f"GPT step, {preset}, batch {batch}, {spec['dtype']}", harness.race(specs))
+        result.beats("stock LibTorch")
         result.beats("PyTorch eager", 1.15)
         result.beats("torch.compile", 1 if on_cpu else None)
         rate = batch * SHAPES[preset]["context"] / result.timings["ampengine"].median * 1000
@@ -178,6 +107,17 @@ def python(harness: Harness) -> Iterator[Result]:
             flops = 6 * count(gpt2_tensors()) + 12 * 12 * 768 * 1024
             result.add("MFU of an H100 SXM", 100 * rate * flops / H100_FLOPS, "%")
             result.add("rate over llm.c's published one", rate / LLMC_TOKENS_PER_S)
+        yield result
+    if on_cpu:
+        spec = gpt("tiny", 12, "bf16")
+        specs = {
+            "ampengine": spec,
+            "stock LibTorch": spec | {"kind": "stock", "rounds": 3},
+            "PyTorch eager": spec | {"python": True, "compiled": False, "rounds": 3},
+        }
+        result = Result("GPT step, tiny, batch 12, bf16", harness.race(specs))
+        for peer in ("stock LibTorch", "PyTorch eager"):
+            result.beats(peer, in_chart=False)
         yield result
 
 
@@ -257,6 +197,55 @@ def masters(harness: Harness) -> Iterator[Result]:
         yield result
 
 
+def compact(harness: Harness) -> Iterator[Result]:
+    shapes = gpt2_tensors()
+    small = {"compact": True}
+    specs = {
+        "ampengine": step("adamw", shapes) | {"dtype": "bf16"} | small,
+        "fp32": step("adamw", shapes),
+        "bf16 with masters": step("adamw", shapes) | {"dtype": "bf16"},
+    }
+    result = Result("Optimizer step, GPT-2 124M, compact state", harness.race(specs))
+    result.beats("fp32", 1 if harness.device == "cpu" else 1.6, in_chart=False)
+    result.beats("bf16 with masters", in_chart=False)
+    peak = harness.memory(specs["ampengine"])["peak_bytes"]
+    result.add("peak of the update, a parameter", peak / count(shapes), " bytes", most=7.2)
+
+    # The real model, after a whole step: its gradients are still there, its activations are gone.
+    whole = gpt("gpt2", 1, "bf16") | {"narrow_weights": True}
+    for name, spec, most in (("full", whole, None), ("compact", whole | small, 7.2)):
+        held = harness.memory(spec)["live_bytes"] / count(shapes)
+        result.add(f"{name}: held in training, a parameter", held, " bytes", most=most)
+
+    with tempfile.TemporaryDirectory(dir=harness.worker.parent) as folder:
+        sizes = {}
+        for name, more in (("full", {}), ("compact", small)):
+            file = Path(folder, name)
+            save = {"kind": "file", "action": "save", "shapes": shapes, "ours": True}
+            harness.memory(save | {"file": str(file)} | more)
+            sizes[name] = file.stat().st_size
+            result.add(f"{name}: checkpoint", sizes[name] / MB, " MB")
+    result.add("checkpoint over the full one", sizes["compact"] / sizes["full"], most=0.5)
+    yield result
+
+
+def muon(harness: Harness) -> Iterator[Result]:
+    preset, batch = ("tiny", 12) if harness.device == "cpu" else ("gpt2", 16)
+    width, layers = SHAPES[preset]["width"], SHAPES[preset]["layers"]
+    matrices = [[3 * width, width], [width, width], [4 * width, width], [width, 4 * width]] * layers
+    specs = {
+        "ampengine": step("muon", matrices),
+        "torch.optim.Muon": step("muon", matrices) | {"python": True},
+        "GPT step, Muon": gpt(preset, batch, "bf16") | {"muon": True},
+        "GPT step, AdamW": gpt(preset, batch, "bf16"),
+    }
+    result = Result(f"Muon, {preset}", harness.race(specs))
+    result.beats("torch.optim.Muon", in_chart=False)
+    times = result.timings
+    result.add("GPT step over AdamW's", times["GPT step, Muon"].over(times["GPT step, AdamW"]))
+    yield result
+
+
 def modes(harness: Harness) -> Iterator[Result]:
     preset, batch = ("deep", 8) if harness.device == "cpu" else ("gpt2", 16)
     bf16 = gpt(preset, batch, "bf16")
@@ -269,6 +258,8 @@ def modes(harness: Harness) -> Iterator[Result]:
         "bf16, accumulate 4": bf16 | split,
         "bf16 weights, recompute": bf16 | narrow | recompute,
         "all three": bf16 | narrow | recompute | split,
+        "bf16 weights, compact": bf16 | narrow | {"compact": True},
+        "bf16 weights, compact, recompute": bf16 | narrow | recompute | {"compact": True},
     }
     result = Result(f"Modes, {preset}, batch {batch}", harness.race(specs))
     times = result.timings
@@ -351,6 +342,8 @@ SUITES: dict[str, Callable[[Harness], Iterator[Result]]] = {
         batches,
         loss,
         masters,
+        compact,
+        muon,
         modes,
         files,
         ranks,

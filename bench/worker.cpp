@@ -31,7 +31,8 @@ void serve() {
   const std::map<std::string, bench::Work (*)(const bench::Json&, torch::Device)> kinds = {
       {"optimizer", bench::optimizer_step}, {"bandwidth", bench::memory_pass},
       {"training", bench::training_step},   {"idle", bench::idle_diagnostics},
-      {"file", bench::checkpoint_file},     {"loss", bench::output_loss}};
+      {"file", bench::checkpoint_file},     {"loss", bench::output_loss},
+      {"stock", bench::stock_gpt_step}};
   const bench::Work work = kinds.at(spec.at("kind"))(spec, device);
   {
     const torch::Tensor loss = work();

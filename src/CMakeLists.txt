@@ -46,7 +46,6 @@ add_library(ampengine SHARED
   amp/autocast.cpp
   amp/buffer_watch.cpp
   amp/checkpoint.cpp
-  amp/cpu_product.cpp
   amp/forward_scope.cpp
   amp/grad_scaler.cpp
   amp/kernel_info.cpp
@@ -99,20 +98,25 @@ add_library(ampengine SHARED
   optim/aten_batch.cpp
   optim/batch_set.cpp
   optim/clip.cpp
+  optim/compact_moments.cpp
+  optim/cpu_product.cpp
   optim/device_memory.cpp
   optim/devices.cpp
   optim/entries.cpp
   optim/factory.cpp
   optim/fused.cpp
+  optim/fused_param_state.cpp
   optim/fused_state.cpp
   optim/kernel_batch.cpp
   optim/layout.cpp
   optim/masters.cpp
   optim/multi_tensor.cpp
+  optim/muon.cpp
   optim/optimizer_state.cpp
   optim/param_groups.cpp
   optim/parameters.cpp
   optim/pipeline.cpp
+  optim/remainders.cpp
   optim/schedule.cpp
   optim/stock_step.cpp)
 add_library(ampengine::ampengine ALIAS ampengine)

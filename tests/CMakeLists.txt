@@ -3,7 +3,7 @@ target_link_libraries(test_main PUBLIC GTest::gtest)
 ampengine_warnings(test_main)
 
 # The CUDA kernels' code on the host, under sanitizers and without LibTorch.
-add_executable(grid_test kernels/grid_test.cpp support/host_grid.cpp)
+add_executable(grid_test kernels/compact_grid_test.cpp kernels/grid_test.cpp support/host_grid.cpp)
 target_include_directories(grid_test PRIVATE . ../src)
 set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
 target_compile_options(grid_test PRIVATE -O1 -g1 ${sanitizers})
@@ -49,6 +49,7 @@ add_executable(ampengine_tests
   distributed/model_parallel_test.cpp
   distributed/one_process_test.cpp
   io/checkpoint_file_test.cpp
+  io/compact_file_test.cpp
   io/weights_test.cpp
   kernels/matmul_test.cpp
   kernels/number_formats_test.cpp
@@ -57,9 +58,11 @@ add_executable(ampengine_tests
   ops/gelu_test.cpp
   ops/linear_cross_entropy_test.cpp
   optim/clip_test.cpp
+  optim/compact_test.cpp
   optim/factory_test.cpp
   optim/kernel_faults_test.cpp
   optim/multi_tensor_test.cpp
+  optim/muon_test.cpp
   optim/property_test.cpp
   optim/schedule_test.cpp
   support/fixtures.cpp)

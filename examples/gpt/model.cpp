@@ -133,11 +133,14 @@ torch::Tensor GptImpl::forward(const torch::Tensor& tokens) {
   return ln_f_->forward(x);
 }
 
-std::vector<ampengine::ParamGroup> GptImpl::groups(double weight_decay) const {
+std::vector<ampengine::ParamGroup> GptImpl::groups(double weight_decay, bool muon) const {
   std::vector<ampengine::ParamGroup> groups = {{.config = {.weight_decay = weight_decay}},
                                                {.config = {.weight_decay = 0.0}}};
+  if (muon) groups.push_back({.config = {.weight_decay = weight_decay, .use_muon = true}});
   for (const torch::Tensor& parameter : parameters()) {
-    groups[parameter.dim() >= 2 ? 0 : 1].params.push_back(parameter);
+    const bool embeds = parameter.is_same(wte_->weight) || parameter.is_same(wpe_->weight);
+    const std::size_t matrices = muon && !embeds ? 2 : 0;
+    groups[parameter.dim() >= 2 ? matrices : 1].params.push_back(parameter);
   }
   return groups;
 }

@@ -26,8 +26,9 @@ class GptImpl : public torch::nn::Module {
   [[nodiscard]] const torch::Tensor& head() const { return wte_->weight; }
   [[nodiscard]] std::int64_t context() const { return wpe_->weight.size(0); }
 
-  /// Matrices decay; norms and biases do not.
-  [[nodiscard]] std::vector<ampengine::ParamGroup> groups(double weight_decay) const;
+  /// Matrices decay; norms and biases do not. With `muon`, the blocks' matrices are a third group.
+  [[nodiscard]] std::vector<ampengine::ParamGroup> groups(double weight_decay,
+                                                          bool muon = false) const;
 
  private:
   double dropout_;

@@ -51,12 +51,14 @@ void add_flags(CLI::App& app, Settings& settings, Raw& raw) {
   choice("--dtype", raw.dtype, "The precision [that of --weights if given, or bf16]",
          {"fp32", "bf16", "fp16"});
   choice("--weights", raw.weights, "The weights' type [fp32]", {"fp32", "bf16", "fp16"});
+  choice("--states", settings.states,
+         "Adam's moments; with --weights bf16, also the masters [fp32]", {"fp32", "8bit"});
   app.add_flag("--recompute", settings.recompute,
                "Run each block again in backward, to save memory");
   count("--accumulate", settings.accumulate,
         "Work through each batch in this many pieces, to save memory");
   choice("--optimizer", settings.optimizer, "The fused optimizer [adamw]",
-         {"adam", "adamw", "lamb"});
+         {"adam", "adamw", "lamb", "muon"});
   count("--steps", raw.steps, "The length of the run and of its schedule");
   count("--batch", raw.batch, "Sequences in a step");
   count("--context", settings.context, "Tokens in a sequence");
@@ -135,6 +137,8 @@ std::optional<Settings> parse_flags(int argc, const char* const* argv) {
                                 settings.weights + ", not in --dtype " + settings.dtype +
                                 "; leave one of them out");
   }
+  if (settings.states == "8bit" && settings.optimizer == "lamb")
+    throw std::invalid_argument("--states 8bit is for Adam, not for --optimizer lamb");
   settings.by_bytes = raw.tokens == "bytes";
   settings.seed = static_cast<std::uint64_t>(raw.seed);
   return settings;

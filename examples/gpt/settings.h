@@ -17,6 +17,7 @@ struct Settings {
   bool by_bytes = false;
   std::string dtype = "bf16";
   std::string weights = "fp32";
+  std::string states = "fp32";
   bool recompute = false;
   std::int64_t accumulate = 1;  ///< The pieces that a batch is cut into.
   std::string optimizer = "adamw";

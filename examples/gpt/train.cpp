@@ -38,9 +38,10 @@ std::string summary_of(const Settings& settings, const Inputs& inputs, const Gpt
   std::ostringstream text;
   text << "model    " << printable(settings.init_from.value_or(settings.preset.name)) << ", "
        << parameters << " parameters, " << settings.dtype
-       << (settings.weights != "fp32" ? " weights, " : ", ") << settings.optimizer << ", on "
-       << device << " with " << (ranks > 1 ? c10::str(ranks, " ranks of ") : "")
-       << torch::get_num_threads() << " threads\n"
+       << (settings.weights != "fp32" ? " weights, " : ", ") << settings.optimizer
+       << (settings.states == "8bit" ? " with 8-bit states" : "") << ", on " << device << " with "
+       << (ranks > 1 ? c10::str(ranks, " ranks of ") : "") << torch::get_num_threads()
+       << " threads\n"
        << "kernels  " << ampengine::describe_kernels(device, pick_dtype(settings.dtype)) << '\n'
        << "data     " << inputs.corpus.size() << ' ' << unit << ", " << inputs.tokenizer->size()
        << (inputs.start ? " in the vocabulary" : " distinct")

@@ -8,8 +8,13 @@ namespace {
 auto wrap(const Gpt& net, const Settings& settings) {
   const Preset& preset = settings.preset;
   const torch::Dtype dtype = pick_dtype(settings.dtype);
-  const auto fused = ampengine::get_optimizer(settings.optimizer, net->groups(preset.weight_decay),
-                                              preset.lr, {.betas = {0.9, preset.beta2}});
+  const bool muon = settings.optimizer == "muon";
+  ampengine::OptimizerConfig config{.betas = {0.9, preset.beta2},
+                                    .compact_state = settings.states == "8bit"};
+  // With this, one learning rate serves both Muon's matrices and AdamW's parameters.
+  if (muon) config.adjust_lr_fn = ampengine::AdjustLr::kMatchRmsAdamW;
+  const auto fused = ampengine::get_optimizer(
+      settings.optimizer, net->groups(preset.weight_decay, muon), preset.lr, config);
   if (settings.weights == "fp32") {
     return ampengine::initialize(net, fused, ampengine::linear_cross_entropy, dtype,
                                  {.max_norm = preset.max_norm,

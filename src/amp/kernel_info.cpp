@@ -1,6 +1,6 @@
 #include "ampengine/diagnostics/kernel_info.h"
 
-#include "amp/widening_scope.h"
+#include "optim/cpu_product.h"
 #include "optim/devices.h"
 
 namespace ampengine {

@@ -135,6 +135,10 @@ void narrow_weights(nn::Module& model, const NaiveAMPOptions& options) {
   model.apply(flatten_recurrent<nn::LSTMImpl, nn::GRUImpl, nn::RNNImpl>);
 }
 
+void settle_masters(const NaiveAMPOptimizer& optimizer) {
+  core_of(optimizer).masters()->settle(optimizer.inner());
+}
+
 void TensorCaster::cast(at::Tensor& tensor) {
   if (!tensor.defined() || tensor.scalar_type() != from_) return;
   const auto same = [&](const auto& pair) { return pair.first.is_same(tensor); };

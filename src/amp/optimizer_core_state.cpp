@@ -8,6 +8,7 @@ namespace {
 constexpr const char* kScalerPrefix = "grad_scaler.";
 
 std::string master_name(std::size_t index) { return joined("master.", index); }
+std::string remainder_name(std::size_t index) { return joined("remainder.", index); }
 
 void schedule_fields(const auto& visit, kernels::ScheduleRule& rule, std::int64_t& position) {
   visit("schedule.cosine", rule.cosine);
@@ -33,8 +34,11 @@ StateDict OptimizerCore::state(Copy copy, const char* call) {
   }
   const std::vector<at::Tensor> parameters = all_parameters(*optimizer_);
   for (std::size_t i = 0; masters_ && i < parameters.size(); ++i) {
-    const at::Tensor master = masters_->current(parameters[i]);
-    if (master.defined()) state.tensors[master_name(i)] = saved_form(master, copy);
+    if (const at::Tensor codes = masters_->present_remainder(parameters[i]); codes.defined()) {
+      state.tensors[remainder_name(i)] = saved_form(codes, copy);
+    } else if (const at::Tensor master = masters_->current(parameters[i]); master.defined()) {
+      state.tensors[master_name(i)] = saved_form(master, copy);
+    }
   }
   return state;
 }
@@ -54,10 +58,16 @@ Commit OptimizerCore::prepare_load(StateReader& from) {
   }
   const Window::Saved window = window_.read(scaler.state.scale, from);
   std::vector<std::pair<at::Tensor, at::Tensor>> masters;
-  for (const at::Tensor& parameter : all_parameters(*optimizer_)) {
-    const std::string name = master_name(masters.size());
-    masters.emplace_back(parameter,
-                         from.has_tensor(name) ? from.tensor_for(name, parameter) : at::Tensor());
+  std::vector<std::pair<at::Tensor, at::Tensor>> remainders;
+  const std::vector<at::Tensor> parameters = all_parameters(*optimizer_);
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    const at::Tensor& parameter = parameters[i];
+    if (from.has_tensor(master_name(i))) {
+      masters.emplace_back(parameter, from.tensor_for(master_name(i), parameter));
+    } else if (from.has_tensor(remainder_name(i))) {
+      remainders.emplace_back(parameter,
+                              from.exactly(remainder_name(i), at::kChar, parameter.sizes()));
+    }
   }
   const Commit load_optimizer = prepare_optimizer_load(*optimizer_, from, masters_.has_value());
 
@@ -69,9 +79,9 @@ Commit OptimizerCore::prepare_load(StateReader& from) {
     divisor_.reset();
     engine().set_in_window(window_.open());
     if (!masters_) return;
-    for (const auto& [parameter, master] : masters) {
-      if (master.defined()) masters_->assign(parameter, master);
-    }
+    masters_->settle(*optimizer_);
+    for (const auto& [parameter, master] : masters) masters_->assign(parameter, master);
+    for (const auto& [parameter, codes] : remainders) masters_->assign_remainder(parameter, codes);
   };
 }
 

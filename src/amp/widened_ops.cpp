@@ -12,8 +12,8 @@
 #include <optional>
 #include <tuple>
 
-#include "amp/cpu_product.h"
 #include "amp/widening_scope.h"
+#include "optim/cpu_product.h"
 #include "tensor_values.h"
 
 namespace ampengine::detail {

@@ -1,10 +1,8 @@
 #include "amp/widening_scope.h"
 
 #include <ATen/SequenceNumber.h>
-#include <ATen/cpu/Utils.h>
 #include <ATen/record_function.h>
 #include <c10/core/GradMode.h>
-#include <c10/util/env.h>
 #include <torch/csrc/autograd/function.h>
 
 #include <deque>
@@ -12,9 +10,6 @@
 #include <memory_resource>
 #include <mutex>
 #include <utility>
-
-#include "diagnostics/require.h"
-#include "optim/devices.h"
 
 namespace ampengine::detail {
 namespace {
@@ -95,45 +90,7 @@ void switch_to(const WideningScope& scope) {
   current_scope = scope;
 }
 
-struct Needs {
-  bool own_fp32;
-  bool fp16;
-  bool bf16;
-};
-
-Needs find_needs() {
-  const std::string wanted = c10::utils::get_env("AMPENGINE_CPU_16BIT").value_or("");
-  if (!wanted.empty()) {
-    require(wanted == "widen" || wanted == "native", "ampengine: AMPENGINE_CPU_16BIT is \"", wanted,
-            "\"; choose widen or native");
-    const bool ours = wanted == "widen";
-    return {.own_fp32 = ours, .fp16 = ours, .bf16 = ours};
-  }
-  const auto capabilities = at::cpu::get_cpu_capabilities();
-  const auto has = [&](const char* name) {
-    const auto found = capabilities.find(name);
-    return found != capabilities.end() && found->second.isBool() && found->second.toBool();
-  };
-  return {.own_fp32 = has("sse4a"),  // an extension that only AMD has
-          .fp16 = !has("amx_fp16") && !has("avx512_fp16") && !has("fp16_arith"),
-          .bf16 = !has("amx_bf16") && !has("avx512_bf16") && !has("bf16")};
-}
-
-const Needs& needs() {
-  static const Needs found = find_needs();
-  return found;
-}
-
 }  // namespace
-
-bool cpu_needs_widening(c10::ScalarType dtype) {
-  return dtype == at::kHalf ? needs().fp16 : dtype == at::kBFloat16 && needs().bf16;
-}
-
-bool cpu_prefers_own_product(c10::ScalarType dtype) {
-  return &cpu_instruction_set() != &kernels::cpu::kPortable &&
-         (dtype == at::kFloat ? needs().own_fp32 : cpu_needs_widening(dtype));
-}
 
 WideningScope enter_widening(bool on) {
   const WideningScope outer = current_scope;

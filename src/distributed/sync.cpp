@@ -1,13 +1,16 @@
 #include "distributed/sync.h"
 
 #include <ATen/ops/cat.h>
+#include <ATen/ops/full.h>
 
 #include <sstream>
 #include <unordered_set>
 
+#include "ampengine/distributed/collectives.h"
 #include "ampengine/distributed/replicas.h"
 #include "diagnostics/require.h"
 #include "distributed/placement.h"
+#include "distributed/sync_listener.h"
 #include "tensor_values.h"
 
 namespace ampengine {
@@ -24,19 +27,23 @@ Named without_repeats(const torch::OrderedDict<std::string, at::Tensor>& dict) {
   return tensors;
 }
 
-/// Small tensors travel together.
-void broadcast_together(Group& group, std::vector<at::Tensor>& tensors, const char* call) {
-  if (tensors.empty()) return;
+/// Small tensors travel together. Returns whether any changed.
+bool broadcast_together(Group& group, std::vector<at::Tensor>& tensors, const char* call) {
+  if (tensors.empty()) return false;
   const at::Tensor flat =
       at::cat(c10::fmap(tensors, [](const at::Tensor& tensor) { return tensor.flatten(); }));
   group.broadcast(flat, 0, call);
+  bool changed = false;
   std::int64_t offset = 0;
-  for (const at::Tensor& tensor : tensors) {
-    if (group.rank() != 0)
-      tensor.copy_(flat.narrow(0, std::exchange(offset, offset + tensor.numel()), tensor.numel())
-                       .view(tensor.sizes()));
+  for (const at::Tensor& tensor : std::exchange(tensors, {})) {
+    if (group.rank() == 0) break;
+    const at::Tensor first =
+        flat.narrow(0, std::exchange(offset, offset + tensor.numel()), tensor.numel())
+            .view(tensor.sizes());
+    changed = changed || !tensor.equal(first);
+    tensor.copy_(first);
   }
-  tensors.clear();
+  return changed;
 }
 
 }  // namespace
@@ -78,11 +85,12 @@ void require_same(Group& group, const std::string& lines, const char* call) {
   });
 }
 
-void broadcast_tensors(const Named& tensors, ParallelMode mode, const char* call) {
+bool broadcast_tensors(const Named& tensors, ParallelMode mode, const char* call) {
   constexpr std::size_t kTogetherBytes = std::size_t{16} << 20U;
   std::vector<at::Tensor> waiting;
   Group* group = nullptr;
   std::size_t bytes = 0;
+  bool changed = false;
   for (const auto& [name, tensor] : tensors) {
     detail::require(tensor.layout() == at::kStrided, call, ": \"", name,
                     "\" is sparse; ranks can exchange only dense tensors");
@@ -91,14 +99,15 @@ void broadcast_tensors(const Named& tensors, ParallelMode mode, const char* call
     if (!waiting.empty() &&
         (&own != group || bytes + tensor.nbytes() > kTogetherBytes ||
          tensor.dtype() != waiting[0].dtype() || tensor.device() != waiting[0].device())) {
-      broadcast_together(*group, waiting, call);
+      changed |= broadcast_together(*group, waiting, call);
       bytes = 0;
     }
     group = &own;
     bytes += tensor.nbytes();
     waiting.push_back(detail::without_expansion(tensor.variable_data(), tensor));
   }
-  if (group != nullptr) broadcast_together(*group, waiting, call);
+  if (group != nullptr) changed |= broadcast_together(*group, waiting, call);
+  return changed;
 }
 
 }  // namespace distributed
@@ -107,11 +116,17 @@ void sync_model_param(detail::ModuleRef model, ParallelMode mode) {
   constexpr const char* kCall = "sync_model_param";
   distributed::Group& group = distributed::World::get().group(mode);
   if (group.size() == 1) return;
-  distributed::Named tensors = distributed::parameters_of(*model.module);
-  std::ranges::move(distributed::buffers_of(*model.module), std::back_inserter(tensors));
+  const distributed::Named parameters = distributed::parameters_of(*model.module);
+  const distributed::Named buffers = distributed::buffers_of(*model.module);
   group.meet(kCall);
-  distributed::require_same(group, distributed::describe(tensors, mode), kCall);
-  distributed::broadcast_tensors(tensors, mode, kCall);
+  distributed::require_same(
+      group, distributed::describe(parameters, mode) + distributed::describe(buffers, mode), kCall);
+  const at::Tensor changed =
+      at::full({}, distributed::broadcast_tensors(parameters, mode, kCall) ? 1 : 0, at::kLong);
+  distributed::broadcast_tensors(buffers, mode, kCall);
+  all_reduce(changed, mode, ReduceOp::kMax);
+  if (changed.item<std::int64_t>() == 0) return;
+  for (const auto& [name, parameter] : parameters) distributed::SyncListener::tell(parameter);
 }
 
 void check_equal_weights(detail::ModuleRef model, ParallelMode mode) {

@@ -24,6 +24,7 @@ std::string describe(const Named& tensors, ParallelMode mode);
 void require_same(Group& group, const std::string& lines, const char* call);
 
 /// Each tensor gets the values of the first rank that should hold the same. Autograd is not told.
-void broadcast_tensors(const Named& tensors, ParallelMode mode, const char* call);
+/// Returns whether any changed on this rank.
+bool broadcast_tensors(const Named& tensors, ParallelMode mode, const char* call);
 
 }  // namespace ampengine::distributed

@@ -4,6 +4,7 @@
 #include <charconv>
 
 #include "diagnostics/require.h"
+#include "optim/remainders.h"
 
 namespace ampengine::io {
 namespace {
@@ -32,6 +33,29 @@ bool open_checkpoint(Reader& reader) {
                               "; load it with a newer ampengine");
   reader.expect_seal();
   return true;
+}
+
+Tensors read_joined(Reader& reader, bool is_checkpoint,
+                    const std::function<bool(const std::string&)>& wanted) {
+  if (!is_checkpoint) return read_tensors(reader, wanted);
+  const std::string prefix = kRemainderPrefix;
+  const auto weight_of = [&](const std::string& name) {
+    return kModelPrefix + name.substr(prefix.size());
+  };
+  Tensors tensors = read_tensors(reader, [&](const std::string& name) {
+    return wanted(name.starts_with(prefix) ? weight_of(name) : name);
+  });
+  for (auto item = tensors.lower_bound(prefix);
+       item != tensors.end() && item->first.starts_with(prefix); item = tensors.erase(item)) {
+    const auto& [name, codes] = *item;
+    const auto weight = tensors.find(weight_of(name));
+    require<std::runtime_error>(
+        weight != tensors.end() && weight->second.scalar_type() == at::kBFloat16 &&
+            codes.scalar_type() == at::kChar && codes.sizes() == weight->second.sizes(),
+        quote(name), " is not the int8 remainder of a bf16 weight of its shape");
+    weight->second = detail::join_remainder(weight->second, codes);
+  }
+  return tensors;
 }
 
 void Contents::add(const std::string& prefix, const StateDict& state) {

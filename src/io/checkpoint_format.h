@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 
 #include "ampengine/optim/state_dict.h"
@@ -9,9 +10,10 @@
 
 namespace ampengine::io {
 
-inline constexpr std::int64_t kFormatVersion = 1;
+inline constexpr std::int64_t kFormatVersion = 2;
 inline constexpr const char* kVersionKey = "ampengine_checkpoint";
 inline constexpr const char* kModelPrefix = "model.";
+inline constexpr const char* kRemainderPrefix = "remainder.";
 inline constexpr const char* kOptimizerPrefix = "optimizer.";
 inline constexpr const char* kScalerPrefix = "optimizer.grad_scaler.";
 inline constexpr const char* kRandomPrefix = "random.";
@@ -22,6 +24,10 @@ inline constexpr const char* kSchedulerKey = "scheduler.step_count";
 /// Whether the file is a checkpoint rather than plain weights. If so, this checks its version and
 /// has `reader` verify its checksum.
 bool open_checkpoint(Reader& reader);
+
+/// `read_tensors`, where a checkpoint's weight that has a remainder comes joined with it, in fp32.
+Tensors read_joined(Reader& reader, bool is_checkpoint,
+                    const std::function<bool(const std::string&)>& wanted);
 
 /// A file's contents. Scalars are stored among the texts, in decimal digits that lose nothing.
 struct Contents {

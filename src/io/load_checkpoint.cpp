@@ -44,7 +44,7 @@ class Loader {
     const ModelMatch match(targets, reader.header(), is_checkpoint ? kModelPrefix : "", mismatch_);
     std::erase_if(mismatch_.unmatched.unexpected, is_outside_model);
     // Names are judged after the checksum, so that damage is reported as damage.
-    contents_.tensors = read_tensors(reader, [&](const std::string& name) {
+    contents_.tensors = read_joined(reader, is_checkpoint, [&](const std::string& name) {
       if (match.wants(name)) return mismatch_.misshapen.empty();
       return is_checkpoint && (is_needed_part(name, contents_.texts, group) ||
                                (optimizer.inner != nullptr && name.starts_with(kOptimizerPrefix)) ||

@@ -23,8 +23,8 @@ struct ParameterKey {
 };
 
 std::optional<ParameterKey> split(const std::string& key) {
-  constexpr std::array<std::string_view, 4> kStarts = {"state.", "master.", "window.grad.",
-                                                       "window.sparse_dims."};
+  constexpr std::array<std::string_view, 5> kStarts = {"state.", "master.", "remainder.",
+                                                       "window.grad.", "window.sparse_dims."};
   for (const std::string_view start : kStarts) {
     if (!key.starts_with(start)) continue;
     const std::size_t end = start == "state." ? std::max(key.rfind('.'), start.size()) : key.size();

@@ -37,7 +37,9 @@ void add_optimizer(detail::AnyOptimizer optimizer, const std::vector<NamedTensor
     // A master stands in for its weight, which is its rounding.
     const std::string& name = parameter.names.front();
     const auto master = state.tensors.extract("master." + name);
-    if (master) state.scalars["master." + name] = 1;
+    const auto remainder = state.tensors.extract("remainder." + name);
+    if (remainder) contents.tensors[kRemainderPrefix + name] = remainder.mapped();
+    if (master || remainder) state.scalars["master." + name] = 1;
     if (master || is_outside_model(name))
       contents.tensors[kModelPrefix + name] = master ? master.mapped() : parameter.tensor;
   }

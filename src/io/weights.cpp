@@ -23,9 +23,11 @@ std::map<std::string, at::Tensor> load_weights(const detail::InputFile& file) {
   io::Tensors tensors;
   io::reading("load_weights", file, [&] {
     io::Reader reader(io::open_source(file));
-    const std::string prefix = io::open_checkpoint(reader) ? io::kModelPrefix : "";
+    const bool is_checkpoint = io::open_checkpoint(reader);
+    const std::string prefix = is_checkpoint ? io::kModelPrefix : "";
     tensors = io::items_under(
-        io::read_tensors(reader, [&](const std::string& name) { return name.starts_with(prefix); }),
+        io::read_joined(reader, is_checkpoint,
+                        [&](const std::string& name) { return name.starts_with(prefix); }),
         prefix);
     // The other names of tied weights.
     for (const auto& [name, stored] : io::items_under(reader.header().metadata, prefix)) {
@@ -46,8 +48,8 @@ UnmatchedNames load_weights(const detail::InputFile& file, detail::ModuleRef mod
                                is_checkpoint ? io::kModelPrefix : "", mismatch);
     if (is_checkpoint) std::erase_if(mismatch.unmatched.unexpected, io::is_outside_model);
     mismatch.check(strict);
-    io::copy_values(match.pairs(
-        io::read_tensors(reader, [&](const std::string& name) { return match.wants(name); })));
+    io::copy_values(match.pairs(io::read_joined(
+        reader, is_checkpoint, [&](const std::string& name) { return match.wants(name); })));
   });
   return mismatch.unmatched;
 }

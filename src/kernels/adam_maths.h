@@ -41,18 +41,37 @@ class AdamMaths {
         eps_(static_cast<T>(hyper.eps)),
         step_size_(static_cast<T>(hyper.lr * verdict.lr_factor * factors.trust)) {}
 
+  template <class V>
+  [[nodiscard]] AMPENGINE_INLINE V unscaled(const V& grad) const {
+    return multiplier_(grad);
+  }
   // A decay of zero is skipped, not multiplied: an infinite weight, as in a mask, must stay so.
+  [[nodiscard]] AMPENGINE_INLINE bool has_penalty() const { return coupled_decay_ != 0; }
+  template <class V>
+  [[nodiscard]] AMPENGINE_INLINE V with_penalty(const V& g, const V& w) const {
+    return g + w * coupled_decay_;
+  }
+
   template <class V>
   AMPENGINE_INLINE void advance(const V& scaled_grad, const V& w, V& m, V& v) const {
-    V g = multiplier_(scaled_grad);
-    if (coupled_decay_ != 0) g = g + w * coupled_decay_;
+    V g = unscaled(scaled_grad);
+    if (has_penalty()) g = with_penalty(g, w);
     m = m * beta1_ + g * grad_share_;
     v = v * beta2_ + g * square_share_ * g;
   }
 
+  /// The same for a first moment and a root of the second that have already decayed.
   template <class Lanes, class V>
-  [[nodiscard]] AMPENGINE_INLINE V direction(const V& w, const V& m, const V& v) const {
-    const V u = (m * first_correction_) / (Lanes::root(v) * second_correction_ + eps_);
+  AMPENGINE_INLINE void add_to_decayed(const V& g, V& m, V& root) const {
+    root = Lanes::root(root * root + g * square_share_ * g);
+    m = m + g * grad_share_;
+  }
+  [[nodiscard]] AMPENGINE_INLINE T beta1() const { return beta1_; }
+
+  /// `root` is the second moment's.
+  template <class V>
+  [[nodiscard]] AMPENGINE_INLINE V direction(const V& w, const V& m, const V& root) const {
+    const V u = (m * first_correction_) / (root * second_correction_ + eps_);
     return decoupled_decay_ != 0 ? u + w * decoupled_decay_ : u;
   }
 
@@ -79,8 +98,8 @@ class AdamMaths {
 AMPENGINE_INLINE void begin_step(const Batch& batch, std::int64_t index) {
   const Slot& slot = batch.slots[index];
   const Hyper& hyper = batch.groups[slot.group];
-  const auto t = static_cast<double>(++*slot.step);
-  SlotFactors factors;
+  SlotFactors factors{.root_decay = sqrt(hyper.beta2), .step = ++*slot.step};
+  const auto t = static_cast<double>(factors.step);
   if (hyper.bias_correction) {
     factors.first_correction = 1 / (1 - pow(hyper.beta1, t));
     factors.second_correction = 1 / sqrt(1 - pow(hyper.beta2, t));

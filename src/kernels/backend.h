@@ -28,9 +28,12 @@ class Backend {
   /// Multiplies the gradients in place, also where the verdict is to skip.
   virtual void multiply(const Batch& batch, const Verdict* verdict, Stream stream) const = 0;
 
-  // These two write nothing where the verdict is to skip.
+  // These write nothing where the verdict is to skip.
   virtual void adam(const Batch& batch, const Verdict* verdict, Stream stream) const = 0;
   virtual void lamb(const Batch& batch, const Verdict* verdict, Stream stream) const = 0;
+  /// `adam` leaves Muon's slots to these. Between them, the caller orthogonalises each `direction`.
+  virtual void muon_momentum(const Batch& batch, const Verdict* verdict, Stream stream) const = 0;
+  virtual void muon_apply(const Batch& batch, const Verdict* verdict, Stream stream) const = 0;
 };
 
 }  // namespace ampengine::kernels

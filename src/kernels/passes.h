@@ -4,19 +4,35 @@
 #include <cstdint>
 
 #include "kernels/adam_maths.h"
+#include "kernels/compact_pass.h"
+#include "kernels/muon_passes.h"
+#include "kernels/weights.h"
 
 namespace ampengine::kernels {
 
 /// `kLambSums` forms the sums of `kLambMoments` again, and writes nothing.
-enum class Pass : std::uint8_t { kScan, kMultiply, kAdam, kLambMoments, kLambSums, kLambApply };
+enum class Pass : std::uint8_t {
+  kScan,
+  kMultiply,
+  kAdam,
+  kLambMoments,
+  kLambSums,
+  kLambApply,
+  kCompactAdam,
+  kMuonMomentum,
+  kMuonApply
+};
 
 template <Pass Which>
 inline constexpr bool kPassHasSums =
     Which == Pass::kScan || Which == Pass::kLambMoments || Which == Pass::kLambSums;
 
-AMPENGINE_INLINE bool is_aligned(const void* address) {
-  return reinterpret_cast<std::uintptr_t>(address) % 16 == 0;
-}
+/// The slots that an update's pass is for. It leaves the others alone.
+template <Pass Which>
+inline constexpr Method kMethodOf =
+    Which == Pass::kCompactAdam                                 ? Method::kCompactAdam
+    : Which == Pass::kMuonMomentum || Which == Pass::kMuonApply ? Method::kMuon
+                                                                : Method::kAdam;
 
 template <Pass Which, class S>
 class GradientPass {
@@ -44,55 +60,6 @@ class GradientPass {
  private:
   S* grad_;
   Multiplier<Real<S>> multiplier_;
-};
-
-/// Weights that are updated as they are stored.
-template <class S>
-class PlainWeights {
- public:
-  AMPENGINE_INLINE PlainWeights(const Slot& slot, std::int64_t offset)
-      : weight_(static_cast<S*>(slot.weight) + offset) {}
-
-  [[nodiscard]] AMPENGINE_INLINE bool aligned() const { return is_aligned(weight_); }
-
-  template <class Lanes>
-  [[nodiscard]] AMPENGINE_INLINE auto load(int i) const {
-    return Lanes::load(weight_ + i);
-  }
-  template <class Lanes, class V>
-  AMPENGINE_INLINE void store(int i, const V& w) const {
-    Lanes::store(weight_ + i, w);
-  }
-
- private:
-  S* weight_;
-};
-
-/// 16-bit weights with fp32 masters. A weight that is not its rounded master was written by the
-/// user, and takes the master's place.
-template <class S>
-class MasteredWeights {
- public:
-  AMPENGINE_INLINE MasteredWeights(const Slot& slot, std::int64_t offset)
-      : weight_(static_cast<S*>(slot.weight) + offset), master_(slot.master + offset) {}
-
-  [[nodiscard]] AMPENGINE_INLINE bool aligned() const {
-    return is_aligned(weight_) && is_aligned(master_);
-  }
-
-  template <class Lanes>
-  [[nodiscard]] AMPENGINE_INLINE auto load(int i) const {
-    return Lanes::template refine<S>(Lanes::load(weight_ + i), Lanes::load(master_ + i));
-  }
-  template <class Lanes, class V>
-  AMPENGINE_INLINE void store(int i, const V& w) const {
-    Lanes::store(master_ + i, w);
-    Lanes::store(weight_ + i, w);
-  }
-
- private:
-  S* weight_;
-  float* master_;
 };
 
 /// Adam is one pass. LAMB needs |u| before it can move a weight, so it takes two, and the second
@@ -126,7 +93,7 @@ class UpdatePass {
       Lanes::store(exp_avg_ + i, m);
       Lanes::store(exp_avg_sq_ + i, v);
     }
-    const auto u = maths_.template direction<Lanes>(w, m, v);
+    const auto u = maths_.direction(w, m, Lanes::root(v));
     if constexpr (kPassHasSums<Which>) {
       lanes.add_squares(w);
       lanes.add_direction_squares(u);
@@ -143,6 +110,45 @@ class UpdatePass {
   AdamMaths<Real<Grad>> maths_;
 };
 
+template <Pass Which, class Grad, class Weights, class Walk>
+AMPENGINE_INLINE Partial walk_update(const Batch& batch, const Verdict& verdict, std::int32_t index,
+                                     const Span& span, const Walk& walk) {
+  const Slot& slot = batch.slots[index];
+  const Hyper& hyper = batch.groups[slot.group];
+  if constexpr (Which == Pass::kMuonApply) {
+    return walk(MuonApplyPass<Real<Grad>, Weights>(slot, span.offset, hyper, verdict), span.length);
+  } else {
+    const AdamMaths<Real<Grad>> maths(hyper, batch.factors[index], verdict);
+    if constexpr (Which == Pass::kCompactAdam) {
+      walk.in_groups(CompactPass<Grad, Weights>(slot, span.offset, maths, batch.factors[index]),
+                     span.length);
+      return {};
+    } else {
+      return walk(UpdatePass<Which, Grad, Weights>(slot, span.offset, maths), span.length);
+    }
+  }
+}
+
+/// Picks the way in which the slot's weights are stored. `S` is the type of its gradient.
+template <Pass Which, class S, class Walk>
+AMPENGINE_INLINE Partial walk_weights(const Batch& batch, const Verdict& verdict,
+                                      std::int32_t index, const Span& span, const Walk& walk) {
+  const Slot& slot = batch.slots[index];
+  if constexpr (std::is_same_v<S, float> || std::is_same_v<S, F16>) {
+    if (slot.master != nullptr && slot.weight_dtype == Dtype::kF16)
+      return walk_update<Which, S, MasteredWeights<F16>>(batch, verdict, index, span, walk);
+  }
+  if constexpr (std::is_same_v<S, float> || std::is_same_v<S, BF16>) {
+    if (slot.master != nullptr)
+      return walk_update<Which, S, MasteredWeights<BF16>>(batch, verdict, index, span, walk);
+    if constexpr (Which == Pass::kCompactAdam) {
+      if (slot.remainder != nullptr)
+        return walk_update<Which, S, SplitWeights>(batch, verdict, index, span, walk);
+    }
+  }
+  return walk_update<Which, S, PlainWeights<S>>(batch, verdict, index, span, walk);
+}
+
 template <Pass Which, class S, class Walk>
 AMPENGINE_INLINE Partial walk_typed_chunk(const Batch& batch, const Verdict* verdict,
                                           std::int64_t chunk, const Walk& walk) {
@@ -153,24 +159,16 @@ AMPENGINE_INLINE Partial walk_typed_chunk(const Batch& batch, const Verdict* ver
     Partial sums = walk(GradientPass<Which, S>(slot, span.offset, verdict), span.length);
     sums.squares *= slot.norm_share;
     return sums;
+  } else if constexpr (Which == Pass::kCompactAdam && std::is_same_v<S, double>) {
+    return {};  // fp64 weights keep full state
   } else {
-    const AdamMaths<Real<S>> maths(batch.groups[slot.group], batch.factors[index], *verdict);
-    if constexpr (std::is_same_v<S, float>) {
-      if (slot.weight_dtype == Dtype::kF16) {
-        return walk(UpdatePass<Which, S, MasteredWeights<F16>>(slot, span.offset, maths),
-                    span.length);
-      }
-      if (slot.weight_dtype == Dtype::kBF16) {
-        return walk(UpdatePass<Which, S, MasteredWeights<BF16>>(slot, span.offset, maths),
-                    span.length);
-      }
-    } else if constexpr (!std::is_same_v<S, double>) {
-      if (slot.master != nullptr) {
-        return walk(UpdatePass<Which, S, MasteredWeights<S>>(slot, span.offset, maths),
-                    span.length);
-      }
+    if (slot.method != kMethodOf<Which>) return {};
+    if constexpr (Which == Pass::kMuonMomentum) {
+      return walk(MuonMomentumPass<S>(slot, span.offset, batch.groups[slot.group], *verdict),
+                  span.length);
+    } else {
+      return walk_weights<Which, S>(batch, *verdict, index, span, walk);
     }
-    return walk(UpdatePass<Which, S, PlainWeights<S>>(slot, span.offset, maths), span.length);
   }
 }
 

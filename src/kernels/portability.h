@@ -11,7 +11,10 @@
 #ifdef __CUDA_ARCH__
 #define AMPENGINE_UNROLL _Pragma("unroll")
 #define AMPENGINE_UNROLL_FOUR _Pragma("unroll 4")
-#else
+#elif defined(__CUDACC__)
 #define AMPENGINE_UNROLL
+#define AMPENGINE_UNROLL_FOUR
+#else
+#define AMPENGINE_UNROLL _Pragma("GCC unroll 8")
 #define AMPENGINE_UNROLL_FOUR
 #endif

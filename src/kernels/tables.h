@@ -12,22 +12,31 @@ namespace ampengine::kernels {
 /// formed per chunk and then in order, so that no result depends on the thread count.
 inline constexpr std::int64_t kChunkSize = 8192;
 
+/// What a slot's state is. LAMB's is Adam's.
+enum class Method : std::uint8_t { kAdam, kCompactAdam, kMuon };
+
 /// One parameter. Its arrays are dense and in the same order. Scan and multiply need only `grad`.
 struct Slot {
   void* grad = nullptr;
   void* weight = nullptr;
-  void* exp_avg = nullptr;
-  void* exp_avg_sq = nullptr;
+  void* exp_avg = nullptr;     ///< Or its int8 codes, or Muon's momentum.
+  void* exp_avg_sq = nullptr;  ///< Or the uint8 codes of its root.
   std::int64_t* step = nullptr;
-  float* master = nullptr;  ///< Of a 16-bit weight, or null.
+  float* master = nullptr;           ///< Of a 16-bit weight, or null.
+  std::int8_t* remainder = nullptr;  ///< In place of a bf16 weight's master, with compact state.
+  std::uint32_t* scales = nullptr;   ///< Compact state: a word for each group.
+  BF16* direction = nullptr;         ///< Muon: written by its first pass, and read by its second.
+  double lr_scale = 1;               ///< Muon: the factor for the matrix's shape.
   std::int64_t size = 0;
   std::int64_t first_chunk = 0;
   std::int64_t parameter = 0;  ///< Its place in `Batch::blame`.
   double norm_share = 1;       ///< Below 1 where other ranks add the same gradient to the norm.
   std::int32_t group = 0;
-  Dtype dtype = Dtype::kF32;   ///< Of `grad`; the moments are `Real` of it.
-  Dtype weight_dtype = dtype;  ///< Differs only where `grad` is fp32 and there is a master.
-  std::uint8_t padding[2] = {};
+  Dtype dtype = Dtype::kF32;  ///< Of `grad`; the moments are `Real` of it.
+  Dtype weight_dtype =
+      dtype;  ///< Differs only where `grad` is fp32 and there is a master or remainder.
+  Method method = Method::kAdam;
+  std::uint8_t padding[1] = {};
 };
 
 /// One parameter group's options.
@@ -37,11 +46,13 @@ struct Hyper {
   double beta2 = 0;
   double eps = 0;
   double weight_decay = 0;
+  double momentum = 0;
   bool bias_correction = true;
   bool adamw_mode = true;
   bool grad_averaging = true;
   bool use_nvlamb = false;
-  std::uint8_t padding[4] = {};
+  bool nesterov = true;
+  std::uint8_t padding[3] = {};
 };
 
 /// What a pass learned about some elements.
@@ -56,6 +67,8 @@ struct SlotFactors {
   double first_correction = 1;   ///< 1 / (1 - beta1^t)
   double second_correction = 1;  ///< 1 / sqrt(1 - beta2^t)
   double trust = 1;              ///< LAMB's |w| / |u|
+  double root_decay = 1;         ///< sqrt(beta2)
+  std::int64_t step = 0;         ///< t
 };
 
 /// The decision on one step.
@@ -85,6 +98,8 @@ struct Batch {
   Blame* blame = nullptr;  ///< One for each parameter, with a slot or not.
   std::int64_t slot_count = 0;
   std::int64_t chunk_count = 0;
+  bool any_full = true;      ///< Whether any slot has `Method::kAdam`,
+  bool any_compact = false;  ///< and any `Method::kCompactAdam`.
 };
 
 AMPENGINE_INLINE std::int64_t chunks_in(std::int64_t size) {
@@ -93,7 +108,7 @@ AMPENGINE_INLINE std::int64_t chunks_in(std::int64_t size) {
 
 /// The largest unscaled gradient that does not overflow. With a master it is only ever fp32.
 AMPENGINE_INLINE double gradient_limit(const Slot& slot) {
-  return largest(slot.master != nullptr ? Dtype::kF32 : slot.dtype);
+  return largest(slot.master != nullptr || slot.remainder != nullptr ? Dtype::kF32 : slot.dtype);
 }
 
 /// The elements of a slot that one chunk covers.

@@ -2,11 +2,11 @@
 
 #include <torch/csrc/autograd/custom_function.h>
 
-#include "amp/cpu_product.h"
 #include "amp/widening_scope.h"
 #include "diagnostics/require.h"
 #include "kernels/cpu/attention.h"
 #include "ops/cpu_op.h"
+#include "optim/cpu_product.h"
 
 namespace ampengine {
 namespace detail {

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "amp/cpu_product.h"
 #include "amp/widening_scope.h"
+#include "optim/cpu_product.h"
 #include "optim/devices.h"
 #include "optim/layout.h"
 

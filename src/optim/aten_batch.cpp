@@ -3,9 +3,12 @@
 #include <cmath>
 
 #include "kernels/adam_maths.h"
+#include "optim/compact_moments.h"
 #include "optim/device_batch.h"
 #include "optim/fused_state.h"
+#include "optim/muon.h"
 #include "optim/norm.h"
+#include "optim/remainders.h"
 
 namespace ampengine::detail {
 namespace {
@@ -18,22 +21,55 @@ at::Tensor multiplied(const at::Tensor& grad, double multiplier) {
   return kernels::Multiplier<double>(multiplier)(widened(grad));
 }
 
-void update_entry(const Entry& entry, const kernels::Hyper& hyper, Algorithm algorithm,
-                  const kernels::Verdict& verdict) {
-  const auto t = entry.step.add_(1).item<double>();
+at::Tensor exact_weight(const Entry& entry) {
+  if (entry.remainder.defined()) return join_remainder(entry.weight, entry.remainder);
+  const at::Tensor w = widened(entry.weight);
+  if (!entry.master.defined()) return w;
+  return entry.master.where(entry.master.to(entry.weight.scalar_type()) == entry.weight, w);
+}
+
+void store_weight(const Entry& entry, const at::Tensor& w, std::int64_t step) {
+  if (entry.remainder.defined())
+    return split_with_dither(w, dither_like(entry.weight, step), entry.weight, entry.remainder);
+  entry.weight.copy_(w);
+  if (entry.master.defined()) entry.master.copy_(w);
+}
+
+/// Updates the moments, and returns Adam's direction without the decay.
+at::Tensor adam_direction(const Entry& entry, const kernels::Hyper& hyper, const at::Tensor& g,
+                          std::int64_t step) {
+  const bool compact = entry.method == kernels::Method::kCompactAdam;
+  const CompactMoments codes{
+      .first_codes = entry.exp_avg, .root_codes = entry.exp_avg_sq, .scales = entry.scales};
+  const auto [m, v] = compact ? codes.expanded() : std::pair(entry.exp_avg, entry.exp_avg_sq);
+  m.mul_(hyper.beta1).add_(g, hyper.grad_averaging ? 1 - hyper.beta1 : 1);
+  v.mul_(hyper.beta2).addcmul_(g, g, 1 - hyper.beta2);
+  if (compact) codes.store(m, v, hyper.beta2, step);
+  const auto t = static_cast<double>(step);
   const double c1 = hyper.bias_correction ? 1 - std::pow(hyper.beta1, t) : 1;
   const double c2 = hyper.bias_correction ? 1 - std::pow(hyper.beta2, t) : 1;
+  return (m / c1) / (v.sqrt() / std::sqrt(c2) + hyper.eps);
+}
+
+at::Tensor muon_direction(const Entry& entry, const kernels::Hyper& hyper, const at::Tensor& g) {
+  entry.exp_avg.lerp_(g, 1 - hyper.momentum);
+  entry.direction.copy_(hyper.nesterov ? g.lerp(entry.exp_avg, hyper.momentum) : entry.exp_avg);
+  orthogonalise({&entry});
+  return entry.direction.to(g.scalar_type()) * muon_lr_scale(entry);
+}
+
+void update_entry(const Entry& entry, const kernels::Hyper& hyper, Algorithm algorithm,
+                  const kernels::Verdict& verdict) {
+  const auto step = entry.step.add_(1).item<std::int64_t>();
+  const bool muon = entry.method == kernels::Method::kMuon;
   const bool decays = hyper.weight_decay != 0;
-  at::Tensor w = widened(entry.weight);
-  if (entry.master.defined())
-    w = entry.master.where(entry.master.to(entry.weight.scalar_type()) == entry.weight, w);
+  const bool decoupled = muon || hyper.adamw_mode;
+  const at::Tensor w = exact_weight(entry);
 
   at::Tensor g = multiplied(entry.grad, verdict.multiplier);
-  if (decays && !hyper.adamw_mode) g = g + hyper.weight_decay * w;
-  entry.exp_avg.mul_(hyper.beta1).add_(g, hyper.grad_averaging ? 1 - hyper.beta1 : 1);
-  entry.exp_avg_sq.mul_(hyper.beta2).addcmul_(g, g, 1 - hyper.beta2);
-  at::Tensor u = (entry.exp_avg / c1) / (entry.exp_avg_sq.sqrt() / std::sqrt(c2) + hyper.eps);
-  if (decays && hyper.adamw_mode) u = u + hyper.weight_decay * w;
+  if (decays && !decoupled) g = g + hyper.weight_decay * w;
+  at::Tensor u = muon ? muon_direction(entry, hyper, g) : adam_direction(entry, hyper, g, step);
+  if (decays && decoupled) u = u + hyper.weight_decay * w;
 
   double trust = 1;
   if (algorithm == Algorithm::kLamb && (decays || hyper.use_nvlamb)) {
@@ -41,9 +77,7 @@ void update_entry(const Entry& entry, const kernels::Hyper& hyper, Algorithm alg
     const double direction_norm = norm_of(u, 2);
     if (weight_norm != 0 && direction_norm != 0) trust = weight_norm / direction_norm;
   }
-  w = w - hyper.lr * verdict.lr_factor * trust * u;
-  entry.weight.copy_(w);
-  if (entry.master.defined()) entry.master.copy_(w);
+  store_weight(entry, w - hyper.lr * verdict.lr_factor * trust * u, step);
 }
 
 class AtenBatch final : public DeviceBatch {
@@ -59,7 +93,8 @@ class AtenBatch final : public DeviceBatch {
     kernels::Partial total;
     for (const Entry* entry : entries_) {
       const double norm = norm_of(entry->grad, 2);
-      const auto dtype = dtype_of(entry->master.defined() ? entry->master : entry->grad);
+      const bool widens = entry->master.defined() || entry->remainder.defined();
+      const auto dtype = widens ? kernels::Dtype::kF32 : dtype_of(entry->grad);
       const kernels::Partial partial{
           .squares = norm * norm * entry->norm_share,
           .peak = norm_of(entry->grad, HUGE_VAL) / kernels::largest(dtype)};

@@ -2,14 +2,13 @@
 
 #include <ATen/MemoryOverlap.h>
 #include <ATen/ops/view_as_real.h>
-#include <ATen/ops/zeros.h>
-#include <ATen/ops/zeros_like.h>
 
 #include <algorithm>
 
 #include "diagnostics/require.h"
 #include "distributed/placement.h"
 #include "optim/devices.h"
+#include "optim/fused_param_state.h"
 #include "optim/fused_state.h"
 #include "optim/masters.h"
 
@@ -57,26 +56,22 @@ void require_updatable(const at::Tensor& weight, const at::Tensor& grad, std::si
 const FusedParamState& state_for(torch::optim::Optimizer& optimizer, const at::Tensor& parameter,
                                  const Entry& entry, const char* call) {
   const at::Tensor& weight = entry.weight;
-  const c10::ScalarType type = moment_type(weight.scalar_type());
   auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
   if (found == optimizer.state().end()) {
     require<std::logic_error>(!is_capturing(weight.device()), call, ": parameter ", entry.parameter,
                               " has had no step yet; run one before capturing a CUDA graph");
-    auto made = std::make_unique<FusedParamState>();
-    made->step = at::zeros({}, weight.options().dtype(at::kLong));
-    made->exp_avg = at::zeros_like(weight, type);
-    made->exp_avg_sq = at::zeros_like(weight, type);
-    found = optimizer.state().emplace(parameter.unsafeGetTensorImpl(), std::move(made)).first;
+    found = optimizer.state()
+                .emplace(parameter.unsafeGetTensorImpl(),
+                         FusedParamState::zeros_for(weight, entry.method))
+                .first;
   }
   auto* state = dynamic_cast<FusedParamState*>(found->second.get());
-  if (state == nullptr || state->exp_avg.sizes() != weight.sizes()) {
+  if (state == nullptr || !state->fits(weight, entry.method)) {
     throw std::logic_error(c10::str(call, ": the optimizer's state does not fit parameter ",
                                     entry.parameter, " of shape ", weight.sizes(),
                                     "; after resizing a parameter, erase its entry in state()"));
   }
-  state->exp_avg = laid_out_like(weight, state->exp_avg, type);
-  state->exp_avg_sq = laid_out_like(weight, state->exp_avg_sq, type);
-  if (state->step.device() != weight.device()) state->step = state->step.to(weight.device());
+  state->follow(weight, entry.method);
   return *state;
 }
 
@@ -167,7 +162,9 @@ Entries gather_for_update(torch::optim::Optimizer& optimizer, Masters* masters, 
 
       Entry entry{.parameter = index,
                   .group = static_cast<std::int32_t>(result.groups.size()),
-                  .weight = parameter};
+                  .weight = parameter,
+                  .method = options.method_for(parameter, call),
+                  .options = &options};
       // A gradient of another type than its weight must not be rounded to 16 bits on the way.
       const c10::ScalarType grad_type = grad.scalar_type() == parameter.scalar_type()
                                             ? parameter.scalar_type()
@@ -177,14 +174,23 @@ Entries gather_for_update(torch::optim::Optimizer& optimizer, Masters* masters, 
       if (!is_plain(parameter) || type != parameter.scalar_type()) {
         require(at::has_internal_overlap(parameter) != at::MemOverlap::Yes, call, ": parameter ",
                 index, " is an expanded view, whose elements share memory; clone it");
-        entry.weight = result.stand_ins.emplace_back(parameter, plain_copy(parameter, type)).second;
+        // Where it can, it keeps the order in memory, which compact state's groups follow.
+        entry.weight = is_plain(parameter) ? laid_out_like(parameter, parameter, type)
+                                           : plain_copy(parameter, type);
+        result.stand_ins.emplace_back(parameter, entry.weight);
       }
       entry.grad = laid_out_like(entry.weight, grad, grad_type);
       const FusedParamState& state = state_for(optimizer, parameter, entry, call);
       entry.exp_avg = state.exp_avg;
       entry.exp_avg_sq = state.exp_avg_sq;
       entry.step = state.step;
-      if (masters != nullptr) entry.master = masters->stored(parameter, entry.weight);
+      entry.scales = state.scales;
+      entry.direction = state.direction;
+      if (has_master && takes_remainder(entry.method, type)) {
+        entry.remainder = masters->remainder(parameter, entry.weight);
+      } else if (masters != nullptr) {
+        entry.master = masters->stored(parameter, entry.weight);
+      }
       result.entries.push_back(std::move(entry));
     }
     result.groups.push_back(options.hyper);

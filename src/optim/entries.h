@@ -15,6 +15,7 @@
 namespace ampengine::detail {
 
 class Masters;
+struct FusedOptions;
 
 /// One parameter's tensors: dense, with their elements in the same order. Only `grad` is defined
 /// unless the entry is for a fused update.
@@ -24,10 +25,15 @@ struct Entry {
   double norm_share = 1;  ///< See `kernels::Slot`.
   at::Tensor grad = {};
   at::Tensor weight = {};
-  at::Tensor master = {};  ///< With one, `weight` is 16-bit, and `grad` the same or fp32.
+  at::Tensor master = {};     ///< With one, `weight` is 16-bit, and `grad` the same or fp32.
+  at::Tensor remainder = {};  ///< The same.
   at::Tensor exp_avg = {};
   at::Tensor exp_avg_sq = {};
   at::Tensor step = {};
+  at::Tensor scales = {};
+  at::Tensor direction = {};
+  kernels::Method method = kernels::Method::kAdam;
+  const FusedOptions* options = nullptr;  ///< Its group's.
 };
 
 struct Entries {

@@ -19,8 +19,9 @@ std::shared_ptr<torch::optim::Optimizer> get_optimizer(std::string_view name,
   std::ranges::transform(lower, lower.begin(),
                          [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
   if (lower == "lamb") return std::make_shared<FusedLAMB>(groups, config);
+  if (lower == "muon") return std::make_shared<FusedMuon>(groups, config);
   detail::require(lower == "adam" || lower == "adamw", "get_optimizer: unknown name \"", name,
-                  "\"; choose adam, adamw or lamb");
+                  "\"; choose adam, adamw, lamb or muon");
   if (lower == "adamw") config.weight_decay = config.weight_decay.value_or(0.01);
   return std::make_shared<FusedAdam>(groups, config);
 }

@@ -3,6 +3,8 @@
 #include <c10/core/GradMode.h>
 #include <torch/serialize/archive.h>
 
+#include <algorithm>
+
 #include "diagnostics/require.h"
 #include "optim/fused_state.h"
 #include "optim/optimizer_state.h"
@@ -13,6 +15,7 @@ namespace ampengine::detail {
 namespace {
 
 const char* name_of(Algorithm algorithm) {
+  if (algorithm == Algorithm::kMuon) return "FusedMuon";
   return algorithm == Algorithm::kLamb ? "FusedLAMB" : "FusedAdam";
 }
 
@@ -31,6 +34,12 @@ FusedOptimizer::FusedOptimizer(Algorithm algorithm, const std::vector<ParamGroup
   for (const ParamGroup& group : groups) append_group(*this, group, name_of(algorithm));
   require(!all_parameters(*this).empty(), name_of(algorithm),
           ": the list of parameters is empty; register the model's layers with register_module");
+  const auto has_muon = [](const torch::optim::OptimizerParamGroup& group) {
+    return fused_options(group, "FusedMuon").use_muon && !group.params().empty();
+  };
+  require(algorithm != Algorithm::kMuon || std::ranges::any_of(param_groups_, has_muon),
+          "FusedMuon: no group has use_muon, so this would be AdamW; put the hidden matrices in a "
+          "group with {.use_muon = true}");
 }
 
 FusedOptimizer::FusedOptimizer(FusedOptimizer&& other) noexcept = default;
@@ -56,27 +65,17 @@ void FusedOptimizer::add_param_group(const torch::optim::OptimizerParamGroup& gr
 
 OptimizerConfig FusedOptimizer::config(std::size_t group) const {
   require_group(*this, group, "config");
-  const FusedOptions& options = fused_options(param_groups_[group], "config");
-  const kernels::Hyper& hyper = options.hyper;
-  OptimizerConfig config{.lr = hyper.lr,
-                         .betas = std::tuple(hyper.beta1, hyper.beta2),
-                         .eps = hyper.eps,
-                         .weight_decay = hyper.weight_decay,
-                         .bias_correction = hyper.bias_correction,
-                         .adamw_mode = hyper.adamw_mode};
-  if (options.algorithm == Algorithm::kLamb) {
-    config.max_grad_norm = options.max_grad_norm;
-    config.grad_averaging = hyper.grad_averaging;
-    config.use_nvlamb = hyper.use_nvlamb;
-  }
-  return config;
+  return fused_options(param_groups_[group], "config").config();
 }
 
 void FusedOptimizer::configure(std::size_t group, const OptimizerConfig& config) {
   require_group(*this, group, "configure");
+  const FusedOptions& present = fused_options(param_groups_[group], "configure");
+  const FusedOptions changed = present.for_group(config, "configure");
+  require(changed.use_muon == present.use_muon,
+          "configure: use_muon cannot change, as Muon and AdamW keep different state; make a new "
+          "optimizer");
   // In place: callers may hold a reference to the options.
-  const FusedOptions changed =
-      fused_options(param_groups_[group], "configure").for_group(config, "configure");
   dynamic_cast<FusedOptions&>(param_groups_[group].options()) = changed;
 }
 
@@ -96,7 +95,7 @@ void FusedOptimizer::load(torch::serialize::InputArchive& archive) {
   require<std::runtime_error>(archive.try_read("ampengine_tensors", tensors) &&
                                   archive.try_read("ampengine_scalars", scalars),
                               "load: the archive holds no fused optimizer; it must come from "
-                              "saving FusedAdam or FusedLAMB");
+                              "saving FusedAdam, FusedLAMB or FusedMuon");
   StateDict state;
   for (const auto& item : tensors.toGenericDict()) {
     state.tensors[item.key().toStringRef()] = item.value().toTensor();

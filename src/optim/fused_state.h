@@ -1,8 +1,9 @@
-// What the fused optimizers keep in LibTorch's group options and per-parameter state.
+// What the fused optimizers keep in LibTorch's group options.
 #pragma once
 
 #include <torch/optim/optimizer.h>
 
+#include <array>
 #include <memory>
 
 #include "ampengine/optim/config.h"
@@ -21,6 +22,10 @@ struct FusedOptions final : torch::optim::OptimizerOptions {
   /// The same for one group among several, which cannot have its own `max_grad_norm`.
   [[nodiscard]] FusedOptions for_group(const OptimizerConfig& config, const char* call) const;
   void check(const char* call) const;
+  /// The options that this group uses.
+  [[nodiscard]] OptimizerConfig config() const;
+  /// Throws for a parameter that the group cannot take.
+  [[nodiscard]] kernels::Method method_for(const at::Tensor& parameter, const char* call) const;
 
   [[nodiscard]] std::unique_ptr<OptimizerOptions> clone() const override {
     return std::make_unique<FusedOptions>(*this);
@@ -31,20 +36,20 @@ struct FusedOptions final : torch::optim::OptimizerOptions {
   Algorithm algorithm;
   kernels::Hyper hyper;
   double max_grad_norm;
+  bool compact_state = false;
+  bool use_muon = false;
+  std::int64_t ns_steps = 5;
+  std::array<double, 3> ns_coefficients = {3.4445, -4.775, 2.0315};
+  bool match_rms_adamw = false;
+
+ private:
+  // Muon's and AdamW's groups have different defaults for these two.
+  bool eps_given_ = false;
+  bool decay_given_ = false;
 };
 
 /// Throws if someone gave the group another optimizer's options.
 const FusedOptions& fused_options(const torch::optim::OptimizerParamGroup& group, const char* call);
-
-struct FusedParamState final : torch::optim::OptimizerParamState {
-  [[nodiscard]] std::unique_ptr<OptimizerParamState> clone() const override {
-    return std::make_unique<FusedParamState>(*this);
-  }
-
-  at::Tensor step;  ///< One int64 on the parameter's device.
-  at::Tensor exp_avg;
-  at::Tensor exp_avg_sq;
-};
 
 inline bool is_fused(const torch::optim::Optimizer& optimizer) {
   return dynamic_cast<const FusedOptimizer*>(&optimizer) != nullptr;

@@ -3,6 +3,7 @@
 #include "kernels/chunk_plan.h"
 #include "optim/device_batch.h"
 #include "optim/devices.h"
+#include "optim/muon.h"
 
 namespace ampengine::detail {
 namespace {
@@ -19,10 +20,18 @@ kernels::Slot slot_of(const Entry& entry) {
   if (entry.weight.defined()) {
     slot.weight = entry.weight.mutable_data_ptr();
     slot.weight_dtype = dtype_of(entry.weight);
-    if (entry.master.defined()) slot.master = entry.master.mutable_data_ptr<float>();
-    slot.exp_avg = entry.exp_avg.mutable_data_ptr();
-    slot.exp_avg_sq = entry.exp_avg_sq.mutable_data_ptr();
-    slot.step = static_cast<std::int64_t*>(entry.step.mutable_data_ptr());
+    slot.method = entry.method;
+    const auto point = []<class T>(T*& pointer, const at::Tensor& tensor) {
+      if (tensor.defined()) pointer = static_cast<T*>(tensor.mutable_data_ptr());
+    };
+    point(slot.master, entry.master);
+    point(slot.remainder, entry.remainder);
+    point(slot.exp_avg, entry.exp_avg);
+    point(slot.exp_avg_sq, entry.exp_avg_sq);
+    point(slot.scales, entry.scales);
+    point(slot.direction, entry.direction);
+    point(slot.step, entry.step);
+    if (entry.method == kernels::Method::kMuon) slot.lr_scale = muon_lr_scale(entry);
   }
   return slot;
 }
@@ -35,8 +44,14 @@ class KernelBatch final : public DeviceBatch {
   void load(const std::vector<const Entry*>& entries,
             const std::vector<kernels::Hyper>& groups) override {
     slots_.clear();
+    muon_entries_.clear();
+    bool any_full = false;
+    bool any_compact = false;
     for (const Entry* entry : entries) {
       slots_.push_back(slot_of(*entry));
+      any_full = any_full || entry->method == kernels::Method::kAdam;
+      any_compact = any_compact || entry->method == kernels::Method::kCompactAdam;
+      if (entry->method == kernels::Method::kMuon) muon_entries_.push_back(entry);
     }
     kernels::plan_chunks(slots_, chunk_slots_);
     batch_ = {.slots = slot_table_.upload(slots_),
@@ -46,7 +61,9 @@ class KernelBatch final : public DeviceBatch {
               .partials = partials_.reserve<kernels::Partial>(chunk_slots_.size()),
               .total = total_.reserve<kernels::Partial>(1),
               .slot_count = std::ssize(slots_),
-              .chunk_count = std::ssize(chunk_slots_)};
+              .chunk_count = std::ssize(chunk_slots_),
+              .any_full = any_full,
+              .any_compact = any_compact};
   }
 
   const at::Tensor& scan() override {
@@ -62,11 +79,15 @@ class KernelBatch final : public DeviceBatch {
 
   void update(Algorithm algorithm, DeviceVerdict& verdict) override {
     const c10::DeviceGuard guard(device_);
-    if (algorithm == Algorithm::kLamb) {
-      backend_->lamb(batch_, local(verdict), current_stream(device_));
-    } else {
-      backend_->adam(batch_, local(verdict), current_stream(device_));
-    }
+    const kernels::Verdict* own = local(verdict);
+    const kernels::Stream stream = current_stream(device_);
+    if (algorithm == Algorithm::kLamb) return backend_->lamb(batch_, own, stream);
+    backend_->adam(batch_, own, stream);
+    // A GPU also forms the products in a skipped step, so that the host need not wait to know.
+    if (muon_entries_.empty() || (device_.is_cpu() && own->skip)) return;
+    backend_->muon_momentum(batch_, own, stream);
+    orthogonalise(muon_entries_);
+    backend_->muon_apply(batch_, own, stream);
   }
 
   void assign_blame(DeviceVerdict& verdict) override {
@@ -105,6 +126,7 @@ class KernelBatch final : public DeviceBatch {
   c10::Device device_;
   const kernels::Backend* backend_;
   std::vector<kernels::Slot> slots_;
+  std::vector<const Entry*> muon_entries_;
   std::vector<std::int32_t> chunk_slots_;
   std::vector<at::Tensor> blame_;  ///< The last is in use. A CUDA graph may write to the others.
   DeviceBuffer slot_table_{device_};

@@ -3,19 +3,6 @@
 #include <ATen/ops/empty_like.h>
 
 namespace ampengine::detail {
-namespace {
-
-/// For tensors of one shape. The stride of a dimension of size 1 is never used, and may differ.
-bool same_order(const at::Tensor& a, const at::Tensor& b) {
-  if (a.is_contiguous() && b.is_contiguous()) return true;
-  for (std::int64_t dim = 0; dim < a.dim(); ++dim) {
-    if (a.size(dim) > 1 && a.stride(dim) != b.stride(dim)) return false;
-  }
-  return true;
-}
-
-}  // namespace
-
 std::optional<kernels::Dtype> kernel_dtype(c10::ScalarType type) {
   switch (type) {
     case at::kFloat:
@@ -29,6 +16,15 @@ std::optional<kernels::Dtype> kernel_dtype(c10::ScalarType type) {
     default:
       return std::nullopt;
   }
+}
+
+bool same_order(const at::Tensor& a, const at::Tensor& b) {
+  // The stride of a dimension of size 1 is never used, and may differ.
+  if (a.is_contiguous() && b.is_contiguous()) return true;
+  for (std::int64_t dim = 0; dim < a.dim(); ++dim) {
+    if (a.size(dim) > 1 && a.stride(dim) != b.stride(dim)) return false;
+  }
+  return true;
 }
 
 at::Tensor laid_out_like(const at::Tensor& model, const at::Tensor& tensor, c10::ScalarType type) {

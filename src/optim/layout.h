@@ -30,6 +30,25 @@ inline at::Tensor in_memory_order(const at::Tensor& plain) {
   return plain.as_strided({plain.numel()}, {1});
 }
 
+inline constexpr std::int64_t kSliceElements = std::int64_t{1} << 18;
+
+/// Gives the same stretch of memory of any plain tensor, as a vector.
+struct Slice {
+  std::int64_t first;
+
+  at::Tensor operator()(const at::Tensor& plain) const {
+    return in_memory_order(plain).slice(0, first, first + kSliceElements);
+  }
+};
+
+/// Calls `use(slice)` until `size` elements are covered. It bounds the temporaries of ATen code.
+void for_each_slice(std::int64_t size, const auto& use) {
+  for (std::int64_t first = 0; first < size; first += kSliceElements) use(Slice{first});
+}
+
+/// For plain tensors of one shape.
+bool same_order(const at::Tensor& a, const at::Tensor& b);
+
 /// `tensor`, or a copy of it, with the device and order of the plain tensor `model`.
 at::Tensor laid_out_like(const at::Tensor& model, const at::Tensor& tensor, c10::ScalarType type);
 

@@ -2,17 +2,17 @@
 
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/where.h>
+#include <ATen/ops/zeros_like.h>
 #include <c10/core/GradMode.h>
 
+#include "optim/fused_state.h"
 #include "optim/layout.h"
 #include "optim/optimizer_state.h"
 #include "optim/parameters.h"
+#include "optim/remainders.h"
 
 namespace ampengine::detail {
 namespace {
-
-/// Bounds the temporaries of a comparison.
-constexpr std::int64_t kSliceElements = std::int64_t{1} << 18;
 
 /// The parameter's values as a dense tensor outside autograd.
 at::Tensor dense_weight(const at::Tensor& parameter) { return as_plain(parameter.tensor_data()); }
@@ -43,13 +43,58 @@ Masters::Masters(const std::vector<at::Tensor>& parameters) {
   }
 }
 
+void Masters::settle(const torch::optim::Optimizer& optimizer) {
+  if (!is_fused(optimizer)) return;
+  for (const auto& group : optimizer.param_groups()) {
+    const FusedOptions& options = fused_options(group, "step");
+    for (const at::Tensor& parameter : group.params()) {
+      if (!has(parameter) || parameter.scalar_type() != at::kBFloat16) continue;
+      if (takes_remainder(options.method_for(parameter, "step"), at::kBFloat16)) {
+        remainder(parameter, dense_weight(parameter));
+      } else {
+        stored(parameter, dense_weight(parameter));
+      }
+    }
+  }
+}
+
+void Masters::forget(const at::Tensor& parameter) {
+  if (const at::Tensor codes = present_remainder(parameter); codes.defined()) {
+    codes.zero_();
+  } else if (has(parameter)) {
+    assign(parameter, parameter);
+  }
+}
+
+at::Tensor Masters::present_remainder(const at::Tensor& parameter) const {
+  const auto found = pairs_.find(parameter.unsafeGetTensorImpl());
+  if (found == pairs_.end() || parameter.scalar_type() != at::kBFloat16) return {};
+  const at::Tensor& codes = found->second.remainder;
+  return codes.defined() && codes.sizes() == parameter.sizes() ? codes : at::Tensor();
+}
+
+at::Tensor Masters::remainder(const at::Tensor& parameter, const at::Tensor& model) {
+  at::Tensor codes = present_remainder(parameter);
+  if (!codes.defined()) {
+    const at::Tensor master = current(parameter);
+    codes = master.defined() ? remainder_of(master) : at::zeros_like(model, at::kChar);
+  }
+  codes = laid_out_like(model, codes, at::kChar);
+  pairs_[parameter.unsafeGetTensorImpl()] = {parameter, {}, codes};
+  return codes;
+}
+
 at::Tensor Masters::stored(const at::Tensor& parameter, const at::Tensor& model) {
   if (!is_narrow(parameter)) {
     pairs_.erase(parameter.unsafeGetTensorImpl());
     return {};
   }
   Pair& pair = pairs_[parameter.unsafeGetTensorImpl()];
-  if (!pair.master.defined() || pair.master.sizes() != parameter.sizes()) {
+  const bool fits = pair.master.defined() && pair.master.sizes() == parameter.sizes();
+  if (const at::Tensor codes = present_remainder(parameter); codes.defined()) {
+    const at::Tensor joined = join_remainder(dense_weight(parameter), codes);
+    pair = {parameter, fits ? pair.master.copy_(joined) : joined};
+  } else if (!fits) {
     pair = {parameter, parameter.tensor_data()};
   }
   pair.master = laid_out_like(model, pair.master, at::kFloat);
@@ -60,22 +105,34 @@ at::Tensor Masters::current(const at::Tensor& parameter) {
   if (!is_narrow(parameter) || !has(parameter)) return {};
   const at::Tensor weight = dense_weight(parameter);
   at::Tensor master = stored(parameter, weight);
-  for (std::int64_t first = 0; first < weight.numel(); first += kSliceElements) {
-    const auto slice = [&](const at::Tensor& dense) {
-      return in_memory_order(dense).slice(0, first, first + kSliceElements);
-    };
+  for_each_slice(weight.numel(), [&](const Slice& slice) {
     const at::Tensor own = slice(master);
     own.copy_(at::where(own.to(weight.scalar_type()).eq(slice(weight)), own, slice(weight)));
-  }
+  });
   return master;
 }
 
 void Masters::reserve(const at::Tensor& parameter) {
-  if (is_narrow(parameter)) stored(parameter, dense_weight(parameter));
+  if (is_narrow(parameter) && !present_remainder(parameter).defined())
+    stored(parameter, dense_weight(parameter));
 }
 
 void Masters::assign(const at::Tensor& parameter, const at::Tensor& values) {
-  if (is_narrow(parameter)) stored(parameter, dense_weight(parameter)).copy_(values.detach());
+  if (const at::Tensor codes = present_remainder(parameter); codes.defined()) {
+    codes.copy_(remainder_of(as_plain(values.detach())));
+  } else if (is_narrow(parameter)) {
+    stored(parameter, dense_weight(parameter)).copy_(values.detach());
+  }
+}
+
+void Masters::assign_remainder(const at::Tensor& parameter, const at::Tensor& codes) {
+  if (parameter.scalar_type() != at::kBFloat16) return;
+  Pair& pair = pairs_[parameter.unsafeGetTensorImpl()];
+  if (!present_remainder(parameter).defined()) {
+    pair.parameter = parameter;
+    pair.remainder = at::empty_like(dense_weight(parameter), at::kChar);
+  }
+  pair.remainder.copy_(codes);
 }
 
 MastersInPlace::MastersInPlace(Masters* masters, torch::optim::Optimizer& optimizer)

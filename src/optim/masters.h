@@ -6,10 +6,17 @@
 #include <utility>
 #include <vector>
 
+#include "distributed/sync_listener.h"
+#include "kernels/tables.h"
+
 namespace ampengine::detail {
 
 inline bool is_narrow(const at::Tensor& tensor) {
   return tensor.scalar_type() == at::kHalf || tensor.scalar_type() == at::kBFloat16;
+}
+
+inline bool takes_remainder(kernels::Method method, c10::ScalarType weights) {
+  return method == kernels::Method::kCompactAdam && weights == at::kBFloat16;
 }
 
 /// Gives each parameter that has a 16-bit gradient the same gradient in fp32. Autograd then adds
@@ -23,15 +30,24 @@ void narrow_gradients(const std::vector<at::Tensor>& parameters);
 ///
 /// A master counts only where it rounds to its weight. Elsewhere the user has written to the
 /// weight, and that value stands.
+///
+/// A bf16 weight may have an 8-bit remainder instead. Asking for one form converts the other.
 class Masters {
  public:
   /// Holds on to the memory of the trainable fp32 parameters, which becomes their masters when they
   /// are given 16-bit memory.
   explicit Masters(const std::vector<at::Tensor>& parameters);
 
+  /// Gives each master or remainder the form that its group asks for, as the next step would.
+  void settle(const torch::optim::Optimizer& optimizer);
+
   /// The parameter's master in the order of the dense tensor `model`, made if it is missing. It is
   /// not compared with the weight. Undefined unless the parameter is 16-bit.
   at::Tensor stored(const at::Tensor& parameter, const at::Tensor& model);
+  /// The same for a bf16 parameter's remainder.
+  at::Tensor remainder(const at::Tensor& parameter, const at::Tensor& model);
+  /// The remainder as it is, or undefined if the parameter has none.
+  [[nodiscard]] at::Tensor present_remainder(const at::Tensor& parameter) const;
   [[nodiscard]] bool has(const at::Tensor& parameter) const {
     return pairs_.contains(parameter.unsafeGetTensorImpl());
   }
@@ -39,15 +55,23 @@ class Masters {
   at::Tensor current(const at::Tensor& parameter);
   /// Allocates what `assign` would.
   void reserve(const at::Tensor& parameter);
-  /// Copies `values` into the master, if the parameter is 16-bit.
+  /// Puts `values` into the master or remainder, if the parameter is 16-bit.
   void assign(const at::Tensor& parameter, const at::Tensor& values);
+  /// Copies `codes` into the remainder, if the parameter is bf16.
+  void assign_remainder(const at::Tensor& parameter, const at::Tensor& codes);
 
  private:
   struct Pair {
     at::Tensor parameter;  ///< Keeps the key in use.
     at::Tensor master;
+    /// Where both are defined this one counts, and `master` is memory that a CUDA graph may use.
+    at::Tensor remainder = {};
   };
+  /// Leaves the parameter with no digits beyond its weight's.
+  void forget(const at::Tensor& parameter);
+
   std::unordered_map<const void*, Pair> pairs_;
+  distributed::SyncListener listener_{[this](const at::Tensor& parameter) { forget(parameter); }};
 };
 
 /// Lets any optimizer work on masters: between `enter` and `leave`, each trainable 16-bit parameter

@@ -1,6 +1,6 @@
 // The fields of each known optimizer's options and state, listed once for saving and for loading.
 // A visitor takes `visit(name, field)`, and `visit.optional(name, tensor)` for a tensor that only
-// some options create.
+// some options create. `FusedParamState` saves itself.
 #pragma once
 
 #include <torch/optim/adagrad.h>
@@ -12,6 +12,7 @@
 #include <concepts>
 #include <typeinfo>
 
+#include "optim/fused_param_state.h"
 #include "optim/fused_state.h"
 
 namespace ampengine::detail {
@@ -21,10 +22,21 @@ concept OneOf = (std::same_as<T, Choices> || ...);
 
 void fields(auto& visit, FusedOptions& options) {
   visit("lr", options.hyper.lr);
-  visit("beta1", options.hyper.beta1);
-  visit("beta2", options.hyper.beta2);
   visit("eps", options.hyper.eps);
   visit("weight_decay", options.hyper.weight_decay);
+  if (options.algorithm == Algorithm::kMuon) visit("use_muon", options.use_muon);
+  if (options.use_muon) {
+    visit("momentum", options.hyper.momentum);
+    visit("nesterov", options.hyper.nesterov);
+    visit("ns_steps", options.ns_steps);
+    visit.with_sign("ns_a", options.ns_coefficients[0]);
+    visit.with_sign("ns_b", options.ns_coefficients[1]);
+    visit.with_sign("ns_c", options.ns_coefficients[2]);
+    visit("match_rms_adamw", options.match_rms_adamw);
+    return;
+  }
+  visit("beta1", options.hyper.beta1);
+  visit("beta2", options.hyper.beta2);
   visit("bias_correction", options.hyper.bias_correction);
   visit("adamw_mode", options.hyper.adamw_mode);
   if (options.algorithm == Algorithm::kLamb) {
@@ -32,12 +44,6 @@ void fields(auto& visit, FusedOptions& options) {
     visit("grad_averaging", options.hyper.grad_averaging);
     visit("use_nvlamb", options.hyper.use_nvlamb);
   }
-}
-
-void fields(auto& visit, FusedParamState& state) {
-  visit.counter("step", state.step);
-  visit("exp_avg", state.exp_avg);
-  visit("exp_avg_sq", state.exp_avg_sq);
 }
 
 void fields(auto& visit,

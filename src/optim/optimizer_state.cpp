@@ -35,9 +35,7 @@ struct FieldWriter {
   void optional(const char* name, const at::Tensor& tensor) const {
     if (tensor.defined()) (*this)(name, tensor);
   }
-  void counter(const char* name, const at::Tensor& count) const {
-    (*this)(name, count.item<std::int64_t>());
-  }
+  void with_sign(const char* name, double value) const { (*this)(name, value); }
 };
 
 struct FieldReader {
@@ -56,11 +54,7 @@ struct FieldReader {
   void optional(const char* name, at::Tensor& tensor) const {
     if (from->has_tensor(prefix + name)) (*this)(name, tensor);
   }
-  void counter(const char* name, at::Tensor& count) const {
-    std::int64_t value = 0;
-    (*this)(name, value);
-    count = at::full({}, value, at::TensorOptions(at::kLong).device(parameter.device()));
-  }
+  void with_sign(const char* name, double& value) const { value = from->scalar(prefix + name); }
 };
 
 struct FieldWidener {
@@ -69,7 +63,6 @@ struct FieldWidener {
     if (tensor.defined() && is_narrow(tensor)) tensor = tensor.to(at::kFloat);
   }
   void optional(const char* name, at::Tensor& tensor) const { (*this)(name, tensor); }
-  void counter(const char* /*name*/, const at::Tensor& /*count*/) const {}
 };
 
 template <class Options, class State>
@@ -84,8 +77,13 @@ void write_fields(const Optimizer& optimizer, Copy copy, StateDict& to) {
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     const auto found = optimizer.state().find(parameters[i].unsafeGetTensorImpl());
     if (found == optimizer.state().end()) continue;
-    const FieldWriter writer{.to = &to, .prefix = state_prefix(i), .copy = copy};
-    fields(writer, dynamic_cast<State&>(*found->second));
+    auto& state = dynamic_cast<State&>(*found->second);
+    if constexpr (std::is_same_v<State, FusedParamState>) {
+      state.write(state_prefix(i), copy, to);
+    } else {
+      const FieldWriter writer{.to = &to, .prefix = state_prefix(i), .copy = copy};
+      fields(writer, state);
+    }
   }
 }
 
@@ -94,18 +92,30 @@ void keep_addresses(const States& old_states, States& loaded_states) {
   for (const auto& [key, any] : old_states) {
     const auto& old = dynamic_cast<const FusedParamState&>(*any);
     auto& slot = loaded_states[key];
-    const bool was_saved = slot != nullptr;
-    if (!was_saved) slot = old.clone();
-    for (const auto member :
-         {&FusedParamState::step, &FusedParamState::exp_avg, &FusedParamState::exp_avg_sq}) {
-      at::Tensor& loaded = dynamic_cast<FusedParamState&>(*slot).*member;
-      if (!was_saved) {
-        loaded.zero_();  // as good as no state
-      } else if (loaded.is_cuda() && loaded.sizes() == (old.*member).sizes() &&
-                 loaded.options().type_equal((old.*member).options())) {
-        loaded = (old.*member).copy_(loaded);
-      }
+    if (slot != nullptr) {
+      dynamic_cast<FusedParamState&>(*slot).take_memory_of(old);
+    } else {
+      old.clear();
+      slot = old.clone();
     }
+  }
+}
+
+template <class Options, class State>
+std::unique_ptr<State> read_state(StateReader& from, const std::string& prefix,
+                                  const at::Tensor& parameter, const Options& options,
+                                  bool with_masters) {
+  if constexpr (std::is_same_v<State, FusedParamState>) {
+    return State::read(from, prefix, parameter, options.method_for(parameter, from.call()));
+  } else {
+    const FieldReader reader{
+        .from = &from,
+        .prefix = prefix,
+        .parameter = parameter,
+        .type = with_masters && is_narrow(parameter) ? at::kFloat : parameter.scalar_type()};
+    auto state = std::make_unique<State>();
+    fields(reader, *state);
+    return state;
   }
 }
 
@@ -116,28 +126,30 @@ Commit read_fields(Optimizer& optimizer, StateReader& from, bool with_masters) {
   std::vector<Options> options;
   for (std::size_t i = 0; i < groups.size(); ++i) {
     const FieldReader reader{.from = &from, .prefix = group_prefix(i)};
-    fields(reader, options.emplace_back(dynamic_cast<const Options&>(groups[i].options())));
-    if constexpr (kFused) options.back().check(from.call());
+    const auto& present = dynamic_cast<const Options&>(groups[i].options());
+    fields(reader, options.emplace_back(present));
+    if constexpr (kFused) {
+      options.back().check(from.call());
+      require(options.back().use_muon == present.use_muon, from.call(), ": group ", i,
+              " was saved ", present.use_muon ? "without" : "with",
+              " use_muon; make the groups as they were");
+    }
     std::int64_t size = 0;
     reader("size", size);
     require(size == std::ssize(groups[i].params()), from.call(), ": group ", i, " was saved with ",
             size, " parameters, but has ", groups[i].params().size());
   }
   const auto states = std::make_shared<States>();
-  const std::vector<at::Tensor> parameters = all_parameters(optimizer);
-  for (std::size_t i = 0; i < parameters.size(); ++i) {
-    // Adagrad alone has state before its first step, and cannot do without it.
-    constexpr bool kNeeded = std::is_same_v<State, torch::optim::AdagradParamState>;
-    if (!kNeeded && !from.has_prefix(state_prefix(i))) continue;
-    const c10::ScalarType type = parameters[i].scalar_type();
-    const FieldReader reader{
-        .from = &from,
-        .prefix = state_prefix(i),
-        .parameter = parameters[i],
-        .type = kFused || (with_masters && is_narrow(parameters[i])) ? moment_type(type) : type};
-    auto state = std::make_unique<State>();
-    fields(reader, *state);
-    (*states)[parameters[i].unsafeGetTensorImpl()] = std::move(state);
+  std::size_t index = 0;
+  for (std::size_t i = 0; i < groups.size(); ++i) {
+    for (const at::Tensor& parameter : groups[i].params()) {
+      const std::string prefix = state_prefix(index++);
+      // Adagrad alone has state before its first step, and cannot do without it.
+      constexpr bool kNeeded = std::is_same_v<State, torch::optim::AdagradParamState>;
+      if (!kNeeded && !from.has_prefix(prefix)) continue;
+      (*states)[parameter.unsafeGetTensorImpl()] =
+          read_state<Options, State>(from, prefix, parameter, options[i], with_masters);
+    }
   }
   from.require_all_read();
 
@@ -241,8 +253,10 @@ void widen_state(Optimizer& optimizer, const at::Tensor& parameter) {
   const auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
   if (found == optimizer.state().end()) return;
   with_known_types(optimizer, [&]<class Options, class State>() {
-    const FieldWidener widener;
-    fields(widener, dynamic_cast<State&>(*found->second));
+    if constexpr (!std::is_same_v<State, FusedParamState>) {
+      const FieldWidener widener;
+      fields(widener, dynamic_cast<State&>(*found->second));
+    }
   });
 }
 

@@ -19,7 +19,7 @@ void require_savable(const torch::optim::Optimizer& optimizer, const char* call)
 Commit prepare_optimizer_load(torch::optim::Optimizer& optimizer, StateReader& reader,
                               bool with_masters = false);
 
-/// Makes the 16-bit state that a known optimizer holds for `parameter` fp32.
+/// Makes the 16-bit state that a stock optimizer holds for `parameter` fp32.
 void widen_state(torch::optim::Optimizer& optimizer, const at::Tensor& parameter);
 
 }  // namespace ampengine::detail

@@ -34,6 +34,12 @@ void take_fields(optim::OptimizerOptions& any, OptimizerConfig& config) {
   if constexpr (requires { options->betas(); }) {
     options->betas(std::exchange(config.betas, {}).value_or(options->betas()));
   }
+  if constexpr (requires { options->momentum(); }) {
+    options->momentum(std::exchange(config.momentum, {}).value_or(options->momentum()));
+  }
+  if constexpr (requires { options->nesterov(); }) {
+    options->nesterov(std::exchange(config.nesterov, {}).value_or(options->nesterov()));
+  }
 }
 
 std::unique_ptr<optim::OptimizerOptions> group_options(const optim::OptimizerOptions& defaults,
@@ -41,7 +47,10 @@ std::unique_ptr<optim::OptimizerOptions> group_options(const optim::OptimizerOpt
   if (const auto* fused = dynamic_cast<const FusedOptions*>(&defaults)) {
     return fused->for_group(config, call).clone();
   }
-  static_cast<void>(FusedOptions(Algorithm::kLamb).with(config, call));  // checks the ranges
+  require(config.compact_state != true && config.use_muon != true, call,
+          ": the group sets compact_state or use_muon, which need a fused optimizer; see "
+          "get_optimizer");
+  const OptimizerConfig given = config;
   std::unique_ptr<optim::OptimizerOptions> options = defaults.clone();
   if (config.lr) options->set_lr(*config.lr);
   take_fields<optim::AdamOptions>(*options, config);
@@ -61,6 +70,12 @@ std::unique_ptr<optim::OptimizerOptions> group_options(const optim::OptimizerOpt
   refuse(config.max_grad_norm, "max_grad_norm");
   refuse(config.grad_averaging, "grad_averaging");
   refuse(config.use_nvlamb, "use_nvlamb");
+  refuse(config.momentum, "momentum");
+  refuse(config.nesterov, "nesterov");
+  refuse(config.ns_steps, "ns_steps");
+  refuse(config.ns_coefficients, "ns_coefficients");
+  refuse(config.adjust_lr_fn, "adjust_lr_fn");
+  static_cast<void>(FusedOptions(Algorithm::kMuon).with(given, call));  // checks the ranges
   return options;
 }
 
@@ -96,6 +111,10 @@ void append_group(optim::Optimizer& optimizer, const ParamGroup& group, const ch
   }
   // Not through Optimizer::add_param_group, which overwrites options with the defaults.
   auto options = group_options(optimizer.defaults(), group.config, call);
+  if (const auto* fused = dynamic_cast<const FusedOptions*>(options.get())) {
+    for (const at::Tensor& parameter : parameters)
+      static_cast<void>(fused->method_for(parameter, call));
+  }
   add_adagrad_state(
       optimizer, optimizer.param_groups().emplace_back(std::move(parameters), std::move(options)));
 }

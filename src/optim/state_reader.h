@@ -50,6 +50,15 @@ class StateReader {
     return value;
   }
 
+  /// The same, for a tensor that cannot be converted.
+  const at::Tensor& exactly(const std::string& name, c10::ScalarType type, at::IntArrayRef shape) {
+    const at::Tensor& saved = tensor(name);
+    require(saved.scalar_type() == type && saved.sizes() == shape, call_, ": \"", name, "\" is ",
+            saved.scalar_type(), " of shape ", saved.sizes(), "; it must be ", type, " of shape ",
+            shape);
+    return saved;
+  }
+
   /// The same, for a tensor that must have the shape of `parameter`.
   const at::Tensor& tensor_for(const std::string& name, const at::Tensor& parameter) {
     const at::Tensor& saved = tensor(name);
@@ -66,9 +75,10 @@ class StateReader {
         .to(parameter.device(), type, /*non_blocking=*/false, copy_ == Copy::kYes);
   }
 
-  /// Every saved scalar is at least 0.
+  double scalar(const std::string& name) { return find(state_->scalars, name); }
+  /// These are for values that are at least 0.
   void read(const std::string& name, double& to) {
-    to = find(state_->scalars, name);
+    to = scalar(name);
     require(to >= 0, call_, ": \"", name, "\" is ", to, "; it must be at least 0");
   }
   void read(const std::string& name, std::int64_t& to) {

@@ -11,7 +11,21 @@ namespace {
 /// About half a second of GPU time.
 constexpr std::int64_t kLongSleep = 1'000'000'000;
 
-class Gpu : public OnKernels {};
+class Gpu : public OnKernels {
+ protected:
+  static constexpr std::array kNames = {"adam", "lamb", "muon", "compact"};
+
+  static torch::Tensor row(const std::vector<double>& grad = {}) {
+    torch::Tensor weight = tensor({1, 2}).view({1, 2}).clone().requires_grad_();
+    if (!grad.empty()) weight.mutable_grad() = tensor(grad).view({1, 2});
+    return weight;
+  }
+  static std::shared_ptr<torch::optim::Optimizer> named(const std::string& name,
+                                                        const torch::Tensor& weight) {
+    return get_optimizer(name == "compact" ? "adam" : name, {weight}, 0.1,
+                         {.compact_state = name == "compact", .use_muon = name == "muon"});
+  }
+};
 AMPENGINE_TEST_ON(Gpu, "cuda");
 
 TEST_P(Gpu, KernelsRunOnTheCurrentStream) {
@@ -52,9 +66,9 @@ TEST_P(Gpu, OneStepCoversCpuAndGpuTensors) {
 }
 
 TEST_P(Gpu, AFusedStepNeverWaits) {
-  for (const char* name : {"adam", "lamb"}) {
-    const torch::Tensor weight = parameter({1, 2});
-    AMPOptimizer optimizer(get_optimizer(name, {weight}, 0.1), torch::kFloat16, {.max_norm = 1});
+  for (const char* name : kNames) {
+    const torch::Tensor weight = row();
+    AMPOptimizer optimizer(named(name, weight), torch::kFloat16, {.max_norm = 1});
     optimizer.set_schedule(cosine_schedule(2, 10));
     const auto run_behind_a_sleep = [&] {
       at::cuda::sleep(kLongSleep);
@@ -77,17 +91,17 @@ TEST_P(Gpu, AFusedStepNeverWaits) {
 
 TEST_P(Gpu, AStepReplaysFromAGraphWithItsScheduleAndASkip) {
   const c10::cuda::CUDAStreamGuard guard(c10::cuda::getStreamFromPool());
-  for (const char* name : {"adam", "lamb"}) {
+  for (const char* name : kNames) {
     const auto make = [&](const torch::Tensor& weight) {
-      AMPOptimizer optimizer(get_optimizer(name, {weight}, 0.1), torch::kFloat16,
+      AMPOptimizer optimizer(named(name, weight), torch::kFloat16,
                              {.max_norm = 1, .scaler = {.init_scale = 8, .growth_interval = 2}});
       optimizer.set_schedule(cosine_schedule(2, 10));
       optimizer.step();
       optimizer.zero_grad(false);
       return optimizer;
     };
-    const torch::Tensor replayed = parameter({1, 2}, {3, 4});
-    const torch::Tensor eager = parameter({1, 2}, {3, 4});
+    const torch::Tensor replayed = row({3, 4});
+    const torch::Tensor eager = row({3, 4});
     AMPOptimizer in_graph = make(replayed);
     AMPOptimizer plain = make(eager);
     torch::cuda::synchronize();

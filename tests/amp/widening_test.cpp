@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "amp/widening_scope.h"
+#include "optim/cpu_product.h"
 #include "support/fixtures.h"
 
 namespace ampengine::test {

@@ -8,26 +8,33 @@ from xml.etree import ElementTree
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "bench"))
 
 import chart
-import suites
+import specs
 from harness import Harness, Timing, WorkerError
+from results import Figure, Result
 
 HARNESS = Harness(Path(sys.argv.pop(1)), "cpu", rounds=2)
 
 
 class BenchTest(unittest.TestCase):
     def test_gpt2_has_its_published_size(self):
-        shapes = suites.gpt2_tensors()
-        self.assertEqual((len(shapes), suites.count(shapes)), (148, 124_439_808))
+        shapes = specs.gpt2_tensors()
+        self.assertEqual((len(shapes), specs.count(shapes)), (148, 124_439_808))
 
     def test_ratios_pair_the_rounds(self):
         self.assertEqual(Timing([2, 20, 9], 0).over(Timing([1, 10, 1], 0)), 2)
 
     def test_a_fused_step_holds_16_bytes_a_parameter_and_allocates_nothing(self):
         for method in ("adamw", "lamb"):
-            reading = HARNESS.memory(suites.step(method, [[1000, 1000]]))
+            reading = HARNESS.memory(specs.step(method, [[1000, 1000]]))
             self.assertEqual(reading["allocations"], 0)
             self.assertAlmostEqual(reading["peak_bytes"] / 16e6, 1, delta=0.001)
-        self.assertGreater(HARNESS.memory(suites.step("libtorch", [[10]]))["allocations"], 0)
+        self.assertGreater(HARNESS.memory(specs.step("libtorch", [[10]]))["allocations"], 0)
+
+    def test_compact_state_holds_7_125_bytes_a_parameter_and_allocates_nothing(self):
+        spec = specs.step("adamw", [[1000, 1000]]) | {"dtype": "bf16", "compact": True}
+        reading = HARNESS.memory(spec)
+        self.assertEqual(reading["allocations"], 0)
+        self.assertAlmostEqual(reading["peak_bytes"] / 1e6, 7.125, delta=0.01)
 
     def test_contenders_do_the_same_work(self):
         spec = {"kind": "loss", "tokens": 9, "width": 8, "vocabulary": 7, "dtype": "fp32"}
@@ -35,15 +42,20 @@ class BenchTest(unittest.TestCase):
         self.assertEqual(len(times["True"].samples), 2)
         self.assertAlmostEqual(times["True"].first_loss, times["False"].first_loss, places=5)
 
+    def test_the_stock_gpt_is_the_examples(self):
+        ours = specs.gpt("tiny", 2, "fp32")
+        times = HARNESS.race({"ours": ours, "stock": ours | {"kind": "stock"}}, 1)
+        self.assertAlmostEqual(times["ours"].first_loss, times["stock"].first_loss, places=4)
+
     def test_only_an_optional_peer_may_fail(self):
-        broken = suites.step("no such method", [[1]])
+        broken = specs.step("no such method", [[1]])
         with self.assertRaisesRegex(WorkerError, "exit status 1"):
             HARNESS.race({"peer": broken})
         self.assertEqual(HARNESS.race({"peer": broken | {"optional": True}}), {})
         self.assertIn("peer", HARNESS.missing)
 
     def test_names_in_the_chart_stay_text(self):
-        result = suites.Result("a <b> & c", figures=[suites.Figure("x", 2, in_chart=True)])
+        result = Result("a <b> & c", figures=[Figure("x", 2, in_chart=True)])
         self.assertIn(
             "a <b> & c", "".join(ElementTree.fromstring(chart.draw([result], "")).itertext())
         )

@@ -92,6 +92,54 @@ TEST_P(DataRanks, StayIdenticalAndFollowOneProcessOnTheJoinedBatch) {
   }
 }
 
+TEST_P(DataRanks, CompactStateAndMuonStayIdenticalWhateverEachRanksSeed) {
+  torch::manual_seed(rank_);
+  const auto net = std::make_shared<Awkward>();
+  const std::vector<Tensor> block = net->block->parameters();
+  auto [model, optimizer] = convert_to_naive_amp(
+      net,
+      get_optimizer("muon",
+                    {{.params = {net->embedding->weight, block[1]}},
+                     {.params = {block[0]}, .config = {.use_muon = true}}},
+                    0.01, {.compact_state = true}),
+      {.dtype = torch::kBFloat16, .clip_grad_norm = 1, .accumulation_steps = 2});
+  for (int batch = 0; batch < 12; ++batch) {
+    const Tensor tokens = torch::randint(11, {9});
+    optimizer.zero_grad();
+    optimizer.backward(torch::cross_entropy_loss(model(tokens), tokens) *
+                       (batch == 4 && rank_ == 1 ? kInf : 1));
+    EXPECT_EQ(optimizer.step().skipped(), batch == 5);
+  }
+  check_equal_weights(net);
+  const StateDict state = optimizer.state_dict();
+  EXPECT_EQ(state.scalars.at("state.0.step"), 5);
+  EXPECT_TRUE(state.tensors.contains("remainder.0"));
+  for (const auto& [name, own] : state.tensors) {
+    const Tensor largest = own.to(torch::kFloat64);
+    all_reduce(largest, ParallelMode::GLOBAL, ReduceOp::kMax);
+    EXPECT_TRUE(close(own, largest, 0)) << name;
+  }
+}
+
+TEST_P(DataRanks, SyncingAfterConversionLeavesNoDigitsOfARanksOwn) {
+  for (const bool compact : {false, true}) {
+    torch::manual_seed(rank_);
+    nn::Linear net(300, 20);
+    auto [model, optimizer] = convert_to_naive_amp(
+        net, get_optimizer("adam", net->parameters(), 1e-4, {.compact_state = compact}),
+        {.dtype = torch::kBFloat16, .data_parallel = {.enabled = false}});
+    sync_model_param(net, ParallelMode::DATA);
+    for (int step = 0; step < 5; ++step) {
+      optimizer.backward(net->weight.sum());
+      optimizer.step();
+    }
+    EXPECT_NO_THROW(check_equal_weights(net));
+    const StateDict before = optimizer.state_dict();
+    sync_model_param(net, ParallelMode::DATA);  // where the ranks agree, nothing is lost
+    EXPECT_TRUE(identical(optimizer.state_dict(), before));
+  }
+}
+
 TEST_P(DataRanks, WeightsMakeItAMeanOverAllRanksTokens) {
   AMPOptimizer optimizer = two_weights();
   optimizer.backward(loss(0, rank_ == 0   ? 4

@@ -10,7 +10,7 @@ from gpt_case import QUICK, TEXT, GptCase
 
 
 class GptTest(GptCase):
-    def test_learns_in_every_precision_and_with_lamb(self):
+    def test_learns_in_every_precision_and_with_every_optimizer(self):
         data = self.file(TEXT.encode())
         precisions = [
             "--dtype=fp32",
@@ -19,7 +19,7 @@ class GptTest(GptCase):
             "--weights=bf16",
             "--weights=fp16",
         ]
-        for flags in (*precisions, "--optimizer=lamb"):
+        for flags in (*precisions, "--optimizer=lamb", "--optimizer=muon", "--states=8bit"):
             with self.subTest(flags):
                 output, metrics = self.train(
                     "--data",
@@ -125,6 +125,7 @@ class GptTest(GptCase):
             "fp8": lambda: ["--dtype", "fp8"],
             "raise --batch": lambda: ["--accumulate", "13"],
             "not in --dtype": lambda: ["--weights", "fp16", "--dtype", "bf16"],
+            "is for Adam": lambda: ["--states", "8bit", "--optimizer", "lamb"],
             "--device": lambda: ["--device", "cuda:99"],
             "cannot write": lambda: ["--out", self.file(b"a file, not a folder")],
         }

@@ -33,8 +33,14 @@ class ResumeTest(GptCase):
         flags += ["--out=broken", "--resume", "--save-every=1"]
         moments, in_saves = random.Random(5), 0
         for kill in range(20):
+            earlier = set(self.folder.glob("broken/checkpoint-*"))
             process = self.start_gpt(*flags)
             read_until(process, "metrics")
+            # However slow a process's first step is, some of them get further.
+            while kill % 4 == 0 and process.poll() is None:
+                if set(self.folder.glob("broken/checkpoint-*")) - earlier:
+                    break
+                time.sleep(0.001)
             time.sleep(moments.uniform(0, 5 * min(line["step_ms"] for line in whole) / 1000))
             while kill % 2 and process.poll() is None and not is_saving(process):
                 pass
@@ -56,6 +62,9 @@ class ResumeTest(GptCase):
 
     def test_killed_with_bf16_weights(self):
         self.kill_twenty_times("--weights=bf16", "--accumulate=2", "--recompute")
+
+    def test_killed_with_compact_state_and_muon(self):
+        self.kill_twenty_times("--weights=bf16", "--states=8bit", "--optimizer=muon")
 
     def test_signals_save_and_a_damaged_checkpoint_is_passed_over(self):
         flags = [

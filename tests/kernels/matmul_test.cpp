@@ -1,6 +1,6 @@
 #include <random>
 
-#include "amp/cpu_product.h"
+#include "optim/cpu_product.h"
 #include "support/fixtures.h"
 
 namespace ampengine::test {

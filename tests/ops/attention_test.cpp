@@ -1,4 +1,4 @@
-#include "amp/widening_scope.h"
+#include "optim/cpu_product.h"
 #include "support/fixtures.h"
 
 namespace ampengine::test {

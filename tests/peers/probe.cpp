@@ -3,6 +3,7 @@
 //   probe logits MODEL TEXT OUT   the text's tokens, their logits, and the first training batches
 //   probe copy IN OUT             reads and writes a file
 //   probe net IN OUT CHECKPOINT   the same through a model, which it also saves as a checkpoint
+//   probe muon IN OUT ADJUST      steps of Muon from "w NAME", on the stacked gradients "g NAME"
 #include <ampengine/ampengine.h>
 
 #include <iostream>
@@ -37,6 +38,22 @@ Tensors logits(const std::string& source, const std::string& text) {
   return result;
 }
 
+Tensors muon_steps(const Tensors& in, bool match_rms) {
+  Tensors weights;
+  std::vector<torch::Tensor> list;
+  for (const auto& [name, tensor] : in) {
+    if (name.starts_with("w ")) list.push_back(weights[name.substr(2)] = tensor);
+  }
+  ampengine::FusedMuon muon(list, {.lr = 0.02, .use_muon = true});
+  if (match_rms)
+    muon.configure(0, {.nesterov = false, .adjust_lr_fn = ampengine::AdjustLr::kMatchRmsAdamW});
+  for (std::int64_t step = 0; step < in.begin()->second.size(0); ++step) {
+    for (const auto& [name, weight] : weights) weight.mutable_grad() = in.at("g " + name)[step];
+    muon.step();
+  }
+  return weights;
+}
+
 void through_a_model(const std::vector<std::string>& args) {
   namespace nn = torch::nn;
   nn::Sequential net(nn::Embedding(5, 3), nn::BatchNorm1d(3), nn::Linear(3, 3));
@@ -56,6 +73,9 @@ int main(int argc, char** argv) {
     const std::vector<std::string> args(argv + 1, argv + argc);
     if (args.at(0) == "logits") {
       ampengine::save_weights(args.at(3), logits(args.at(1), gpt::read_bytes(args.at(2))));
+    } else if (args.at(0) == "muon") {
+      ampengine::save_weights(
+          args.at(2), muon_steps(ampengine::load_weights(args.at(1)), args.at(3) != "original"));
     } else if (args.at(0) == "copy") {
       ampengine::save_weights(args.at(2), ampengine::load_weights(args.at(1)));
     } else {

@@ -45,6 +45,36 @@ class PeerCase(GptCase):
         return load_file(self.folder / "out")
 
 
+class MuonTest(PeerCase):
+    def test_twenty_steps_match_to_bf16_rounding(self):
+        torch.manual_seed(0)
+        shapes = {"square": (64, 64), "tall": (384, 128), "wide": (128, 512), "odd": (33, 7)}
+        start = {name: 0.02 * torch.randn(shape) for name, shape in shapes.items()}
+        grads = {name: torch.randn(20, *shape) for name, shape in shapes.items()}
+        parts = {f"w {name}": start[name] for name in shapes}
+        save_file(parts | {f"g {name}": grads[name] for name in shapes}, self.folder / "in")
+
+        def pytorch(name, adjust, factor):
+            weight = start[name].clone()
+            muon = torch.optim.Muon(
+                [weight], 0.02, nesterov=adjust == "original", adjust_lr_fn=adjust
+            )
+            for grad in grads[name]:
+                weight.grad = grad * factor
+                muon.step()
+            return weight
+
+        for adjust in ("original", "match_rms_adamw"):
+            for name, ours in self.probed("muon", "in", "out", adjust).items():
+                theirs = pytorch(name, adjust, 1)
+                move = (theirs - start[name]).abs().max().item()
+                # Muon ignores the gradients' size, so tripling them changes only the roundings.
+                rounding = (pytorch(name, adjust, 3) - theirs).abs().max().item()
+                error = (ours - theirs).abs().max().item()
+                print(f"Muon, {adjust}, {name}: {error / move:.2%}, rounding {rounding / move:.2%}")
+                torch.testing.assert_close(ours, theirs, rtol=0, atol=min(rounding, move / 128))
+
+
 class FilesTest(PeerCase):
     def test_every_type_goes_both_ways(self):
         names = "bool uint8 int8 uint16 int16 uint32 int32 uint64 int64"

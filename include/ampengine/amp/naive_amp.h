@@ -34,7 +34,8 @@ struct NaiveAMPOptions {
 };
 
 /// An `AMPOptimizer` that keeps an fp32 master of each 16-bit weight, updates that, and rounds it
-/// into the weight. Where the user has changed a weight, the weight wins.
+/// into the weight. Where the user has changed a weight, the weight wins. In a group with
+/// `compact_state`, a bf16 weight has an 8-bit remainder in place of its master.
 class NaiveAMPOptimizer : public AMPOptimizer {
  public:
   /// Made before the `NaiveAMPModel`, its masters are the weights before rounding.
@@ -49,6 +50,8 @@ namespace detail {
 /// Throws whatever `narrow_weights` would throw.
 void check_narrowing(const torch::nn::Module& model, const NaiveAMPOptions& options);
 void narrow_weights(torch::nn::Module& model, const NaiveAMPOptions& options);
+/// Replaces masters by remainders where that is wanted, without waiting for the first step.
+void settle_masters(const NaiveAMPOptimizer& optimizer);
 
 /// Gives one cast for a tensor that it meets twice, so that a module can tell `f(x, x)`.
 class TensorCaster {
@@ -138,7 +141,9 @@ std::tuple<NaiveAMPModel<detail::Shared<Model>>, NaiveAMPOptimizer> convert_to_n
   const detail::Handle<detail::Shared<Model>> module(detail::share(std::forward<Model>(model)));
   detail::check_narrowing(*module, options);
   NaiveAMPOptimizer naive_optimizer(std::move(optimizer), options, module.ptr());
-  return {NaiveAMPModel<detail::Shared<Model>>(module.ptr(), options), std::move(naive_optimizer)};
+  NaiveAMPModel<detail::Shared<Model>> naive_model(module.ptr(), options);
+  detail::settle_masters(naive_optimizer);
+  return {std::move(naive_model), std::move(naive_optimizer)};
 }
 
 }  // namespace ampengine

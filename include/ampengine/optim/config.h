@@ -2,6 +2,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <array>
+#include <cstdint>
 #include <optional>
 #include <tuple>
 #include <vector>
@@ -14,12 +16,18 @@ struct Betas : std::optional<std::tuple<double, double>> {
   Betas(double first, double second) : optional(std::in_place, first, second) {}
 };
 
+/// How Muon fits the learning rate to a matrix's shape, as in `torch.optim.Muon`.
+enum class AdjustLr : std::uint8_t {
+  kOriginal,       ///< Times sqrt(max(1, rows / columns)).
+  kMatchRmsAdamW,  ///< Times 0.2 sqrt(max(rows, columns)), which suits AdamW's rate and decay.
+};
+
 /// Options of an optimizer or of one group. An unset field takes the optimizer's value.
 struct OptimizerConfig {
   std::optional<double> lr = std::nullopt;             ///< 1e-3
   Betas betas = std::nullopt;                          ///< 0.9, 0.999
-  std::optional<double> eps = std::nullopt;            ///< Adam 1e-8, LAMB 1e-6
-  std::optional<double> weight_decay = std::nullopt;   ///< Adam 0, AdamW and LAMB 0.01
+  std::optional<double> eps = std::nullopt;            ///< Adam 1e-8, LAMB 1e-6, Muon 1e-7
+  std::optional<double> weight_decay = std::nullopt;   ///< Adam 0, AdamW and LAMB 0.01, Muon 0.1
   std::optional<bool> bias_correction = std::nullopt;  ///< On
   /// On: the decay is added to the update. Off: it is added to the gradient, as an L2 penalty.
   std::optional<bool> adamw_mode = std::nullopt;
@@ -30,6 +38,17 @@ struct OptimizerConfig {
   std::optional<bool> grad_averaging = std::nullopt;
   /// LAMB only. On: tensors without weight decay also get a trust ratio.
   std::optional<bool> use_nvlamb = std::nullopt;
+  /// Adam, and Muon's AdamW groups. On: moments take 8 bits each, and under `convert_to_naive_amp`
+  /// so does a bf16 weight's master. It is not saved: loading converts state to the form chosen
+  /// here.
+  std::optional<bool> compact_state = std::nullopt;
+  /// Muon only. On: the group's matrices get Muon, and the options below. Off, the default: AdamW.
+  std::optional<bool> use_muon = std::nullopt;
+  std::optional<double> momentum = std::nullopt;  ///< 0.95. Also for a group of SGD or RMSprop.
+  std::optional<bool> nesterov = std::nullopt;    ///< On
+  std::optional<std::int64_t> ns_steps = std::nullopt;                  ///< 5
+  std::optional<std::array<double, 3>> ns_coefficients = std::nullopt;  ///< 3.4445, -4.775, 2.0315
+  std::optional<AdjustLr> adjust_lr_fn = std::nullopt;                  ///< `kOriginal`
 };
 
 struct ParamGroup {

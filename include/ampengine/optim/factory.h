@@ -11,7 +11,7 @@
 
 namespace ampengine {
 
-/// Makes the fused optimizer "adam", "adamw" or "lamb", named in any letter case.
+/// Makes the fused optimizer "adam", "adamw", "lamb" or "muon", named in any letter case.
 std::shared_ptr<torch::optim::Optimizer> get_optimizer(std::string_view name,
                                                        const std::vector<ParamGroup>& groups,
                                                        double lr, OptimizerConfig config = {});

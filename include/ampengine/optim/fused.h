@@ -14,9 +14,9 @@ namespace detail {
 
 class Pipeline;
 
-enum class Algorithm : std::uint8_t { kAdam, kLamb };
+enum class Algorithm : std::uint8_t { kAdam, kLamb, kMuon };
 
-/// What `FusedAdam` and `FusedLAMB` share.
+/// What the fused optimizers share.
 class FusedOptimizer : public torch::optim::Optimizer {
  public:
   FusedOptimizer(FusedOptimizer&& other) noexcept;
@@ -70,6 +70,13 @@ class FusedAdam : public detail::FusedOptimizerFor<detail::Algorithm::kAdam> {
 /// LAMB: Adam's direction, with each tensor's step sized by |weight| / |direction|. It is
 /// constructed as `FusedAdam` is.
 class FusedLAMB : public detail::FusedOptimizerFor<detail::Algorithm::kLamb> {
+ public:
+  using FusedOptimizerFor::FusedOptimizerFor;
+};
+
+/// `torch.optim.Muon` for the groups that set `use_muon`, of which there must be one, and AdamW for
+/// the rest. It is constructed as `FusedAdam` is.
+class FusedMuon : public detail::FusedOptimizerFor<detail::Algorithm::kMuon> {
  public:
   using FusedOptimizerFor::FusedOptimizerFor;
 };

@@ -29,6 +29,32 @@ struct Avx512 {
   static void store_halfwords(BF16* to, Words words) {
     store_half(to, _mm512_cvtepi32_epi16(same_bits<__m512i>(words)));
   }
+  static __m128i load_quarter(const void* from) {
+    return _mm_loadu_si128(static_cast<const __m128i*>(from));
+  }
+  static Words load_bytes(const std::int8_t* from) {
+    return same_bits<Words>(_mm512_cvtepi8_epi32(load_quarter(from)));
+  }
+  static Words load_bytes(const std::uint8_t* from) {
+    return same_bits<Words>(_mm512_cvtepu8_epi32(load_quarter(from)));
+  }
+  template <unsigned Which>
+  static void store_32_bytes(void* to, const Words* words) {
+    for (int i = 0; i < 2; ++i) {
+      _mm_storeu_si128(static_cast<__m128i*>(to) + i,
+                       _mm512_cvtepi32_epi8(same_bits<__m512i>(words[i] >> (8 * Which))));
+    }
+  }
+  static Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
+  static Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+  static bool any_nan_in_32(const Floats* x) {
+    return _mm512_cmp_ps_mask(x[0], x[1], _CMP_UNORD_Q) != 0;
+  }
+  static Words largest_of_each(const Words* rows) {
+    Words largest = {};
+    for (int i = 0; i < 16; ++i) largest[i] = _mm512_reduce_max_epu32(same_bits<__m512i>(rows[i]));
+    return largest;
+  }
   static Floats root(Floats x) { return _mm512_sqrt_ps(x); }
   static Doubles low_half(Floats x) { return _mm512_cvtps_pd(_mm512_castps512_ps256(x)); }
   static Doubles high_half(Floats x) {

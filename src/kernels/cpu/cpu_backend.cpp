@@ -49,7 +49,8 @@ void CpuBackend::multiply(const Batch& batch, const Verdict* verdict, Stream /*s
 void CpuBackend::adam(const Batch& batch, const Verdict* verdict, Stream /*stream*/) const {
   if (verdict->skip) return;
   begin_steps(batch);
-  run(Pass::kAdam, batch, verdict);
+  if (batch.any_full) run(Pass::kAdam, batch, verdict);
+  if (batch.any_compact) run(Pass::kCompactAdam, batch, verdict);
 }
 
 void CpuBackend::lamb(const Batch& batch, const Verdict* verdict, Stream /*stream*/) const {
@@ -61,6 +62,15 @@ void CpuBackend::lamb(const Batch& batch, const Verdict* verdict, Stream /*strea
     set_trust(batch, i, sum(batch.partials + slot.first_chunk, chunks_in(slot.size)));
   }
   run(Pass::kLambApply, batch, verdict);
+}
+
+void CpuBackend::muon_momentum(const Batch& batch, const Verdict* verdict,
+                               Stream /*stream*/) const {
+  if (!verdict->skip) run(Pass::kMuonMomentum, batch, verdict);
+}
+
+void CpuBackend::muon_apply(const Batch& batch, const Verdict* verdict, Stream /*stream*/) const {
+  if (!verdict->skip) run(Pass::kMuonApply, batch, verdict);
 }
 
 }  // namespace ampengine::kernels::cpu

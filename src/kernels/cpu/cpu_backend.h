@@ -18,6 +18,8 @@ class CpuBackend final : public Backend {
   void multiply(const Batch& batch, const Verdict* verdict, Stream stream) const override;
   void adam(const Batch& batch, const Verdict* verdict, Stream stream) const override;
   void lamb(const Batch& batch, const Verdict* verdict, Stream stream) const override;
+  void muon_momentum(const Batch& batch, const Verdict* verdict, Stream stream) const override;
+  void muon_apply(const Batch& batch, const Verdict* verdict, Stream stream) const override;
 
  private:
   void run(Pass pass, const Batch& batch, const Verdict* verdict) const;

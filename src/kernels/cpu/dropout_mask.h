@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "kernels/portability.h"
+#include "kernels/hash.h"
 
 namespace ampengine::kernels::cpu {
 
@@ -13,11 +13,7 @@ struct DropoutMask {
   AMPENGINE_INLINE DropoutMask(double chance, std::uint64_t seed, std::int64_t run)
       : threshold(static_cast<std::uint32_t>(chance * 0x1p32)),
         scale(static_cast<float>(1 / (1 - chance))) {
-    // SplitMix64's output function (Steele, Lea and Flood, 2014).
-    std::uint64_t z = seed + static_cast<std::uint64_t>(run) * 0x9e3779b97f4a7c15U;
-    z = (z ^ (z >> 30U)) * 0xbf58476d1ce4e5b9U;
-    z = (z ^ (z >> 27U)) * 0x94d049bb133111ebU;
-    z ^= z >> 31U;
+    const std::uint64_t z = split_mix(seed, run);
     first_key = static_cast<std::uint32_t>(z);
     second_key = static_cast<std::uint32_t>(z >> 32U);
   }
@@ -28,8 +24,8 @@ struct DropoutMask {
     if (threshold == 0) return Floats{} + scale;
     Words lanes = {};
     for (std::uint32_t i = 0; i < sizeof(Words) / sizeof(i); ++i) lanes[i] = i;
-    const Words draws =
-        mix(mix(lanes + (static_cast<std::uint32_t>(first) + first_key)) ^ second_key);
+    const Words draws = murmur_mix(
+        murmur_mix(lanes + (static_cast<std::uint32_t>(first) + first_key)) ^ second_key);
     return draws >= threshold ? Floats{} + scale : Floats{};
   }
 
@@ -37,15 +33,6 @@ struct DropoutMask {
   float scale;
   std::uint32_t first_key = 0;
   std::uint32_t second_key = 0;
-
- private:
-  /// MurmurHash3's 32-bit finaliser.
-  template <class Words>
-  static AMPENGINE_INLINE Words mix(Words h) {
-    h = (h ^ (h >> 16U)) * 0x85ebca6bU;
-    h = (h ^ (h >> 13U)) * 0xc2b2ae35U;
-    return h ^ (h >> 16U);
-  }
 };
 
 }  // namespace ampengine::kernels::cpu

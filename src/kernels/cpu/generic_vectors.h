@@ -26,6 +26,32 @@ struct GenericVectors : Types {
   static void store_halfwords(BF16* to, Words words) {
     for (int i = 0; i < kWidth; ++i) to[i].bits = static_cast<std::uint16_t>(words[i]);
   }
+  template <class Byte>
+  static Words load_bytes(const Byte* from) {
+    return each<Words>([&](int i) { return static_cast<std::uint32_t>(std::int32_t{from[i]}); });
+  }
+  /// Stores byte number `Which` of each of 32 words.
+  template <unsigned Which, class Byte>
+  static void store_32_bytes(Byte* to, const Words* words) {
+    for (int i = 0; i < 32; ++i)
+      to[i] = static_cast<Byte>(words[i / kWidth][i % kWidth] >> (8 * Which));
+  }
+  /// These two give `b` where either is NaN, as x86 does.
+  static Floats min(Floats a, Floats b) { return a < b ? a : b; }
+  static Floats max(Floats a, Floats b) { return a > b ? a : b; }
+  static bool any_nan_in_32(const Floats* x) {
+    bool found = false;
+    for (int i = 0; i < 32; ++i) found |= __builtin_isnan(x[i / kWidth][i % kWidth]) != 0;
+    return found;
+  }
+  /// Lane i is the largest lane of `rows[i]`.
+  static Words largest_of_each(const Words* rows) {
+    return each<Words>([&](int row) {
+      std::uint32_t top = 0;
+      for (int i = 0; i < kWidth; ++i) top = rows[row][i] > top ? rows[row][i] : top;
+      return top;
+    });
+  }
   static Floats root(Floats x) {
     return each<Floats>([&](int i) { return sqrtf(x[i]); });
   }

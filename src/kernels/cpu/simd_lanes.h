@@ -56,6 +56,29 @@ class SimdLanes {
     return same_bits<Floats>(same_bits<Words>(values) & 0x7fffffffU);
   }
 
+  static AMPENGINE_INLINE Words lane_numbers() {
+    Words numbers = {};
+    for (int i = 0; i < kWidth; ++i) numbers[i] = static_cast<std::uint32_t>(i);
+    return numbers;
+  }
+  static AMPENGINE_INLINE Words bits(Floats values) { return same_bits<Words>(values); }
+  static AMPENGINE_INLINE Floats from_bits(Words words) { return same_bits<Floats>(words); }
+  static AMPENGINE_INLINE Floats to_floats(Words words) {
+    return __builtin_convertvector(same_bits<Integers>(words), Floats);
+  }
+  static AMPENGINE_INLINE Words to_whole(Floats values) {
+    return same_bits<Words>(__builtin_convertvector(values, Integers));
+  }
+  static AMPENGINE_INLINE Floats at_most(Floats values, float bound) {
+    return Isa::min(values, bound - Floats{});
+  }
+  static AMPENGINE_INLINE Floats at_least(Floats values, float bound) {
+    return Isa::max(values, bound - Floats{});
+  }
+  static AMPENGINE_INLINE Floats unless_nan(Floats values, Floats otherwise) {
+    return values == values ? values : otherwise;  // NOLINT(misc-redundant-expression)
+  }
+
   AMPENGINE_INLINE void add_squares(Floats values) { squares_ += square(values); }
   AMPENGINE_INLINE void add_direction_squares(Floats values) {
     direction_squares_ += square(values);
@@ -77,6 +100,7 @@ class SimdLanes {
 
  private:
   using Doubles = typename Isa::Doubles;
+  using Integers = decltype(Floats{} < 0);
 
   static AMPENGINE_INLINE Doubles square(Floats values) {
     const Doubles low = Isa::low_half(values);

@@ -2,6 +2,7 @@
 
 #include <type_traits>
 
+#include "kernels/cpu/group_walk.h"
 #include "kernels/cpu/simd_lanes.h"
 #include "kernels/passes.h"
 
@@ -37,6 +38,8 @@ void run_chunks(const Batch& batch, const Verdict* verdict, std::int64_t begin, 
         run_chunks<Isa, Pass::kLambSums>(batch, verdict, chunk, chunk + 1);
         continue;
       }
+    } else if constexpr (Which == Pass::kCompactAdam) {
+      walk_chunk<Which>(batch, verdict, chunk, GroupWalk<Isa>{});
     } else {
       sums = walk_chunk<Which>(batch, verdict, chunk, SimdWalk<SimdLanes<Isa>>{});
     }
@@ -60,6 +63,12 @@ void run_pass(Pass pass, const Batch& batch, const Verdict* verdict, std::int64_
       return run_chunks<Isa, Pass::kLambSums>(batch, verdict, begin, end);
     case Pass::kLambApply:
       return run_chunks<Isa, Pass::kLambApply>(batch, verdict, begin, end);
+    case Pass::kCompactAdam:
+      return run_chunks<Isa, Pass::kCompactAdam>(batch, verdict, begin, end);
+    case Pass::kMuonMomentum:
+      return run_chunks<Isa, Pass::kMuonMomentum>(batch, verdict, begin, end);
+    case Pass::kMuonApply:
+      return run_chunks<Isa, Pass::kMuonApply>(batch, verdict, begin, end);
   }
 }
 

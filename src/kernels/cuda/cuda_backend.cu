@@ -46,9 +46,12 @@ __device__ Partial block_merge(Partial value) {
   return value;
 }
 
-// Three blocks to a multiprocessor allow 80 registers. LAMB's first pass needs more not to spill.
+// Three blocks to a multiprocessor allow 80 registers. These two passes need more not to spill.
 template <class Kernel>
-constexpr int kResidentBlocks = std::is_same_v<Kernel, ChunkKernel<Pass::kLambMoments>> ? 2 : 3;
+constexpr int kResidentBlocks = std::is_same_v<Kernel, ChunkKernel<Pass::kLambMoments>> ||
+                                        std::is_same_v<Kernel, ChunkKernel<Pass::kCompactAdam>>
+                                    ? 2
+                                    : 3;
 
 template <class Kernel>
 __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<Kernel>)

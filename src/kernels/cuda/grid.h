@@ -7,6 +7,7 @@
 
 #include "kernels/backend.h"
 #include "kernels/cuda/pack_lanes.h"
+#include "kernels/cuda/team.h"
 #include "kernels/passes.h"
 
 namespace ampengine::kernels::cuda {
@@ -20,7 +21,7 @@ struct ThreadWalk {
   template <class ElementPass>
   AMPENGINE_INLINE Partial operator()(const ElementPass& pass, int length) const {
     using Stored = typename ElementPass::Stored;
-    constexpr int kWidth = sizeof(Word) / sizeof(Stored);
+    constexpr int kWidth = kWidestAccess / sizeof(Stored);
     PackLanes<Real<Stored>, kWidth> lanes;
     const int packed = pass.aligned() ? length - length % kWidth : 0;
     if constexpr (ElementPass::kReadOnly) {
@@ -32,6 +33,16 @@ struct ThreadWalk {
     }
     for (int i = packed + thread; i < length; i += kBlockThreads) pass(lanes.scalar, i);
     return lanes.scalar.sums();
+  }
+
+  /// A team takes a whole group. One thread takes a group that is short or misaligned.
+  template <class GroupPass>
+  AMPENGINE_INLINE void in_groups(const GroupPass& pass, int length) const {
+    const int whole = pass.aligned() ? length / kGroupSize : 0;
+    for (int group = thread / kTeamThreads; group < whole; group += kBlockThreads / kTeamThreads)
+      update_as_team(pass, group, thread);
+    for (int group = whole + thread; group * kGroupSize < length; group += kBlockThreads)
+      pass.update_group(group, length);
   }
 };
 
@@ -89,27 +100,23 @@ struct TrustKernel {
   }
 };
 
+enum class SlotJob : std::uint8_t { kBeginStep, kBlame };
+
 /// A thread for each slot.
-struct BeginStepKernel {
+template <SlotJob Which>
+struct SlotKernel {
   static constexpr bool kReduces = false;
   Batch batch;
   const Verdict* verdict;
 
   AMPENGINE_INLINE void run(std::int64_t block, int thread) const {
     const std::int64_t index = block * kBlockThreads + thread;
-    if (index < batch.slot_count && !verdict->skip) begin_step(batch, index);
-  }
-};
-
-/// A thread for each slot.
-struct BlameKernel {
-  static constexpr bool kReduces = false;
-  Batch batch;
-  const Verdict* verdict;
-
-  AMPENGINE_INLINE void run(std::int64_t block, int thread) const {
-    const std::int64_t index = block * kBlockThreads + thread;
-    if (index < batch.slot_count) blame_slot(batch, *verdict, index);
+    if (index >= batch.slot_count) return;
+    if constexpr (Which == SlotJob::kBlame) {
+      blame_slot(batch, *verdict, index);
+    } else if (!verdict->skip) {
+      begin_step(batch, index);
+    }
   }
 };
 
@@ -148,7 +155,7 @@ class GridBackend final : public Backend {
     launch(DecideKernel{decision}, 1, stream);
   }
   void blame(const Batch& batch, const Verdict* verdict, Stream stream) const override {
-    over_slots<BlameKernel>(batch, verdict, stream);
+    over_slots<SlotJob::kBlame>(batch, verdict, stream);
   }
   void update_scale(ScalerState* state, const ScalerRule& rule, Stream stream) const override {
     launch(UpdateScaleKernel{.state = state, .rule = rule}, 1, stream);
@@ -157,14 +164,21 @@ class GridBackend final : public Backend {
     over_chunks<Pass::kMultiply>(batch, verdict, stream);
   }
   void adam(const Batch& batch, const Verdict* verdict, Stream stream) const override {
-    over_slots<BeginStepKernel>(batch, verdict, stream);
-    over_chunks<Pass::kAdam>(batch, verdict, stream);
+    over_slots<SlotJob::kBeginStep>(batch, verdict, stream);
+    if (batch.any_full) over_chunks<Pass::kAdam>(batch, verdict, stream);
+    if (batch.any_compact) over_chunks<Pass::kCompactAdam>(batch, verdict, stream);
   }
   void lamb(const Batch& batch, const Verdict* verdict, Stream stream) const override {
-    over_slots<BeginStepKernel>(batch, verdict, stream);
+    over_slots<SlotJob::kBeginStep>(batch, verdict, stream);
     over_chunks<Pass::kLambMoments>(batch, verdict, stream);
     launch(TrustKernel{.batch = batch, .verdict = verdict}, batch.slot_count, stream);
     over_chunks<Pass::kLambApply>(batch, verdict, stream);
+  }
+  void muon_momentum(const Batch& batch, const Verdict* verdict, Stream stream) const override {
+    over_chunks<Pass::kMuonMomentum>(batch, verdict, stream);
+  }
+  void muon_apply(const Batch& batch, const Verdict* verdict, Stream stream) const override {
+    over_chunks<Pass::kMuonApply>(batch, verdict, stream);
   }
 
  private:
@@ -176,10 +190,10 @@ class GridBackend final : public Backend {
   static void over_chunks(const Batch& batch, const Verdict* verdict, Stream stream) {
     launch(ChunkKernel<Which>{.batch = batch, .verdict = verdict}, batch.chunk_count, stream);
   }
-  template <class Kernel>
+  template <SlotJob Which>
   static void over_slots(const Batch& batch, const Verdict* verdict, Stream stream) {
     const std::int64_t blocks = (batch.slot_count + kBlockThreads - 1) / kBlockThreads;
-    launch(Kernel{.batch = batch, .verdict = verdict}, blocks, stream);
+    launch(SlotKernel<Which>{.batch = batch, .verdict = verdict}, blocks, stream);
   }
 };
 

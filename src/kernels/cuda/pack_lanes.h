@@ -1,103 +1,113 @@
 #pragma once
 
+#include "kernels/pack.h"
 #include "kernels/scalar_lanes.h"
 
 namespace ampengine::kernels::cuda {
 
-/// A few values in one CUDA thread's registers, with element-wise arithmetic.
+/// The unit of one access. On the host its alignment lets UBSan see a misaligned one.
+template <int Bytes>
+struct __attribute__((aligned(Bytes), may_alias)) Unit {
+  std::uint32_t parts[Bytes / 4];
+};
+inline constexpr int kWidestAccess = 16;
+
+/// Lanes that move `N` elements in as few accesses as can be, to which the address must be aligned.
 template <class T, int N>
-struct Pack {
-  T at[N];
-};
-
-#define AMPENGINE_PACK_OPERATOR(op)                                                   \
-  template <class T, int N>                                                           \
-  AMPENGINE_INLINE Pack<T, N> operator op(Pack<T, N> left, const Pack<T, N>& right) { \
-    AMPENGINE_UNROLL                                                                  \
-    for (int i = 0; i < N; ++i) left.at[i] = left.at[i] op right.at[i];               \
-    return left;                                                                      \
-  }                                                                                   \
-  template <class T, int N>                                                           \
-  AMPENGINE_INLINE Pack<T, N> operator op(Pack<T, N> left, T right) {                 \
-    AMPENGINE_UNROLL                                                                  \
-    for (int i = 0; i < N; ++i) left.at[i] = left.at[i] op right;                     \
-    return left;                                                                      \
-  }
-AMPENGINE_PACK_OPERATOR(+)
-AMPENGINE_PACK_OPERATOR(-)
-AMPENGINE_PACK_OPERATOR(*)
-AMPENGINE_PACK_OPERATOR(/)
-#undef AMPENGINE_PACK_OPERATOR
-
-/// The units of a 128-bit and a 64-bit access. On the host their alignment lets UBSan see a
-/// misaligned one.
-struct __attribute__((aligned(16), may_alias)) Word {
-  std::uint32_t x, y, z, w;
-};
-struct __attribute__((aligned(8), may_alias)) HalfWord {
-  std::uint32_t x, y;
-};
-
-/// Lanes that move `N` elements with one access, to which the address must be aligned.
-template <class T, int N>
-class PackLanes {
+class PackLanes : public PackMaths<ScalarLanes<T>, N> {
  public:
-  using Values = Pack<T, N>;
+  using Floats = Pack<T, N>;
+  using Words = Pack<std::uint32_t, N>;
+  using Scalar = ScalarLanes<T>;
 
   template <class Stored>
-  static AMPENGINE_INLINE Values load(const Stored* from) {
-    const auto stored = same_bits<Pack<Stored, N>>(load_unit<Unit<Stored>>(from));
-    Values values;
+  static AMPENGINE_INLINE Floats load(const Stored* from) {
+    const auto stored = load_pack(from);
+    Floats values;
     AMPENGINE_UNROLL
     for (int i = 0; i < N; ++i) values.at[i] = widen(stored.at[i]);
     return values;
   }
 
   template <class Stored>
-  static AMPENGINE_INLINE void store(Stored* to, const Values& values) {
+  static AMPENGINE_INLINE void store(Stored* to, const Floats& values) {
     Pack<Stored, N> stored;
     AMPENGINE_UNROLL
-    for (int i = 0; i < N; ++i) narrow(values.at[i], stored.at[i]);
-    store_unit(to, same_bits<Unit<Stored>>(stored));
+    for (int i = 0; i < N; ++i) Scalar::store(&stored.at[i], values.at[i]);
+    store_pack(to, stored);
   }
 
-  template <class Stored>
-  static AMPENGINE_INLINE Values refine(Values coarse, const Values& fine) {
+  template <class Byte>
+  static AMPENGINE_INLINE Words load_bytes(const Byte* from) {
+    const auto stored = load_pack(from);
+    Words words;
     AMPENGINE_UNROLL
-    for (int i = 0; i < N; ++i)
-      coarse.at[i] = ScalarLanes<T>::template refine<Stored>(coarse.at[i], fine.at[i]);
-    return coarse;
+    for (int i = 0; i < N; ++i) words.at[i] = Scalar::load_bytes(&stored.at[i]);
+    return words;
   }
 
-  static AMPENGINE_INLINE Values root(Values values) {
+  template <unsigned Which, class Byte>
+  static AMPENGINE_INLINE void store_byte(Byte* to, const Words& words) {
+    Pack<Byte, N> stored;
     AMPENGINE_UNROLL
-    for (T& value : values.at) value = ScalarLanes<T>::root(value);
-    return values;
+    for (int i = 0; i < N; ++i) Scalar::template store_byte<Which>(&stored.at[i], words.at[i]);
+    store_pack(to, stored);
   }
 
-  AMPENGINE_INLINE void add_squares(const Values& values) {
+  static AMPENGINE_INLINE void store_top_half(BF16* to, const Words& words) {
+    Pack<BF16, N> stored;
+    AMPENGINE_UNROLL
+    for (int i = 0; i < N; ++i) Scalar::store_top_half(&stored.at[i], words.at[i]);
+    store_pack(to, stored);
+  }
+
+  AMPENGINE_INLINE void add_squares(const Floats& values) {
     AMPENGINE_UNROLL
     for (const T value : values.at) scalar.add_squares(value);
   }
-  AMPENGINE_INLINE void add_direction_squares(const Values& values) {
+  AMPENGINE_INLINE void add_direction_squares(const Floats& values) {
     AMPENGINE_UNROLL
     for (const T value : values.at) scalar.add_direction_squares(value);
   }
-  AMPENGINE_INLINE void add_peak(const Values& values) {
+  AMPENGINE_INLINE void add_peak(const Floats& values) {
     AMPENGINE_UNROLL
     for (const T value : values.at) scalar.add_peak(value);
   }
 
   /// Holds the sums, and serves for the elements that do not fill a pack.
-  ScalarLanes<T> scalar;
+  Scalar scalar;
 
  private:
   template <class Stored>
-  using Unit = std::conditional_t<N * sizeof(Stored) == sizeof(Word), Word, HalfWord>;
+  struct Access {
+    static constexpr int kAll = N * sizeof(Stored);
+    static constexpr int kBytes = kAll < kWidestAccess ? kAll : kWidestAccess;
+    static constexpr int kCount = kAll / kBytes;
+    using Units = Pack<Unit<kBytes>, kCount>;
+  };
 #ifdef __CUDA_ARCH__
   template <class U>
-  using Builtin = std::conditional_t<sizeof(U) == sizeof(uint4), uint4, uint2>;
+  using Builtin =
+      std::conditional_t<sizeof(U) == sizeof(uint4), uint4,
+                         std::conditional_t<sizeof(U) == sizeof(uint2), uint2, unsigned>>;
 #endif
+
+  template <class Stored>
+  static AMPENGINE_INLINE Pack<Stored, N> load_pack(const Stored* from) {
+    using A = Access<Stored>;
+    typename A::Units units;
+    AMPENGINE_UNROLL
+    for (int i = 0; i < A::kCount; ++i)
+      units.at[i] = load_unit<Unit<A::kBytes>>(from + i * (N / A::kCount));
+    return same_bits<Pack<Stored, N>>(units);
+  }
+  template <class Stored>
+  static AMPENGINE_INLINE void store_pack(Stored* to, const Pack<Stored, N>& stored) {
+    using A = Access<Stored>;
+    const auto units = same_bits<typename A::Units>(stored);
+    AMPENGINE_UNROLL
+    for (int i = 0; i < A::kCount; ++i) store_unit(to + i * (N / A::kCount), units.at[i]);
+  }
 
   // The intrinsics keep the access whole and in global memory: the compiler cannot tell where a
   // pointer read from a table points. Each element is used once, so L1 is bypassed.

@@ -1,18 +1,59 @@
-#include "amp/cpu_product.h"
+#include "optim/cpu_product.h"
 
 #include <ATen/ExpandUtils.h>
+#include <ATen/cpu/Utils.h>
+#include <c10/util/env.h>
 
+#include "diagnostics/require.h"
 #include "optim/devices.h"
 #include "optim/layout.h"
 
 namespace ampengine::detail {
 namespace {
 
+struct Needs {
+  bool own_fp32;
+  bool fp16;
+  bool bf16;
+};
+
+Needs find_needs() {
+  const std::string wanted = c10::utils::get_env("AMPENGINE_CPU_16BIT").value_or("");
+  if (!wanted.empty()) {
+    require(wanted == "widen" || wanted == "native", "ampengine: AMPENGINE_CPU_16BIT is \"", wanted,
+            "\"; choose widen or native");
+    const bool ours = wanted == "widen";
+    return {.own_fp32 = ours, .fp16 = ours, .bf16 = ours};
+  }
+  const auto capabilities = at::cpu::get_cpu_capabilities();
+  const auto has = [&](const char* name) {
+    const auto found = capabilities.find(name);
+    return found != capabilities.end() && found->second.isBool() && found->second.toBool();
+  };
+  return {.own_fp32 = has("sse4a"),  // an extension that only AMD has
+          .fp16 = !has("amx_fp16") && !has("avx512_fp16") && !has("fp16_arith"),
+          .bf16 = !has("amx_bf16") && !has("avx512_bf16") && !has("bf16")};
+}
+
+const Needs& needs() {
+  static const Needs found = find_needs();
+  return found;
+}
+
 bool is_readable(const at::Tensor& tensor) {
   return tensor.numel() > 0 && !tensor.is_neg() && !tensor._is_zerotensor();
 }
 
 }  // namespace
+
+bool cpu_needs_widening(c10::ScalarType dtype) {
+  return dtype == at::kHalf ? needs().fp16 : dtype == at::kBFloat16 && needs().bf16;
+}
+
+bool cpu_prefers_own_product(c10::ScalarType dtype) {
+  return &cpu_instruction_set() != &kernels::cpu::kPortable &&
+         (dtype == at::kFloat ? needs().own_fp32 : cpu_needs_widening(dtype));
+}
 
 kernels::cpu::Matrix matrix_of(const at::Tensor& tensor) {
   return {.data = const_cast<void*>(tensor.const_data_ptr()),  // only `out` is written

@@ -7,6 +7,14 @@
 
 namespace ampengine::detail {
 
+/// Whether this CPU is better off multiplying `dtype` in fp32, for want of a matrix unit for it.
+/// AMPENGINE_CPU_16BIT set to "widen" or "native" overrides the answer.
+bool cpu_needs_widening(c10::ScalarType dtype);
+
+/// Whether our matrix product kernel is the faster one for `dtype`: with AVX2 or better, wherever
+/// widening is needed, and for fp32 on AMD processors, on which LibTorch's MKL is slow.
+bool cpu_prefers_own_product(c10::ScalarType dtype);
+
 /// A tensor's last two dimensions and, if it has three, its first.
 kernels::cpu::Matrix matrix_of(const at::Tensor& tensor);
 

@@ -1,0 +1,32 @@
+// Adam's moments in 8 bits, in ATen operators. kernels/compact_codes.h defines the codes.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <utility>
+
+namespace ampengine::detail {
+
+struct CompactMoments {
+  /// Zeros, laid out like the plain tensor `weight`.
+  static CompactMoments zeros_for(const at::Tensor& weight);
+  /// The nearest codes of two plain fp32 tensors that are laid out alike.
+  static CompactMoments nearest(const at::Tensor& exp_avg, const at::Tensor& exp_avg_sq);
+  static std::int64_t groups_in(std::int64_t size);
+
+  /// Both moments in fp32, laid out like the codes.
+  [[nodiscard]] std::pair<at::Tensor, at::Tensor> expanded() const;
+  /// Stores the moments after a step, which are laid out like the codes, as the kernels do.
+  void store(const at::Tensor& exp_avg, const at::Tensor& exp_avg_sq, double beta2,
+             std::int64_t step) const;
+
+  at::Tensor first_codes;  ///< int8
+  at::Tensor root_codes;   ///< uint8
+  at::Tensor scales;       ///< bf16 [groups, 2]. The groups follow the codes' order in memory.
+};
+
+/// The kernels' random words for a step, as int64 values laid out like the plain tensor `model`.
+at::Tensor dither_like(const at::Tensor& model, std::int64_t step);
+
+}  // namespace ampengine::detail

@@ -1,0 +1,93 @@
+#include "optim/muon.h"
+
+#include <ATen/ops/baddbmm.h>
+#include <ATen/ops/bmm.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/linalg_vector_norm.h>
+#include <ATen/ops/stack.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <tuple>
+
+#include "optim/cpu_product.h"
+#include "optim/fused_state.h"
+
+namespace ampengine::detail {
+namespace {
+
+/// Matrices of one shape are worked on together, up to this many elements.
+constexpr std::int64_t kStackElements = std::int64_t{1} << 24;
+
+/// For stacks of bf16 matrices. It sums in fp32 and rounds once.
+at::Tensor stack_product(const ProductOperands& in) {
+  if (in.a.is_cpu() && cpu_prefers_own_product(at::kBFloat16) && in.fit_kernel(3)) {
+    at::Tensor out = at::empty(in.out_shape(), in.a.options());
+    cpu_product(in, out);
+    return out;
+  }
+  const auto type = in.a.is_cpu() && cpu_needs_widening(at::kBFloat16) ? at::kFloat : at::kBFloat16;
+  return (in.addend.defined()
+              ? at::baddbmm(in.addend.to(type), in.a.to(type), in.b.to(type), in.beta, in.alpha)
+              : at::bmm(in.a.to(type), in.b.to(type)))
+      .to(at::kBFloat16);
+}
+
+/// The matrices of `x` have no more rows than columns.
+at::Tensor newton_schulz(at::Tensor x, const FusedOptions& options) {
+  // fp64 keeps the CPU's order of summation, which follows the thread count, out of the result.
+  const at::Tensor norms = at::linalg_vector_norm(x, 2, at::IntArrayRef{1, 2}, /*keepdim=*/true,
+                                                  x.is_cpu() ? at::kDouble : at::kFloat);
+  // Also with eps 0, a direction of zeros must stay one.
+  x.div_(norms.clamp_min_(std::max(options.hyper.eps, 0x1p-126)).to(at::kBFloat16));
+  const auto [a, b, c] = options.ns_coefficients;
+  for (std::int64_t step = 0; step < options.ns_steps; ++step) {
+    const at::Tensor transposed = x.transpose(1, 2);
+    const at::Tensor gram = stack_product({.a = x, .b = transposed});
+    const at::Tensor polynomial =
+        stack_product({.a = gram, .b = gram, .addend = gram, .alpha = c, .beta = b});
+    x = stack_product({.a = polynomial, .b = x, .addend = x, .beta = a});
+  }
+  return x;
+}
+
+}  // namespace
+
+double muon_lr_scale(const Entry& entry) {
+  const auto rows = static_cast<double>(entry.weight.size(0));
+  const auto columns = std::max(1.0, static_cast<double>(entry.weight.size(1)));
+  return entry.options->match_rms_adamw ? 0.2 * std::sqrt(std::max(rows, columns))
+                                        : std::sqrt(std::max(1.0, rows / columns));
+}
+
+void orthogonalise(const std::vector<const Entry*>& entries) {
+  // An optimizer on its own may be called under the user's autocast.
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  struct Alike {
+    const FusedOptions* options = nullptr;
+    std::vector<at::Tensor> matrices;
+  };
+  std::map<std::tuple<std::int32_t, std::int64_t, std::int64_t>, Alike> sets;
+  for (const Entry* entry : entries) {
+    const at::Tensor& direction = entry->direction;
+    if (direction.numel() == 0) continue;
+    const at::Tensor wide = direction.size(0) > direction.size(1) ? direction.t() : direction;
+    Alike& set = sets[{entry->group, wide.size(0), wide.size(1)}];
+    set.options = entry->options;
+    set.matrices.push_back(wide);
+  }
+  for (const auto& [key, set] : sets) {
+    const auto most = static_cast<std::size_t>(
+        std::max<std::int64_t>(1, kStackElements / set.matrices[0].numel()));
+    for (at::TensorList left = set.matrices; !left.empty();) {
+      const at::TensorList some = left.slice(0, std::min(most, left.size()));
+      const std::vector<at::Tensor> results = newton_schulz(at::stack(some), *set.options).unbind();
+      for (std::size_t i = 0; i < some.size(); ++i) some[i].copy_(results[i]);
+      left = left.slice(some.size());
+    }
+  }
+}
+
+}  // namespace ampengine::detail

@@ -1,0 +1,124 @@
+// The CUDA passes of compact state and of Muon, run as in grid_test.cpp, on arrays of exact size.
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <random>
+#include <vector>
+
+#include "kernels/chunk_plan.h"
+#include "support/host_grid.h"
+
+namespace ampengine::test {
+namespace {
+
+using kernels::BF16;
+using kernels::Dtype;
+using kernels::widen;
+
+constexpr std::size_t kSizes[] = {1, 7, 31, 32, 33, 255, 2047, 2048, 2080, 8191, 8192, 8193, 16421};
+
+/// One slot, whose gradient starts `skip` elements into its allocation.
+template <class Grad>
+struct OneSlot {
+  OneSlot(std::size_t size, std::size_t skip)
+      : grads(size + skip), weights(size), grad(grads.data() + skip) {
+    std::mt19937 random(static_cast<unsigned>(size));
+    std::uniform_real_distribution<float> draw(-1, 1);
+    for (std::size_t i = 0; i < size; ++i) {
+      kernels::narrow(draw(random), grad[i]);
+      kernels::narrow(draw(random), weights[i]);
+    }
+    slot = {.grad = grad,
+            .weight = weights.data(),
+            .step = &step,
+            .size = static_cast<std::int64_t>(size),
+            .dtype = std::is_same_v<Grad, float> ? Dtype::kF32 : Dtype::kBF16,
+            .weight_dtype = Dtype::kBF16};
+    kernels::plan_chunks({&slot, 1}, chunk_slots);
+  }
+  kernels::Batch batch() {
+    return {.slots = &slot,
+            .chunk_slots = chunk_slots.data(),
+            .groups = &hyper,
+            .factors = &factors,
+            .slot_count = 1,
+            .chunk_count = std::ssize(chunk_slots),
+            .any_compact = true};
+  }
+
+  std::vector<Grad> grads;
+  std::vector<BF16> weights;
+  Grad* grad;
+  std::int64_t step = 0;
+  kernels::Slot slot;
+  std::vector<std::int32_t> chunk_slots;
+  kernels::SlotFactors factors;
+  kernels::Hyper hyper{
+      .lr = 0.25, .beta1 = 0.5, .beta2 = 0.75, .eps = 0.125, .weight_decay = 0.5, .momentum = 0.5};
+  kernels::Verdict verdict{.multiplier = 2};
+};
+
+template <class Grad>
+void check_compact(std::size_t size, std::size_t skip) {
+  OneSlot<Grad> one(size, skip);
+  const std::vector<BF16> start = one.weights;
+  std::vector<std::int8_t> first(size), remainder(size);
+  std::vector<std::uint8_t> root(size);
+  std::vector<std::uint32_t> scales((size + 31) / 32);
+  one.slot.method = kernels::Method::kCompactAdam;
+  one.slot.exp_avg = first.data();
+  one.slot.exp_avg_sq = root.data();
+  one.slot.remainder = remainder.data();
+  one.slot.scales = scales.data();
+  host_grid_backend().adam(one.batch(), &one.verdict, nullptr);
+  for (std::size_t i = 0; i < size; ++i) {
+    const double g = 2.0 * widen(one.grad[i]);
+    const double w = widen(start[i]) * 0.875 - 0.25 * g / (std::abs(g) + 0.125);
+    const auto bits = (std::uint32_t{one.weights[i].bits} << 16U) +
+                      static_cast<std::uint32_t>(remainder[i] * 256);
+    ASSERT_NEAR(kernels::same_bits<float>(bits), w, 0x1p-15 * std::abs(w) + 2e-7)
+        << size << ' ' << i;
+    const auto pair = kernels::same_bits<kernels::Pack<BF16, 2>>(scales[i / 32]);
+    ASSERT_NEAR(first[i], 254 * g / (std::abs(g) + 2 * widen(pair.at[0])), 1.001)
+        << size << ' ' << i;
+    ASSERT_NEAR(root[i], 255 * std::abs(g) / 2 / widen(pair.at[1]), 1.001) << size << ' ' << i;
+  }
+}
+
+template <class Grad>
+void check_muon(std::size_t size, std::size_t skip) {
+  OneSlot<Grad> one(size, skip);
+  const std::vector<BF16> start = one.weights;
+  std::vector<float> momentum(size, 1), master(size, 7);
+  std::vector<BF16> direction(size);
+  one.slot.method = kernels::Method::kMuon;
+  one.slot.exp_avg = momentum.data();
+  one.slot.master = master.data();
+  one.slot.direction = direction.data();
+  one.slot.lr_scale = 3;
+  const kernels::Backend& grid = host_grid_backend();
+  grid.adam(one.batch(), &one.verdict, nullptr);
+  grid.muon_momentum(one.batch(), &one.verdict, nullptr);
+  grid.muon_apply(one.batch(), &one.verdict, nullptr);
+  for (std::size_t i = 0; i < size; ++i) {
+    const double g = 2.0 * widen(one.grad[i]);
+    ASSERT_NEAR(momentum[i], (1 + g) / 2, 4e-7) << size << ' ' << i;
+    ASSERT_NEAR(widen(direction[i]), (g + momentum[i]) / 2, 0x1p-8 + 4e-7) << size << ' ' << i;
+    ASSERT_NEAR(master[i], widen(start[i]) * 0.875 - 0.75 * widen(direction[i]), 4e-7)
+        << size << ' ' << i;
+  }
+}
+
+TEST(Grid, CompactStateAndMuon) {
+  for (const std::size_t size : kSizes) {
+    for (const std::size_t skip : {0, 1}) {
+      check_compact<BF16>(size, skip);
+      check_compact<float>(size, skip);
+      check_muon<BF16>(size, skip);
+      check_muon<float>(size, skip);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace ampengine::test
