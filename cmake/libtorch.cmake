@@ -66,7 +66,8 @@ function(ampengine_define_torch root cpu_only)
   target_link_directories(ampengine::torch INTERFACE "${root}/lib")
   if(NOT cpu_only)
     # Nothing is called in libtorch.so, but loading it registers the CUDA operators.
+    # It goes by name, as CMake does not quote a path inside a flag.
     target_link_libraries(ampengine::torch INTERFACE
-                          "-Wl,--push-state,--no-as-needed,${root}/lib/libtorch.so,--pop-state")
+                          "-Wl,--push-state,--no-as-needed,-ltorch,--pop-state")
   endif()
 endfunction()

@@ -48,6 +48,7 @@ add_library(ampengine SHARED
   amp/checkpoint.cpp
   amp/forward_scope.cpp
   amp/grad_scaler.cpp
+  amp/gradient_watch.cpp
   amp/kernel_info.cpp
   amp/naive_amp.cpp
   amp/optimizer_core.cpp

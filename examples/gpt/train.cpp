@@ -59,7 +59,7 @@ std::int64_t agreed(std::int64_t own) {
 
 /// Loads the newest whole checkpoint, and returns its steps. `folder`, here and below, is null
 /// on all ranks but the first, which alone touches files and prints.
-std::int64_t resume(Trainer& trainer, const RunFolder* folder) {
+std::int64_t resume(Trainer& trainer, const RunFolder* folder, bool asked) {
   std::vector<std::filesystem::path> files;
   if (folder != nullptr) files = folder->checkpoints();
   files.resize(static_cast<std::size_t>(agreed(std::ssize(files))));
@@ -83,6 +83,7 @@ std::int64_t resume(Trainer& trainer, const RunFolder* folder) {
                              " holds a finished model, but no whole checkpoint to resume from; "
                              "pass --overwrite to train it again");
   }
+  if (asked) ampengine::print_rank_0("resumed  from the start, as the folder has no checkpoint");
   return 0;
 }
 
@@ -166,7 +167,7 @@ int train(const Settings& settings) {
   const auto folder = rank == 0 ? std::make_unique<RunFolder>(settings, inputs.identity) : nullptr;
   const std::string summary = folder ? summary_of(settings, inputs, net, *folder) : "";
   std::cout << summary << std::flush;
-  const std::int64_t steps_done = resume(trainer, folder.get());
+  const std::int64_t steps_done = resume(trainer, folder.get(), settings.resume);
   if (steps_done > settings.preset.steps) {
     throw std::invalid_argument(c10::str("--steps is ", settings.preset.steps,
                                          ", but the run has already done ", steps_done));

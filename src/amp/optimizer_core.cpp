@@ -82,6 +82,7 @@ void OptimizerCore::clear_window() {
 
 void OptimizerCore::zero_grad(bool set_to_none) {
   if (window_.open()) return;
+  gradients_.forget();
   optimizer_->zero_grad(set_to_none);
   clear_window();
   // An update given up after unscale_: the next gradients are scaled again.
@@ -119,6 +120,7 @@ void OptimizerCore::backward(const at::Tensor& loss, std::optional<double> weigh
     }
   }
   window_.end_backward(weight);
+  if (factor != 0) gradients_.after_backward(*optimizer_);
   engine().set_in_window(weight || window_.length() > 1);
 }
 
@@ -139,6 +141,8 @@ void OptimizerCore::unscale() {
 StepSettings OptimizerCore::begin_update(bool with_batch) {
   const NoAutocast no_autocast(c10::autocast_dispatch_keyset);
   if (!divisor_) {
+    // With several ranks, the reducer has its own warning.
+    gradients_.before_update(*optimizer_, engine().enabled() && !reducer_);
     // A rank with no batch left must not add its last update's gradients.
     if (!with_batch && !window_.started()) optimizer_->zero_grad();
     double divisor = window_.begin_update(with_batch);

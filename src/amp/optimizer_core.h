@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "amp/buffer_watch.h"
+#include "amp/gradient_watch.h"
 #include "amp/precision_watch.h"
 #include "amp/scaler.h"
 #include "amp/window.h"
@@ -69,6 +70,7 @@ class OptimizerCore {
   Window window_;
   std::optional<Masters> masters_;
   std::optional<AttachedSchedule> schedule_;
+  GradientWatch gradients_;
   std::unique_ptr<BufferWatch> buffers_;
   std::unique_ptr<PrecisionWatch> precision_;
   std::shared_ptr<torch::nn::Module> model_;  ///< May be null.

@@ -33,8 +33,8 @@ struct Slot {
   double norm_share = 1;       ///< Below 1 where other ranks add the same gradient to the norm.
   std::int32_t group = 0;
   Dtype dtype = Dtype::kF32;  ///< Of `grad`; the moments are `Real` of it.
-  Dtype weight_dtype =
-      dtype;  ///< Differs only where `grad` is fp32 and there is a master or remainder.
+  /// Differs only where `grad` is fp32 and there is a master or remainder.
+  Dtype weight_dtype = dtype;
   Method method = Method::kAdam;
   std::uint8_t padding[1] = {};
 };

@@ -23,7 +23,7 @@ at::Tensor multiplied(const at::Tensor& grad, double multiplier) {
 
 at::Tensor exact_weight(const Entry& entry) {
   if (entry.remainder.defined()) return join_remainder(entry.weight, entry.remainder);
-  const at::Tensor w = widened(entry.weight);
+  at::Tensor w = widened(entry.weight);
   if (!entry.master.defined()) return w;
   return entry.master.where(entry.master.to(entry.weight.scalar_type()) == entry.weight, w);
 }

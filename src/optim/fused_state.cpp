@@ -32,8 +32,7 @@ FusedOptions FusedOptions::with(const OptimizerConfig& config, const char* call)
   require(algorithm == Algorithm::kMuon || !(config.use_muon == true || sets_muon_options(config)),
           call,
           ": use_muon, momentum, nesterov, ns_steps, ns_coefficients and adjust_lr_fn are Muon's "
-          "options; "
-          "choose the optimizer \"muon\"");
+          "options; choose the optimizer \"muon\"");
   require(algorithm != Algorithm::kLamb || config.compact_state != true, call,
           ": compact_state is an option of Adam, not of LAMB");
   FusedOptions result = *this;

@@ -80,7 +80,7 @@ class KernelBatch final : public DeviceBatch {
   void update(Algorithm algorithm, DeviceVerdict& verdict) override {
     const c10::DeviceGuard guard(device_);
     const kernels::Verdict* own = local(verdict);
-    const kernels::Stream stream = current_stream(device_);
+    kernels::Stream stream = current_stream(device_);
     if (algorithm == Algorithm::kLamb) return backend_->lamb(batch_, own, stream);
     backend_->adam(batch_, own, stream);
     // A GPU also forms the products in a skipped step, so that the host need not wait to know.

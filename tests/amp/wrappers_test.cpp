@@ -26,6 +26,39 @@ struct TwoInputs : torch::nn::Module {
   torch::nn::Linear inner = register_module("inner", torch::nn::Linear(8, 4));
 };
 
+TEST_P(Wrappers, AnOptimizerOfAnotherModelGetsOneWarning) {
+  auto [model, optimizer, criterion] = initialize(
+      small_mlp(device()), get_optimizer("adam", small_mlp(device())->parameters(), 1e-3),
+      torch::nn::CrossEntropyLoss());
+  for (int step = 0; step < 2; ++step) {
+    optimizer.backward(criterion(model(x_), labels_));
+    EXPECT_FALSE(optimizer.step().stepped());
+  }
+  ASSERT_EQ(warnings_.size(), 1);
+  EXPECT_NE(warnings_[0].find("none of the optimizer's parameters"), std::string::npos);
+}
+
+TEST_P(Wrappers, ClippingScaledGradientsGetsOneWarning) {
+  for (const auto dtype : {torch::kBFloat16, torch::kFloat16}) {
+    const auto net = small_mlp(device());
+    auto [model, optimizer, criterion] =
+        initialize(net, get_optimizer("adam", net->parameters(), 1e-3),
+                   torch::nn::CrossEntropyLoss(), dtype, {.scaler = {.init_scale = 128}});
+    for (int step = 0; step < 4; ++step) {
+      optimizer.zero_grad(/*set_to_none=*/false);
+      optimizer.backward(criterion(model(x_), labels_));
+      if (step == 0) optimizer.unscale_();
+      if (step == 1) {
+        net->parameters()[0].grad().zero_();  // one layer, as a mask would
+      } else {
+        clip_grad_norm_fp32(net->parameters(), 1e-3);
+      }
+      optimizer.step();
+      EXPECT_EQ(warnings_.size(), dtype == torch::kFloat16 && step >= 2 ? 1 : 0);
+    }
+  }
+}
+
 TEST_P(Wrappers, TheModelFeelsLikeAHolder) {
   auto net = std::make_shared<TwoInputs>();
   auto [model, optimizer, criterion] = initialize(

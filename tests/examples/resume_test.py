@@ -57,6 +57,10 @@ class ResumeTest(GptCase):
         )
         self.assertEqual(len(list(self.folder.glob("broken/checkpoint-*"))), 2)
 
+    def test_resuming_with_no_checkpoint_says_so(self):
+        output, _ = self.train(*QUICK, "--data", self.file(TEXT.encode()), "--out=typo", "--resume")
+        self.assertIn("resumed  from the start", output)
+
     def test_killed_in_fp16(self):
         self.kill_twenty_times("--dtype=fp16")
 

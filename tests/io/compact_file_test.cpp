@@ -177,6 +177,14 @@ TEST_P(CompactFile, PartsOfTheWrongTypeOrShapeAreRefusedAndChangeNothing) {
   EXPECT_TRUE(identical(run.optimizer.state_dict(), before));
 }
 
+TEST_P(CompactFile, AnotherKindOfOptimizerIsNamed) {
+  const ConvolutionRun run(device(), true);
+  save_checkpoint(file_, 0, run.net, run.optimizer);
+  const auto lamb = get_optimizer("lamb", run.net->parameters(), 1);
+  EXPECT_TRUE(throws<std::runtime_error>([&] { load_checkpoint(file_, run.net, lamb); },
+                                         "state of FusedAdam, not of FusedLAMB"));
+}
+
 TEST_P(CompactFile, Version1OpensIntoCompactState) {
   torch::nn::Linear net(2, 1);
   net->to(device());

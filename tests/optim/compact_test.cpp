@@ -124,7 +124,7 @@ TEST_P(Compact, RoundingDependsOnNeitherThreadsNorKernels) {
 }
 
 TEST_P(Compact, GradientsOf1eMinus12MoveWeightsAsInFullState) {
-  const Tensor grad = (torch::rand(96) + 0.5) * 1e-12;
+  Tensor grad = (torch::rand(96) + 0.5) * 1e-12;
   for (const double eps : {1e-8, 1e-20}) {
     const auto [small, full] = moves(96, 50, {.eps = eps}, [&](int) { return grad; });
     EXPECT_TRUE(close(small, full, 0.03));
