@@ -24,18 +24,18 @@ std::optional<GradientWatch::Ends> GradientWatch::ends_of(
   return ends;
 }
 
-void GradientWatch::after_backward(const torch::optim::Optimizer& optimizer) {
-  after_backward_ = ends_of(optimizer);
-  if (std::exchange(had_backward_, true) || after_backward_) return;
-  log(LogLevel::kWarning,
-      "backward: the loss reached none of the optimizer's parameters, so step() has nothing to "
-      "train; "
-      "check that the optimizer was made from this model's parameters()");
+void GradientWatch::after_backward(const torch::optim::Optimizer& optimizer, bool scaled) {
+  if (!std::exchange(had_backward_, true) && !ends_of(optimizer)) {
+    log(LogLevel::kWarning,
+        "backward: the loss reached none of the optimizer's parameters, so step() has nothing to "
+        "train; check that the optimizer was made from this model's parameters()");
+  }
+  after_backward_ = scaled && !warned_of_edit_ ? ends_of(optimizer) : std::nullopt;
 }
 
-void GradientWatch::before_update(const torch::optim::Optimizer& optimizer, bool scaled) {
+void GradientWatch::before_update(const torch::optim::Optimizer& optimizer) {
   const std::optional<Ends> before = std::exchange(after_backward_, std::nullopt);
-  if (!scaled || !before || warned_of_edit_) return;
+  if (!before) return;
   const std::optional<Ends> now = ends_of(optimizer);
   if (!now) return;
   const auto edited = [](const Seen& old, const Seen& present) {

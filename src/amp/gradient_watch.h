@@ -12,10 +12,10 @@ namespace ampengine::detail {
 class GradientWatch {
  public:
   /// Warns if the very first backward pass reached none of the optimizer's parameters.
-  void after_backward(const torch::optim::Optimizer& optimizer);
+  void after_backward(const torch::optim::Optimizer& optimizer, bool scaled);
   /// Warns if the gradients were edited, as clipping does, while they were multiplied by a loss
   /// scale.
-  void before_update(const torch::optim::Optimizer& optimizer, bool scaled);
+  void before_update(const torch::optim::Optimizer& optimizer);
   /// The gradients of the last backward pass are dropped.
   void forget() { after_backward_.reset(); }
 

@@ -120,7 +120,8 @@ void OptimizerCore::backward(const at::Tensor& loss, std::optional<double> weigh
     }
   }
   window_.end_backward(weight);
-  if (factor != 0) gradients_.after_backward(*optimizer_);
+  // With several ranks, the reducer has its own warning about edits.
+  if (factor != 0) gradients_.after_backward(*optimizer_, engine().enabled() && !reducer_);
   engine().set_in_window(weight || window_.length() > 1);
 }
 
@@ -141,8 +142,7 @@ void OptimizerCore::unscale() {
 StepSettings OptimizerCore::begin_update(bool with_batch) {
   const NoAutocast no_autocast(c10::autocast_dispatch_keyset);
   if (!divisor_) {
-    // With several ranks, the reducer has its own warning.
-    gradients_.before_update(*optimizer_, engine().enabled() && !reducer_);
+    gradients_.before_update(*optimizer_);
     // A rank with no batch left must not add its last update's gradients.
     if (!with_batch && !window_.started()) optimizer_->zero_grad();
     double divisor = window_.begin_update(with_batch);

@@ -27,23 +27,22 @@ Named without_repeats(const torch::OrderedDict<std::string, at::Tensor>& dict) {
   return tensors;
 }
 
-/// Small tensors travel together. Returns whether any changed.
-bool broadcast_together(Group& group, std::vector<at::Tensor>& tensors, const char* call) {
-  if (tensors.empty()) return false;
+/// Small tensors travel together.
+void broadcast_together(Group& group, std::vector<at::Tensor>& tensors, const char* call,
+                        bool* changed) {
+  if (tensors.empty()) return;
   const at::Tensor flat =
       at::cat(c10::fmap(tensors, [](const at::Tensor& tensor) { return tensor.flatten(); }));
   group.broadcast(flat, 0, call);
-  bool changed = false;
   std::int64_t offset = 0;
   for (const at::Tensor& tensor : std::exchange(tensors, {})) {
     if (group.rank() == 0) break;
     const at::Tensor first =
         flat.narrow(0, std::exchange(offset, offset + tensor.numel()), tensor.numel())
             .view(tensor.sizes());
-    changed = changed || !tensor.equal(first);
+    if (changed != nullptr) *changed = *changed || !tensor.equal(first);
     tensor.copy_(first);
   }
-  return changed;
 }
 
 }  // namespace
@@ -85,12 +84,11 @@ void require_same(Group& group, const std::string& lines, const char* call) {
   });
 }
 
-bool broadcast_tensors(const Named& tensors, ParallelMode mode, const char* call) {
+void broadcast_tensors(const Named& tensors, ParallelMode mode, const char* call, bool* changed) {
   constexpr std::size_t kTogetherBytes = std::size_t{16} << 20U;
   std::vector<at::Tensor> waiting;
   Group* group = nullptr;
   std::size_t bytes = 0;
-  bool changed = false;
   for (const auto& [name, tensor] : tensors) {
     detail::require(tensor.layout() == at::kStrided, call, ": \"", name,
                     "\" is sparse; ranks can exchange only dense tensors");
@@ -99,15 +97,14 @@ bool broadcast_tensors(const Named& tensors, ParallelMode mode, const char* call
     if (!waiting.empty() &&
         (&own != group || bytes + tensor.nbytes() > kTogetherBytes ||
          tensor.dtype() != waiting[0].dtype() || tensor.device() != waiting[0].device())) {
-      changed |= broadcast_together(*group, waiting, call);
+      broadcast_together(*group, waiting, call, changed);
       bytes = 0;
     }
     group = &own;
     bytes += tensor.nbytes();
     waiting.push_back(detail::without_expansion(tensor.variable_data(), tensor));
   }
-  if (group != nullptr) changed |= broadcast_together(*group, waiting, call);
-  return changed;
+  if (group != nullptr) broadcast_together(*group, waiting, call, changed);
 }
 
 }  // namespace distributed
@@ -121,9 +118,10 @@ void sync_model_param(detail::ModuleRef model, ParallelMode mode) {
   group.meet(kCall);
   distributed::require_same(
       group, distributed::describe(parameters, mode) + distributed::describe(buffers, mode), kCall);
-  const at::Tensor changed =
-      at::full({}, distributed::broadcast_tensors(parameters, mode, kCall) ? 1 : 0, at::kLong);
+  bool changed_here = false;
+  distributed::broadcast_tensors(parameters, mode, kCall, &changed_here);
   distributed::broadcast_tensors(buffers, mode, kCall);
+  const at::Tensor changed = at::full({}, changed_here ? 1 : 0, at::kLong);
   all_reduce(changed, mode, ReduceOp::kMax);
   if (changed.item<std::int64_t>() == 0) return;
   for (const auto& [name, parameter] : parameters) distributed::SyncListener::tell(parameter);

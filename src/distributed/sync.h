@@ -24,7 +24,9 @@ std::string describe(const Named& tensors, ParallelMode mode);
 void require_same(Group& group, const std::string& lines, const char* call);
 
 /// Each tensor gets the values of the first rank that should hold the same. Autograd is not told.
-/// Returns whether any changed on this rank.
-bool broadcast_tensors(const Named& tensors, ParallelMode mode, const char* call);
+/// `changed`, if given, is set where this rank had other values; finding that out waits for the
+/// GPU.
+void broadcast_tensors(const Named& tensors, ParallelMode mode, const char* call,
+                       bool* changed = nullptr);
 
 }  // namespace ampengine::distributed

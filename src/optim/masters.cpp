@@ -58,14 +58,6 @@ void Masters::settle(const torch::optim::Optimizer& optimizer) {
   }
 }
 
-void Masters::forget(const at::Tensor& parameter) {
-  if (const at::Tensor codes = present_remainder(parameter); codes.defined()) {
-    codes.zero_();
-  } else if (has(parameter)) {
-    assign(parameter, parameter);
-  }
-}
-
 at::Tensor Masters::present_remainder(const at::Tensor& parameter) const {
   const auto found = pairs_.find(parameter.unsafeGetTensorImpl());
   if (found == pairs_.end() || parameter.scalar_type() != at::kBFloat16) return {};

@@ -67,11 +67,12 @@ class Masters {
     /// Where both are defined this one counts, and `master` is memory that a CUDA graph may use.
     at::Tensor remainder = {};
   };
-  /// Leaves the parameter with no digits beyond its weight's.
-  void forget(const at::Tensor& parameter);
 
   std::unordered_map<const void*, Pair> pairs_;
-  distributed::SyncListener listener_{[this](const at::Tensor& parameter) { forget(parameter); }};
+  /// Leaves a parameter with no digits beyond its weight's.
+  distributed::SyncListener listener_{[this](const at::Tensor& parameter) {
+    if (has(parameter)) assign(parameter, parameter);
+  }};
 };
 
 /// Lets any optimizer work on masters: between `enter` and `leave`, each trainable 16-bit parameter
