@@ -26,6 +26,8 @@ using Work = std::function<torch::Tensor()>;
 Work optimizer_step(const Json& spec, torch::Device device);
 /// A pass over arrays far larger than any cache.
 Work memory_pass(const Json& spec, torch::Device device);
+/// A given number of operations, all multiply-adds in registers, on every thread.
+Work multiply_adds(const Json& spec, torch::Device device);
 /// Forward, backward and update.
 Work training_step(const Json& spec, torch::Device device);
 /// The same for a GPT, with nothing of ampengine.

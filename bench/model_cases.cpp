@@ -87,6 +87,40 @@ Work gpt_step(const Json& spec, torch::Device device) {
       });
 }
 
+/// LibTorch's own `nn::Transformer`, with a causal mask on the decoder.
+struct TranslatorImpl : nn::Module {
+  explicit TranslatorImpl(const Json& shape)
+      : transformer(register_module(
+            "transformer",
+            nn::Transformer(nn::TransformerOptions(shape.at("width"), shape.at("heads"),
+                                                   shape.at("layers"), shape.at("layers"))
+                                .dim_feedforward(4 * shape.at("width").get<std::int64_t>())
+                                .dropout(shape.at("dropout"))))),
+        mask(register_buffer(
+            "mask", nn::TransformerImpl::generate_square_subsequent_mask(shape.at("context")))) {}
+
+  torch::Tensor forward(const torch::Tensor& source_and_target) {
+    return transformer(source_and_target[0], source_and_target[1], torch::Tensor(), mask);
+  }
+
+  nn::Transformer transformer;
+  torch::Tensor mask;
+};
+TORCH_MODULE(Translator);
+
+Work transformer_step(const Json& spec, torch::Device device) {
+  const Json& shape = spec.at("shape");
+  Translator net(shape);
+  net->to(device);
+  const std::vector<std::int64_t> sizes = {3, shape.at("context"), spec.at("batch"),
+                                           shape.at("width")};
+  const torch::Tensor data = torch::randn(sizes).to(device);
+  const auto loss = [=](const torch::Tensor& y, std::size_t /*batch*/) {
+    return torch::mse_loss(y, data[2]);
+  };
+  return train(spec, net, {{.params = net->parameters()}}, data.slice(0, 0, 2), loss, loss);
+}
+
 nn::Sequential mlp() {
   nn::Sequential net(nn::Linear(784, 1024), nn::ReLU(), nn::Linear(1024, 1024), nn::ReLU(),
                      nn::Linear(1024, 1024), nn::ReLU(), nn::Linear(1024, 10));
@@ -115,6 +149,7 @@ nn::Sequential cnn() {
 Work training_step(const Json& spec, torch::Device device) {
   const std::string model = spec.at("model");
   if (model == "gpt") return gpt_step(spec, device);
+  if (model == "transformer") return transformer_step(spec, device);
   const std::int64_t batch = spec.at("batch");
   nn::Sequential net = model == "mlp" ? mlp() : cnn();
   net->to(device);

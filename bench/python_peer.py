@@ -56,9 +56,31 @@ class Gpt(nn.Module):  # type: ignore[misc]
         return functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
-def gpt_step(spec: Spec, device: torch.device) -> Callable[[], Tensor]:
+class Translator(nn.Module):  # type: ignore[misc]
+    """PyTorch's own nn.Transformer, with a causal mask on the decoder, and its loss."""
+
+    def __init__(self, shape: Spec) -> None:
+        super().__init__()
+        width, layers = shape["width"], shape["layers"]
+        self.transformer = nn.Transformer(
+            width, shape["heads"], layers, layers, 4 * width, shape["dropout"]
+        )
+        self.mask = nn.Buffer(nn.Transformer.generate_square_subsequent_mask(shape["context"]))
+
+    def forward(self, source: Tensor, target: Tensor, wanted: Tensor) -> Tensor:
+        output = self.transformer(source, target, tgt_mask=self.mask, tgt_is_causal=True)
+        return functional.mse_loss(output, wanted)
+
+
+def training_step(spec: Spec, device: torch.device) -> Callable[[], Tensor]:
     shape = spec["shape"]
-    net = Gpt(shape).to(device)
+    if spec["model"] == "gpt":
+        net = Gpt(shape).to(device)
+        data = torch.randint(shape["vocabulary"], (2, spec["batch"], shape["context"])).to(device)
+    else:
+        net = Translator(shape).to(device)
+        data = torch.randn(3, shape["context"], spec["batch"], shape["width"]).to(device)
+    arguments = data.unbind()
     parameters = list(net.parameters())
     groups = [
         {"params": [p for p in parameters if p.dim() >= 2], "weight_decay": 0.1},
@@ -69,14 +91,11 @@ def gpt_step(spec: Spec, device: torch.device) -> Callable[[], Tensor]:
     if spec.get("ranks", 1) > 1:
         torch.distributed.init_process_group("gloo")
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    tokens, targets = torch.randint(shape["vocabulary"], (2, spec["batch"], shape["context"])).to(
-        device
-    )
 
     def step() -> Tensor:
         optimizer.zero_grad()
         with torch.autocast(device.type, torch.bfloat16, enabled=spec["dtype"] == "bf16"):
-            loss = model(tokens, targets)
+            loss = model(*arguments)
         loss.backward()
         nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
         optimizer.step()
@@ -114,7 +133,7 @@ def main() -> None:
     spec = json.loads(sys.stdin.readline())
     device = torch.device(spec["device"])
     torch.manual_seed(0)
-    work = gpt_step(spec, device) if spec["kind"] == "training" else update(spec, device)
+    work = training_step(spec, device) if spec["kind"] == "training" else update(spec, device)
     print(json.dumps({"first_loss": work().item(), "pytorch": torch.__version__}), file=answers)
 
     def now() -> float:

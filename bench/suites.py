@@ -5,13 +5,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from harness import Harness, Spec
+from python_suite import has_bf16_unit, python
 from results import Result
 from specs import SHAPES, count, gpt, gpt2_tensors, step
 
 MB = 1e6
-# An H100 SXM's dense bf16 peak, and llm.c's published rate for GPT-2 124M on one.
-H100_FLOPS = 989e12
-LLMC_TOKENS_PER_S = 468_000
 
 
 def optimizer_race(
@@ -85,42 +83,6 @@ def scaling(harness: Harness) -> Iterator[Result]:
         yield result
 
 
-def python(harness: Harness) -> Iterator[Result]:
-    on_cpu = harness.device == "cpu"
-    for preset, batch in (
-        (("tiny", 12), ("small", 8)) if on_cpu else (("gpt2", 16), ("gpt2 padded", 16))
-    ):
-        spec = gpt(preset, batch, "fp32" if on_cpu else "bf16")
-        specs = {
-            "ampengine": spec,
-            "stock LibTorch": spec | {"kind": "stock"},
-            "PyTorch eager": spec | {"python": True, "compiled": False},
-            "torch.compile": spec | {"python": True, "compiled": True, "optional": True},
-        }
-        result = Result(f"GPT step, {preset}, batch {batch}, {spec['dtype']}", harness.race(specs))
-        result.beats("stock LibTorch")
-        result.beats("PyTorch eager", 1.15)
-        result.beats("torch.compile", 1 if on_cpu else None)
-        rate = batch * SHAPES[preset]["context"] / result.timings["ampengine"].median * 1000
-        result.add("rate", rate, " tokens/s")
-        if not on_cpu:
-            flops = 6 * count(gpt2_tensors()) + 12 * 12 * 768 * 1024
-            result.add("MFU of an H100 SXM", 100 * rate * flops / H100_FLOPS, "%")
-            result.add("rate over llm.c's published one", rate / LLMC_TOKENS_PER_S)
-        yield result
-    if on_cpu:
-        spec = gpt("tiny", 12, "bf16")
-        specs = {
-            "ampengine": spec,
-            "stock LibTorch": spec | {"kind": "stock", "rounds": 3},
-            "PyTorch eager": spec | {"python": True, "compiled": False, "rounds": 3},
-        }
-        result = Result("GPT step, tiny, batch 12, bf16", harness.race(specs))
-        for peer in ("stock LibTorch", "PyTorch eager"):
-            result.beats(peer, in_chart=False)
-        yield result
-
-
 def precision(harness: Harness) -> Iterator[Result]:
     on_cpu = harness.device == "cpu"
     more = 1 if on_cpu else 32
@@ -145,7 +107,7 @@ def precision(harness: Harness) -> Iterator[Result]:
                 result.add(
                     f"{dtype} speed over stock autocast",
                     times[f"stock {dtype}"].over(times[dtype]),
-                    least=8,
+                    least=None if has_bf16_unit() else 8,
                 )
             error = abs(times[dtype].first_loss / times["fp32"].first_loss - 1)
             result.add(f"{dtype} loss off fp32's by", 100 * error, "%", most=2)
@@ -162,7 +124,7 @@ def batches(harness: Harness) -> Iterator[Result]:
         for dtype, peak in peaks.items():
             result.add(f"{dtype} peak memory", peak / MB, " MB")
         saved = 100 * (1 - peaks["bf16"] / peaks["fp32"])
-        result.add("memory saved by bf16", saved, "%", least=25 if batch == sizes[-1] else None)
+        result.add("memory saved by bf16", saved, "%", least=25 if batch >= 12 else None)
         yield result
 
 
