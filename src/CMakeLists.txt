@@ -10,13 +10,15 @@ target_compile_options(ampengine_kernels PRIVATE
   -O3 "$<$<COMPILE_LANGUAGE:CXX>:-fno-math-errno;-ffp-contract=fast;-fno-fast-math>")
 ampengine_warnings(ampengine_kernels)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(ampengine_kernels PRIVATE kernels/cpu/avx2.cpp kernels/cpu/avx512.cpp)
+  set(avx512_sources kernels/cpu/avx512.cpp kernels/cpu/avx512_bf16.cpp)
+  target_sources(ampengine_kernels PRIVATE kernels/cpu/avx2.cpp ${avx512_sources})
   set_source_files_properties(kernels/cpu/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
+  set_source_files_properties(${avx512_sources} PROPERTIES COMPILE_OPTIONS "-mavx512f;-mfma")
+  set_property(SOURCE kernels/cpu/avx512_bf16.cpp APPEND PROPERTY COMPILE_OPTIONS -mavx512bw -mavx512bf16)
   # GCC before 12.3 warns about the inside of its own AVX-512 intrinsics.
-  set_source_files_properties(kernels/cpu/avx512.cpp PROPERTIES COMPILE_OPTIONS
-    "-mavx512f;-mfma;$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized>")
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-    set_property(SOURCE kernels/cpu/avx512.cpp APPEND PROPERTY COMPILE_OPTIONS -Wno-maybe-uninitialized)
+    set_property(SOURCE ${avx512_sources} APPEND PROPERTY COMPILE_OPTIONS
+                 -Wno-uninitialized -Wno-maybe-uninitialized)
   endif()
 endif()
 
@@ -43,14 +45,18 @@ add_library(ampengine SHARED
   $<TARGET_OBJECTS:ampengine_kernels>
   $<TARGET_OBJECTS:ampengine_logging>
   amp/amp_optimizer.cpp
+  amp/argument_watch.cpp
   amp/autocast.cpp
   amp/buffer_watch.cpp
   amp/checkpoint.cpp
   amp/forward_scope.cpp
+  amp/fp16_range.cpp
   amp/grad_scaler.cpp
   amp/gradient_watch.cpp
   amp/kernel_info.cpp
+  amp/long_sums.cpp
   amp/naive_amp.cpp
+  amp/norm_parameters.cpp
   amp/optimizer_core.cpp
   amp/optimizer_core_report.cpp
   amp/optimizer_core_state.cpp
@@ -60,6 +66,8 @@ add_library(ampengine SHARED
   amp/saved_tensors.cpp
   amp/scaler.cpp
   amp/scaler_state.cpp
+  amp/shared_gradients.cpp
+  amp/stock_ops.cpp
   amp/widened_ops.cpp
   amp/widening_scope.cpp
   amp/window.cpp
@@ -92,9 +100,15 @@ add_library(ampengine SHARED
   io/tensor_file.cpp
   io/weights.cpp
   ops/attention.cpp
+  ops/casts.cpp
   ops/chunked_loss.cpp
+  ops/cpu_op.cpp
+  ops/direct_gradient.cpp
   ops/dropout.cpp
+  ops/embedding.cpp
   ops/gelu.cpp
+  ops/layer_norm.cpp
+  ops/linear.cpp
   ops/linear_cross_entropy.cpp
   optim/aten_batch.cpp
   optim/batch_set.cpp

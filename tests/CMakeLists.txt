@@ -37,8 +37,11 @@ add_executable(ampengine_tests
   amp/checkpoint_test.cpp
   amp/combinations_test.cpp
   amp/grad_scaler_test.cpp
+  amp/long_sums_test.cpp
   amp/naive_amp_test.cpp
+  amp/range_test.cpp
   amp/state_dict_test.cpp
+  amp/stock_ops_test.cpp
   amp/widening_test.cpp
   amp/wrappers_test.cpp
   diagnostics/memory_test.cpp
@@ -56,7 +59,9 @@ add_executable(ampengine_tests
   ops/attention_test.cpp
   ops/dropout_test.cpp
   ops/gelu_test.cpp
+  ops/layer_norm_test.cpp
   ops/linear_cross_entropy_test.cpp
+  ops/linear_test.cpp
   optim/clip_test.cpp
   optim/compact_test.cpp
   optim/factory_test.cpp
@@ -80,15 +85,25 @@ endif()
 ampengine_compile_by_folder(ampengine_tests)
 
 # One ctest entry for each set of kernels, so that those this machine cannot run show as skipped.
-function(add_suite name filter)
+function(add_suite name filter mode)
   add_test(NAME ${name} COMMAND ampengine_tests "--gtest_filter=${filter}")
-  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT "${ARGN}")
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT "AMPENGINE_CPU_16BIT=${mode}")
 endfunction()
-add_suite(cpu "-*/avx512:*/wide:*/avx2:*/portable:*/aten:*/grid:*/cuda:*/ranks" AMPENGINE_CPU_16BIT=widen)
-add_suite(cpu_native_16_bit "Casting.*/cpu:Wrappers.*/cpu:Loss.*/portable" AMPENGINE_CPU_16BIT=native)
-foreach(kernels avx512 wide avx2 portable aten grid cuda)
-  add_suite(kernels_${kernels} "*/${kernels}" AMPENGINE_CPU_16BIT=widen)
+# Each suite runs in the processor's own way with 16 bits, and what multiplies matrices also in both
+# forced ones.
+set(cpu_kernels avx512_bf16 wide_bf16 avx512 wide avx2 portable aten)
+list(JOIN cpu_kernels ":*/" named_kernels)
+set(on_own_kernels "-*/${named_kernels}:*/grid:*/cuda:*/ranks")
+add_suite(cpu "${on_own_kernels}" "")
+foreach(kernels IN LISTS cpu_kernels)
+  add_suite(kernels_${kernels} "*/${kernels}" "")
 endforeach()
+foreach(mode widen native)
+  add_suite(cpu_${mode} "${on_own_kernels}" ${mode})
+  add_suite(kernels_${mode} "LinearKernel.*:Loss.*:Muon.*:Precision.*-*/cuda" ${mode})
+endforeach()
+add_suite(kernels_grid "*/grid" "")
+add_suite(kernels_cuda "*/cuda" "")
 
 find_package(Python3 REQUIRED COMPONENTS Interpreter)
 function(add_ranks_test name script target)
@@ -97,6 +112,10 @@ function(add_ranks_test name script target)
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 DISABLED $<NOT:$<BOOL:${AMPENGINE_GLOO}>>)
 endfunction()
 add_ranks_test(ranks distributed/ranks_test.py ampengine_tests)
+foreach(mode widen native)
+  add_ranks_test(ranks_${mode} distributed/ranks_test.py ampengine_tests)
+  set_tests_properties(ranks_${mode} PROPERTIES ENVIRONMENT AMPENGINE_CPU_16BIT=${mode})
+endforeach()
 
 if(AMPENGINE_BUILD_EXAMPLES)
   add_ranks_test(example_ranks examples/ranks_test.py gpt Loopback)
@@ -107,6 +126,12 @@ if(AMPENGINE_BUILD_EXAMPLES)
   endforeach()
   set_tests_properties(example_pretrained PROPERTIES SKIP_RETURN_CODE 77
                        ENVIRONMENT "GPT_PRETRAINED=$<TARGET_PROPERTY:gpt_io,GPT_PRETRAINED>")
+
+  add_executable(example_gradients examples/gradients_test.cpp)
+  target_link_libraries(example_gradients PRIVATE gpt_model test_main)
+  target_compile_options(example_gradients PRIVATE -O0)
+  ampengine_warnings(example_gradients)
+  add_test(NAME example_gradients COMMAND example_gradients)
 
   # For peers/python_test.py, which needs the network, and is run by `./run peers`.
   add_executable(probe peers/probe.cpp)

@@ -2,6 +2,7 @@
 
 #include <ATen/autocast_mode.h>
 
+#include "amp/autocast_key.h"
 #include "amp/widening_scope.h"
 #include "diagnostics/require.h"
 
@@ -21,7 +22,10 @@ Autocast::Autocast(c10::Device device, std::optional<c10::ScalarType> dtype, boo
   detail::require(at::autocast::is_autocast_available(device_), "Autocast: the device is ", device_,
                   ", for which LibTorch has no autocast; use the CPU or CUDA");
   const bool on = enabled && dtype.has_value();
-  if (device.is_cpu()) old_widening_ = detail::enter_widening(on);
+  if (device.is_cpu()) {
+    old_widening_ = detail::enter_widening(on);
+    old_key_ = detail::exchange_autocast_key({.included = on, .excluded = !on});
+  }
 
   was_enabled_ = at::autocast::is_autocast_enabled(device_);
   old_dtype_ = at::autocast::get_autocast_dtype(device_);
@@ -39,7 +43,10 @@ Autocast::~Autocast() {
   at::autocast::set_autocast_cache_enabled(was_caching_);
   at::autocast::set_autocast_dtype(device_, old_dtype_);
   at::autocast::set_autocast_enabled(device_, was_enabled_);
-  if (device_ == c10::kCPU) detail::leave_widening(old_widening_);
+  if (device_ == c10::kCPU) {
+    detail::exchange_autocast_key(old_key_);
+    detail::leave_widening(old_widening_);
+  }
 }
 
 }  // namespace ampengine

@@ -142,8 +142,12 @@ void settle_masters(const NaiveAMPOptimizer& optimizer) {
 void TensorCaster::cast(at::Tensor& tensor) {
   if (!tensor.defined() || tensor.scalar_type() != from_) return;
   const auto same = [&](const auto& pair) { return pair.first.is_same(tensor); };
-  const auto found = std::ranges::find_if(done_, same);
-  tensor = found != done_.end() ? found->second : done_.emplace_back(tensor, tensor.to(to_)).second;
+  auto found = std::ranges::find_if(done_, same);
+  if (found == done_.end()) {
+    found = done_.emplace(found, tensor, tensor.to(to_));
+    if (watch_ != nullptr) note_cast(*watch_, tensor, found->second);
+  }
+  tensor = found->second;
 }
 
 }  // namespace detail

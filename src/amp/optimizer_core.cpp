@@ -3,6 +3,7 @@
 #include <torch/nn/module.h>
 #include <torch/optim/lbfgs.h>
 
+#include "amp/shared_gradients.h"
 #include "ampengine/diagnostics/profiler.h"
 #include "distributed/placement.h"
 
@@ -112,6 +113,10 @@ void OptimizerCore::backward(const at::Tensor& loss, std::optional<double> weigh
       const c10::AutoGradMode enable_grad(true);
       scaled = engine().scale(loss);
       if (factor != 1) scaled = scaled.to(moment_type(scaled.scalar_type())).mul(factor);
+    }
+    if (dtype_) {
+      widen_gradients(all_parameters(*optimizer_));  // those that this backward adds to
+      sum_shared_gradients_in_fp32(scaled);
     }
     if (reducer_ && window_.next_step_updates()) {
       reducer_->overlap(all_parameters(*optimizer_), window_.unit(), [&] { scaled.backward(); });

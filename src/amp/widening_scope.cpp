@@ -5,6 +5,7 @@
 #include <c10/core/GradMode.h>
 #include <torch/csrc/autograd/function.h>
 
+#include <algorithm>
 #include <deque>
 #include <map>
 #include <memory_resource>
@@ -34,7 +35,7 @@ class RecordedRanges {
     }
     ends_[key] = kOpen;
     ages_.push_back(key);
-    if (ages_.size() > kMostRanges) forget_oldest();
+    if (ages_.size() > kMostRanges) join_oldest();
   }
 
   void close() {
@@ -54,7 +55,8 @@ class RecordedRanges {
   using Key = std::pair<std::uint64_t, std::uint64_t>;  ///< Thread and first number.
   using Ends = std::pmr::map<Key, std::uint64_t>;
   static constexpr std::uint64_t kOpen = UINT64_MAX;
-  /// A graph that outlives this many later scopes gets LibTorch's own kernels: slow, but right.
+  /// Past this, a thread's oldest ranges are joined. The nodes between them then count as recorded
+  /// too, which changes their kernels but never leaves a sum in 16 bits.
   static constexpr std::size_t kMostRanges = 16384;
 
   /// The thread's last range that starts at or before the number.
@@ -64,13 +66,15 @@ class RecordedRanges {
     return (--found)->first.first == key.first ? found : ends_.end();
   }
 
-  void forget_oldest() {
+  void join_oldest() {
     const Key oldest = ages_.front();
     ages_.pop_front();
-    if (ends_.at(oldest) == kOpen) {
+    const auto range = ends_.find(oldest);
+    if (range->second == kOpen) {
       ages_.push_back(oldest);
-    } else {
-      ends_.erase(oldest);
+    } else if (range != ends_.begin() && std::prev(range)->first.first == oldest.first) {
+      std::prev(range)->second = std::max(std::prev(range)->second, range->second);
+      ends_.erase(range);
     }
   }
 
@@ -99,6 +103,11 @@ WideningScope enter_widening(bool on) {
 }
 
 void leave_widening(const WideningScope& outer) noexcept { switch_to(outer); }
+
+bool in_backward_formula() {
+  const auto node = torch::autograd::get_current_node();
+  return node && node.get() != current_scope.node;
+}
 
 bool in_widening_scope(bool differentiable) {
   // A scope speaks for the code that opened it, not for a backward pass started from inside it.

@@ -14,4 +14,8 @@ void leave_widening(const WideningScope& outer) noexcept;
 /// its operands requires a gradient.
 bool in_widening_scope(bool differentiable);
 
+/// Whether this thread is running a backward formula, as opposed to a model's forward or an
+/// activation checkpoint's replay of it.
+bool in_backward_formula();
+
 }  // namespace ampengine::detail

@@ -62,7 +62,10 @@ void Bucket::send(double factor) {
   for (std::size_t i = 0; i < parameters_.size(); ++i) {
     const at::Tensor& grad = parameters_[i].grad();
     if (grad.defined()) {
-      scale_into(views_[i], grad.to_dense(), factor);
+      // A sparse gradient's repeated indices are added up in the bucket's type, not in 16 bits.
+      scale_into(views_[i],
+                 grad.layout() == at::kStrided ? grad : grad.to(flat_.scalar_type()).to_dense(),
+                 factor);
     } else {
       views_[i].zero_();
     }

@@ -3,9 +3,11 @@
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 
+#include <cmath>
 #include <unordered_map>
 
 #include "diagnostics/require.h"
+#include "optim/layout.h"
 #include "tensor_values.h"
 
 namespace ampengine::io {
@@ -26,6 +28,40 @@ std::string listed(const char* title, const std::vector<std::string>& names, boo
 /// By their bytes, so that NaN equals NaN.
 bool same_values(const at::Tensor& a, const at::Tensor& b) {
   return a.dtype() == b.dtype() && a.flatten().view(at::kByte).equal(b.flatten().view(at::kByte));
+}
+
+/// Floating-point values may be rounded, as in any cast of weights, but must stay finite. Where the
+/// file or the model has whole numbers, every value must arrive as it is.
+void require_fit(const at::Tensor& values, c10::ScalarType type, const std::string& name) {
+  const c10::ScalarType stored = values.scalar_type();
+  if (stored == type || values.is_complex()) return;
+  type = c10::toRealValueType(type);
+  // Module::to gives BatchNorm's count the weights' type, and it has always been rounded there.
+  const bool may_round = c10::isFloatingType(type) &&
+                         (values.is_floating_point() || name.ends_with("num_batches_tracked"));
+  if (may_round &&
+      (!values.is_floating_point() || c10::elementSize(type) > c10::elementSize(stored)))
+    return;
+  const at::Tensor plain = detail::as_plain(values);
+  detail::for_each_slice(values.numel(), [&](const detail::Slice& slice) {
+    const at::Tensor part = slice(plain);
+    const at::Tensor cast = part.to(type);
+    const at::Tensor before = part.to(at::kDouble);
+    const at::Tensor after = cast.to(at::kDouble);
+    if (may_round) {
+      at::Tensor lost = before.isfinite().ne(after.isfinite());
+      // Only fp16 is too short for real weights. Elsewhere, what falls to -inf is a mask's value.
+      if (type != at::kHalf) lost.logical_and_(after.ne(-HUGE_VAL));
+      require(!lost.any().item<bool>(), quote(name), " has a value too large for the model's ",
+              type == at::kHalf ? "fp16" : c10::toString(type),
+              "; use a type with more range for it");
+    } else {
+      // fp64 tells -1 from 255, and the way back tells apart integers that fp64 would round.
+      require(before.equal(after) && cast.to(stored).equal(part), quote(name), " is ", stored,
+              " in the file, and has a value that the model's ", type,
+              " cannot hold; give it the file's type");
+    }
+  });
 }
 
 }  // namespace
@@ -79,7 +115,7 @@ ModelMatch::ModelMatch(std::vector<NamedTensor> targets, const Header& header,
       if (found == stored.end()) continue;
       const TensorInfo& info = *found->second;
       if (target.tensor.sizes() != info.shape ||
-          !c10::canCast(type_of(info), target.tensor.scalar_type())) {
+          (c10::isComplexType(type_of(info)) && !target.tensor.is_complex())) {
         mismatch.misshapen.push_back(c10::str(
             quote(name), " (", type_of(info), " ", at::IntArrayRef(info.shape), " in the file, ",
             target.tensor.scalar_type(), " ", target.tensor.sizes(), " here)"));
@@ -108,11 +144,7 @@ std::vector<std::pair<NamedTensor, at::Tensor>> ModelMatch::pairs(const Tensors&
       require(other == sources_[i].front() || same_values(values, loaded.at(other)), name, " and ",
               quote(other), " differ, but are one tied tensor in the model; untie them");
     }
-    if (target.scalar_type() == at::kHalf && values.element_size() > 1 &&
-        values.is_floating_point() && values.scalar_type() != at::kHalf) {
-      require(detail::stays_finite(values, at::kHalf), name,
-              " has a value too large for the model's fp16; use bf16 or fp32 for it");
-    }
+    require_fit(values, target.scalar_type(), sources_[i].front());
     result.emplace_back(targets_[i], values);
   }
   return result;

@@ -1,11 +1,11 @@
 #include "ampengine/ops/attention.h"
 
-#include <torch/csrc/autograd/custom_function.h>
+#include <cmath>
 
-#include "amp/widening_scope.h"
 #include "diagnostics/require.h"
 #include "kernels/cpu/attention.h"
 #include "ops/cpu_op.h"
+#include "ops/stock_layers.h"
 #include "optim/cpu_product.h"
 
 namespace ampengine {
@@ -22,52 +22,92 @@ kernels::cpu::Heads heads_of(const at::Tensor& tensor) {
 }
 
 /// With time outside the heads in memory, so that joining the heads afterwards copies nothing.
-at::Tensor empty_heads_like(const at::Tensor& tensor) {
-  return at::empty_permuted(tensor.sizes(), {0, 2, 1, 3}, tensor.options());
+at::DimVector strides_by_time(const at::Tensor& tensor) {
+  const std::int64_t width = tensor.size(3);
+  return {tensor.size(2) * tensor.size(1) * width, width, tensor.size(1) * width, 1};
 }
 
-kernels::cpu::Attention describe(const variable_list& qkv, AutogradContext* context) {
-  return {.query = heads_of(qkv[0]),
-          .key = heads_of(qkv[1]),
-          .value = heads_of(qkv[2]),
-          .batches = qkv[0].size(0),
-          .heads = qkv[0].size(1),
-          .time = qkv[0].size(2),
-          .width = qkv[0].size(3),
-          .dropout = context->saved_data["dropout"].toDouble(),
-          .seed = static_cast<std::uint64_t>(context->saved_data["seed"].toInt())};
+/// `tensors`: the query, key and value with dense rows, and the mask.
+kernels::cpu::Attention describe(const variable_list& tensors, AutogradContext* context) {
+  auto& saved = context->saved_data;
+  return {.query = heads_of(tensors[0]),
+          .key = heads_of(tensors[1]),
+          .value = heads_of(tensors[2]),
+          .mask = tensors[3].defined() ? heads_of(tensors[3]) : kernels::cpu::Heads{},
+          .batches = tensors[0].size(0),
+          .heads = tensors[0].size(1),
+          .queries = tensors[0].size(2),
+          .keys = tensors[1].size(2),
+          .width = tensors[0].size(3),
+          .causal = saved["causal"].toBool(),
+          .scale = static_cast<float>(saved["scale"].toDouble()),
+          .dropout = saved["dropout"].toDouble(),
+          .seed = static_cast<std::uint64_t>(saved["seed"].toInt())};
 }
 
-struct CausalAttention : torch::autograd::Function<CausalAttention> {
+/// The factors by which the kernel's dropout multiplies the attention weights.
+at::Tensor dropout_factors(const kernels::cpu::Attention& in) {
+  at::Tensor factors = at::ones({in.batches, in.heads, in.queries, in.keys}, at::kFloat);
+  auto* row = factors.mutable_data_ptr<float>();
+  for (std::int64_t i = 0; i < in.batches * in.heads * in.queries; ++i, row += in.keys)
+    cpu_instruction_set().dropout(kernels::Dtype::kF32, row, row, in.keys,
+                                  {in.dropout, in.seed, i});
+  return factors;
+}
+
+at::Tensor plain_attention(const variable_list& qkv, const at::Tensor& mask,
+                           const kernels::cpu::Attention& in) {
+  at::Tensor scores = qkv[0].matmul(qkv[1].mT()) * in.scale;
+  if (mask.defined()) scores = scores + mask;
+  if (in.causal)
+    scores = scores.masked_fill(at::ones({in.queries, in.keys}, at::kBool).triu(1), -HUGE_VAL);
+  const at::Tensor weights = at::_safe_softmax(scores, -1);
+  return (in.dropout > 0 ? weights * dropout_factors(in) : weights).matmul(qkv[2]);
+}
+
+struct AttentionFunction {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& query,
-                            const at::Tensor& key, const at::Tensor& value, double dropout) {
-    const variable_list qkv = {query, key, value};
-    context->save_for_backward(qkv);
-    context->saved_data["dropout"] = dropout;
-    context->saved_data["seed"] = dropout > 0 ? draw_seed() : 0;
-    at::Tensor out = empty_heads_like(query);
-    kernels::cpu::attend(cpu_instruction_set(), libtorch_threads(), describe(qkv, context),
+                            const at::Tensor& key, const at::Tensor& value,
+                            const AttentionCall& call) {
+    const variable_list tensors = {query, key, value, call.mask};
+    context->save_for_backward(tensors);
+    context->saved_data["causal"] = call.causal;
+    context->saved_data["scale"] = call.scale;
+    context->saved_data["dropout"] = call.dropout;
+    context->saved_data["seed"] = call.dropout > 0 ? draw_seed() : 0;
+    at::Tensor out = empty_output(query.sizes(), call.output_strides, query.scalar_type());
+    kernels::cpu::attend(cpu_instruction_set(), libtorch_threads(), describe(tensors, context),
                          heads_of(out));
     return out;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    require<std::logic_error>(!at::GradMode::is_enabled(),
-                              "causal_attention: it cannot be differentiated twice; with "
-                              "create_graph, write the attention with matmul and softmax");
-    const variable_list qkv = context->get_saved_variables();
-    const at::Tensor upstream =
-        grads[0]._is_zerotensor() ? grads[0].clone() : grads[0].to_dense().resolve_neg();
-    variable_list result = c10::fmap(qkv, empty_heads_like);
-    kernels::cpu::attend_backward(
-        cpu_instruction_set(), libtorch_threads(), describe(qkv, context), heads_of(upstream),
-        {.query = heads_of(result[0]), .key = heads_of(result[1]), .value = heads_of(result[2])});
-    result.emplace_back();
+    const variable_list tensors = context->get_saved_variables();
+    const kernels::cpu::Attention attention = describe(tensors, context);
+    variable_list result(tensors.begin(), tensors.begin() + 3);
+    if (at::GradMode::is_enabled() || !is_ordinary_cpu_tensor(grads[0])) {
+      result = differentiate(result, grads[0].to_dense(), [&](const variable_list& qkv) {
+        return plain_attention(qkv, tensors[3], attention);
+      });
+    } else {
+      for (at::Tensor& tensor : result)
+        tensor = empty_output(tensor.sizes(), strides_by_time(tensor), tensor.scalar_type());
+      kernels::cpu::attend_backward(
+          cpu_instruction_set(), libtorch_threads(), attention, heads_of(with_dense_rows(grads[0])),
+          {.query = heads_of(result[0]), .key = heads_of(result[1]), .value = heads_of(result[2])});
+    }
     return result;
   }
 };
 
 }  // namespace
+
+at::Tensor own_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                         const AttentionCall& call) {
+  return LikeBuiltIn<AttentionFunction>::apply(with_dense_rows(query), with_dense_rows(key),
+                                               with_dense_rows(value), call);
+}
+
 }  // namespace detail
 
 at::Tensor causal_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
@@ -86,10 +126,12 @@ at::Tensor causal_attention(const at::Tensor& query, const at::Tensor& key, cons
   const auto fits = [&](const at::Tensor& tensor) {
     return detail::is_ordinary_cpu_tensor(tensor) && detail::type_under_autocast(tensor) == type;
   };
-  if (fits(query) && fits(key) && fits(value) && query.numel() > 0 &&
-      (dropout_p > 0 || detail::cpu_prefers_own_product(type))) {
-    const auto cast = [&](const at::Tensor& tensor) { return tensor.to(type).resolve_neg(); };
-    return detail::CausalAttention::apply(cast(query), cast(key), cast(value), dropout_p);
+  if (fits(query) && fits(key) && fits(value) && query.numel() > 0) {
+    return detail::own_attention(query.to(type), key.to(type), value.to(type),
+                                 {.causal = true,
+                                  .scale = 1 / std::sqrt(static_cast<double>(query.size(3))),
+                                  .dropout = dropout_p,
+                                  .output_strides = detail::strides_by_time(query)});
   }
   return at::scaled_dot_product_attention(query, key, value, std::nullopt, dropout_p,
                                           /*is_causal=*/true);

@@ -5,7 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "amp/widening_scope.h"
+#include "ops/casts.h"
+#include "ops/cpu_op.h"
 #include "optim/cpu_product.h"
 #include "optim/devices.h"
 #include "optim/layout.h"
@@ -29,8 +30,9 @@ void multiply(at::Tensor out, const at::Tensor& a, const at::Tensor& b, const at
   const c10::ScalarType type = a.scalar_type();
   const bool wider = out.scalar_type() != type;
   const ProductOperands operands{.a = a, .b = b, .addend = addend};
-  if (with_kernels && (cpu_prefers_own_product(type) || (wider && type == at::kHalf)) &&
-      operands.fit_kernel(2)) {
+  // On the CPU only our kernel gives fp16 operands an fp32 result without widened copies.
+  if (with_kernels && (choose_gemm(operands) == Gemm::kOwn ||
+                       (wider && type == at::kHalf && operands.fit_kernel(2)))) {
     cpu_product(operands, out);
   } else if (!wider) {
     addend.defined() ? at::addmm_out(out, addend, a, b) : at::mm_out(out, a, b);
@@ -124,24 +126,32 @@ LossAndGradients chunked_loss(const LossProblem& problem) {
   const bool pads = !with_kernels && c10::isReducedFloatingType(type);
   const std::int64_t columns =
       pads ? (words + kVocabularyMultiple - 1) / kVocabularyMultiple * kVocabularyMultiple : words;
-  const at::Tensor weight = padded(problem.weight, columns, type);
+  const auto cast = [&](const at::Tensor& tensor) {
+    return with_kernels && is_ordinary_cpu_tensor(tensor) ? cast_operand(tensor, type)
+                                                          : tensor.to(type);
+  };
+  const at::Tensor weight = pads ? padded(problem.weight, columns, type) : cast(problem.weight);
   const at::Tensor bias = padded(problem.bias, columns, type);
 
   const at::TensorOptions wide = weight.options().dtype(moment_type(type));
+  const auto empty = [&](at::IntArrayRef sizes, const at::TensorOptions& options) {
+    return with_kernels ? empty_output(sizes, options.dtype().toScalarType())
+                        : at::empty(sizes, options);
+  };
   const auto [wants_input, wants_weight, wants_bias] = problem.wanted;
-  at::Tensor grad_input = wants_input ? at::empty(problem.input.sizes(), wide) : at::Tensor();
-  at::Tensor grad_weight = wants_weight ? at::empty(weight.sizes(), wide) : at::Tensor();
+  at::Tensor grad_input = wants_input ? empty(problem.input.sizes(), wide) : at::Tensor();
+  at::Tensor grad_weight = wants_weight ? empty(weight.sizes(), wide) : at::Tensor();
   at::Tensor grad_bias = wants_bias ? at::zeros({columns}, wide) : at::Tensor();
   if (wants_weight && tokens == 0) grad_weight.zero_();
 
   const std::int64_t step = chunk_tokens(tokens);
-  const at::Tensor all_logits = at::empty({std::min(step, tokens), columns}, weight.options());
+  const at::Tensor all_logits = empty({std::min(step, tokens), columns}, weight.options());
   const at::Tensor losses = at::empty({tokens}, wide);
   for (std::int64_t first = 0; first < tokens; first += step) {
     const auto chunk = [&](const at::Tensor& tensor) {
       return tensor.slice(0, first, first + step);
     };
-    const at::Tensor input = chunk(problem.input).to(type);
+    const at::Tensor input = cast(chunk(problem.input));
     const Rows rows{.logits = all_logits.slice(0, 0, input.size(0)),
                     .target = chunk(problem.target),
                     .losses = chunk(losses),

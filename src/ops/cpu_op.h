@@ -3,9 +3,13 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/autocast_mode.h>
+#include <c10/util/FunctionRef.h>
+#include <torch/csrc/autograd/custom_function.h>
 
 #include <algorithm>
 #include <mutex>
+#include <optional>
+#include <vector>
 
 #include "optim/devices.h"
 #include "optim/layout.h"
@@ -30,14 +34,71 @@ inline std::int64_t draw_seed() {
 
 inline at::Tensor dense(const at::Tensor& tensor) { return tensor.resolve_neg().contiguous(); }
 
-/// One chunk of contiguous tensors that have the same size and type.
+/// The tensor, or a copy, with a stride of 1 in its last dimension.
+inline at::Tensor with_dense_rows(const at::Tensor& tensor) {
+  return tensor.stride(-1) == 1 ? tensor.resolve_neg() : plain_copy(tensor, tensor.scalar_type());
+}
+
+/// An optional input of an autograd function, which cannot take an undefined tensor.
+inline std::optional<at::Tensor> if_defined(const at::Tensor& tensor) {
+  return tensor.defined() ? std::optional(tensor) : std::nullopt;
+}
+
+/// For kernels, which take inputs and outputs alike. Null for an undefined tensor.
+inline void* address_of(const at::Tensor& tensor) {
+  return tensor.defined() ? const_cast<void*>(tensor.const_data_ptr()) : nullptr;
+}
+
+/// The autograd function of a `Kernel` that has a `forward`, with one result, and a `backward`.
+/// Like LibTorch's own nodes, and unlike custom functions, it passes an undefined gradient on as
+/// one, so that a parameter behind a stopped gradient gets no `.grad` and is not updated.
+template <class Kernel>
+struct LikeBuiltIn : torch::autograd::Function<LikeBuiltIn<Kernel>> {
+  template <class... Args>
+  static at::Tensor forward(torch::autograd::AutogradContext* context, Args&&... args) {
+    static_assert(sizeof...(Args) <= kMostInputs);
+    context->set_materialize_grads(false);
+    return Kernel::forward(context, std::forward<Args>(args)...);
+  }
+
+  /// The kernel may leave out the undefined gradients of its last inputs.
+  static std::vector<at::Tensor> backward(torch::autograd::AutogradContext* context,
+                                          const std::vector<at::Tensor>& grads) {
+    std::vector<at::Tensor> result;
+    if (grads[0].defined()) result = Kernel::backward(context, grads);
+    result.resize(kMostInputs);  // autograd drops the surplus
+    return result;
+  }
+
+  static constexpr std::size_t kMostInputs = 5;
+};
+
+/// Uninitialised CPU tensors, for a kernel to fill.
+at::Tensor empty_output(at::IntArrayRef sizes, c10::ScalarType type);
+at::Tensor empty_output(at::IntArrayRef sizes, at::IntArrayRef strides, c10::ScalarType type);
+
+/// Adds the shares of the rows from `begin` up to `end` to `sums`.
+using SumOfSomeRows = c10::function_ref<void(std::int64_t begin, std::int64_t end, float* sums)>;
+/// `width` fp32 sums, formed on all threads, in an order that does not depend on their number.
+at::Tensor sum_over_rows(std::int64_t rows, std::int64_t width, SumOfSomeRows sum);
+/// `matrix.sum(0)` in fp32, for a matrix that is not empty.
+at::Tensor sum_of_rows(const at::Tensor& matrix);
+
+/// An operator written in LibTorch's own, for fp32 inputs.
+using PlainForm = c10::function_ref<at::Tensor(const std::vector<at::Tensor>& inputs)>;
+/// A backward for what kernels cannot do, `create_graph` above all: it runs the plain form again,
+/// and lets autograd differentiate that. Inputs may be undefined.
+std::vector<at::Tensor> differentiate(std::vector<at::Tensor> inputs, const at::Tensor& grad_output,
+                                      PlainForm plain_form);
+
+/// One chunk of dense tensors that have the same size and order in memory.
 struct Piece {
   kernels::Dtype dtype;
   std::int64_t chunk;
   std::int64_t size;
 
   [[nodiscard]] void* of(const at::Tensor& tensor) const {
-    return static_cast<std::byte*>(const_cast<void*>(tensor.const_data_ptr())) +
+    return static_cast<std::byte*>(address_of(tensor)) +
            chunk * kernels::kChunkSize * tensor.element_size();
   }
 };

@@ -1,7 +1,5 @@
 #include "ampengine/ops/dropout.h"
 
-#include <torch/csrc/autograd/custom_function.h>
-
 #include "diagnostics/require.h"
 #include "ops/cpu_op.h"
 
@@ -13,7 +11,7 @@ using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
 /// Multiplying by a mask is its own derivative.
-struct ApplyMask : torch::autograd::Function<ApplyMask> {
+struct ApplyMask {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input, double p,
                             std::int64_t seed) {
     context->saved_data["p"] = p;
@@ -30,7 +28,7 @@ struct ApplyMask : torch::autograd::Function<ApplyMask> {
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     auto& saved = context->saved_data;
-    return {apply(grads[0], saved["p"].toDouble(), saved["seed"].toInt()), {}, {}};
+    return {LikeBuiltIn<ApplyMask>::apply(grads[0], saved["p"].toDouble(), saved["seed"].toInt())};
   }
 };
 
@@ -42,7 +40,7 @@ at::Tensor dropout(const at::Tensor& x, double p, bool training) {
   detail::require(p >= 0 && p <= 1, "dropout: p is ", p, "; it must be from 0 to 1");
   if (!training || p == 0 || p == 1 || !detail::is_ordinary_cpu_tensor(x))
     return at::dropout(x, p, training);
-  return detail::ApplyMask::apply(x, p, detail::draw_seed());
+  return detail::LikeBuiltIn<detail::ApplyMask>::apply(x, p, detail::draw_seed());
 }
 
 }  // namespace ampengine

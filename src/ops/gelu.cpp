@@ -1,7 +1,5 @@
 #include "ampengine/ops/gelu.h"
 
-#include <torch/csrc/autograd/custom_function.h>
-
 #include "diagnostics/require.h"
 #include "ops/cpu_op.h"
 
@@ -12,7 +10,7 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-struct GeluTanh : torch::autograd::Function<GeluTanh> {
+struct GeluTanh {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input) {
     context->save_for_backward({input});
     const at::Tensor x = dense(input);
@@ -45,7 +43,8 @@ struct GeluTanh : torch::autograd::Function<GeluTanh> {
 
 at::Tensor gelu_tanh(const at::Tensor& x) {
   detail::require(x.defined(), "gelu_tanh: the input is an undefined tensor");
-  return detail::is_ordinary_cpu_tensor(x) ? detail::GeluTanh::apply(x) : at::gelu(x, "tanh");
+  return detail::is_ordinary_cpu_tensor(x) ? detail::LikeBuiltIn<detail::GeluTanh>::apply(x)
+                                           : at::gelu(x, "tanh");
 }
 
 }  // namespace ampengine

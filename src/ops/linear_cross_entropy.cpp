@@ -7,6 +7,7 @@
 #include "diagnostics/require.h"
 #include "ops/chunked_loss.h"
 #include "ops/cpu_op.h"
+#include "ops/direct_gradient.h"
 
 namespace ampengine::detail {
 namespace {
@@ -35,6 +36,17 @@ struct Kept : torch::CustomClassHolder {
   }
 };
 
+/// Hands the weight's gradient straight to its `.grad` where it can. A tied embedding then finds it
+/// there, and adds only the rows that it looked up.
+at::Tensor weight_gradient(const at::Tensor& unscaled, const at::Tensor& factor,
+                           c10::ScalarType type) {
+  const DirectGradient direct(1);
+  const at::Tensor sums = direct.to_add_to();
+  if (!sums.defined()) return direct.offer(unscaled.mul_(factor).to(type));
+  sums.add_(unscaled, factor.item());
+  return {};
+}
+
 struct LossFunction : torch::autograd::Function<LossFunction> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
                             const at::Tensor& weight, const std::optional<at::Tensor>& bias,
@@ -62,8 +74,9 @@ struct LossFunction : torch::autograd::Function<LossFunction> {
     if (kept.divisor.defined()) factor = factor / kept.divisor.clamp_min(1);
     variable_list result(5);
     for (std::size_t i = 0; i < gradients.size(); ++i) {
-      if (gradients[i].defined())
-        result[i] = gradients[i].mul_(factor).to(tensors[i].scalar_type());
+      if (!gradients[i].defined()) continue;
+      result[i] = i == 1 ? weight_gradient(gradients[i], factor, tensors[i].scalar_type())
+                         : gradients[i].mul_(factor).to(tensors[i].scalar_type());
     }
     return result;
   }
@@ -125,7 +138,7 @@ at::Tensor LinearCrossEntropy::operator()(const at::Tensor& input, const at::Ten
   if (options.reduction == Reduction::kMean) kept->divisor = targets.ne(options.ignore_index).sum();
 
   return LossFunction::apply(input.reshape({targets.numel(), input.size(-1)}), weight,
-                             bias.defined() ? std::optional(bias) : std::nullopt, targets, kept);
+                             if_defined(bias), targets, kept);
 }
 
 }  // namespace ampengine::detail

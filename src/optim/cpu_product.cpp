@@ -2,57 +2,70 @@
 
 #include <ATen/ExpandUtils.h>
 #include <ATen/cpu/Utils.h>
-#include <c10/util/env.h>
 
-#include "diagnostics/require.h"
+#include <algorithm>
+
 #include "optim/devices.h"
 #include "optim/layout.h"
 
 namespace ampengine::detail {
 namespace {
 
-struct Needs {
-  bool own_fp32;
-  bool fp16;
-  bool bf16;
+struct Processor {
+  bool is_amd;
+  bool has_fp16_unit;
+  bool has_bf16_unit;
 };
 
-Needs find_needs() {
-  const std::string wanted = c10::utils::get_env("AMPENGINE_CPU_16BIT").value_or("");
-  if (!wanted.empty()) {
-    require(wanted == "widen" || wanted == "native", "ampengine: AMPENGINE_CPU_16BIT is \"", wanted,
-            "\"; choose widen or native");
-    const bool ours = wanted == "widen";
-    return {.own_fp32 = ours, .fp16 = ours, .bf16 = ours};
-  }
-  const auto capabilities = at::cpu::get_cpu_capabilities();
-  const auto has = [&](const char* name) {
-    const auto found = capabilities.find(name);
-    return found != capabilities.end() && found->second.isBool() && found->second.toBool();
-  };
-  return {.own_fp32 = has("sse4a"),  // an extension that only AMD has
-          .fp16 = !has("amx_fp16") && !has("avx512_fp16") && !has("fp16_arith"),
-          .bf16 = !has("amx_bf16") && !has("avx512_bf16") && !has("bf16")};
-}
-
-const Needs& needs() {
-  static const Needs found = find_needs();
+const Processor& processor() {
+  static const Processor found = [] {
+    const auto capabilities = at::cpu::get_cpu_capabilities();
+    const auto has = [&](const char* name) {
+      const auto item = capabilities.find(name);
+      return item != capabilities.end() && item->second.isBool() && item->second.toBool();
+    };
+    return Processor{.is_amd = has("sse4a"),  // an extension that only AMD has
+                     .has_fp16_unit = has("amx_fp16") || has("avx512_fp16") || has("fp16_arith"),
+                     .has_bf16_unit = has("amx_bf16") || has("avx512_bf16") || has("bf16")};
+  }();
   return found;
 }
 
 bool is_readable(const at::Tensor& tensor) {
-  return tensor.numel() > 0 && !tensor.is_neg() && !tensor._is_zerotensor();
+  return tensor.layout() == at::kStrided && tensor.numel() > 0 && !tensor.is_neg() &&
+         !tensor._is_zerotensor();
 }
 
 }  // namespace
 
 bool cpu_needs_widening(c10::ScalarType dtype) {
-  return dtype == at::kHalf ? needs().fp16 : dtype == at::kBFloat16 && needs().bf16;
+  if (dtype != at::kHalf && dtype != at::kBFloat16) return false;
+  if (forced_16_bit_mode() != Forced16Bit::kNo) return forced_16_bit_mode() == Forced16Bit::kWiden;
+  return !(dtype == at::kHalf ? processor().has_fp16_unit : processor().has_bf16_unit);
 }
 
-bool cpu_prefers_own_product(c10::ScalarType dtype) {
-  return &cpu_instruction_set() != &kernels::cpu::kPortable &&
-         (dtype == at::kFloat ? needs().own_fp32 : cpu_needs_widening(dtype));
+Gemm choose_gemm(c10::ScalarType dtype, std::int64_t rows, std::int64_t depth,
+                 std::int64_t columns) {
+  const kernels::cpu::InstructionSet& set = cpu_instruction_set();
+  const bool has_wide_vectors = &set != &kernels::cpu::kPortable;
+  // Without a unit, LibTorch's 16-bit products are up to 100 times slower than its fp32 ones.
+  if (cpu_needs_widening(dtype)) return has_wide_vectors ? Gemm::kOwn : Gemm::kLibTorchInFp32;
+  // On Intel's processors MKL, and oneDNN with AMX, are at home. On AMD's we are faster.
+  const bool contested = forced_16_bit_mode() == Forced16Bit::kNo
+                             ? processor().is_amd
+                             : forced_16_bit_mode() == Forced16Bit::kWiden;
+  if (!contested || !has_wide_vectors) return Gemm::kLibTorch;
+  constexpr std::int64_t kShortestSide = 16;  // below this, a register block is mostly padding
+  if (std::min(depth, columns) < kShortestSide) return Gemm::kLibTorch;
+  const bool on_unit = dtype == at::kBFloat16 && set.has_bf16_unit && rows >= kShortestSide;
+  return dtype == at::kFloat || on_unit ? Gemm::kOwn : Gemm::kLibTorch;
+}
+
+Gemm choose_gemm(const ProductOperands& operands, std::int64_t dimensions) {
+  const at::Tensor& a = operands.a;
+  if (operands.fit_kernel(dimensions))
+    return choose_gemm(a.scalar_type(), a.size(-2), a.size(-1), operands.b.size(-1));
+  return c10::isReducedFloatingType(a.scalar_type()) ? Gemm::kLibTorchInFp32 : Gemm::kLibTorch;
 }
 
 kernels::cpu::Matrix matrix_of(const at::Tensor& tensor) {
@@ -86,7 +99,8 @@ void cpu_product(const ProductOperands& operands, const at::Tensor& out) {
                                 .depth = operands.a.size(-1),
                                 .batches = out.dim() == 3 ? out.size(0) : 1,
                                 .alpha = static_cast<float>(operands.alpha),
-                                .beta = static_cast<float>(operands.beta)};
+                                .beta = static_cast<float>(operands.beta),
+                                .overflows_as_fp16 = operands.overflows_as_fp16};
   product.out.data = out.mutable_data_ptr();
   if (operands.addend.defined() && operands.beta != 0) {
     product.addend = matrix_of(operands.addend.expand(out.sizes()));

@@ -19,7 +19,8 @@ const kernels::cpu::InstructionSet& choose_instruction_set() {
   const std::string wanted = c10::utils::get_env("AMPENGINE_CPU_KERNELS").value_or("");
   std::string names;
   for (const auto* set : kernels::cpu::supported_instruction_sets()) {
-    if (wanted.empty() || wanted == set->name) return *set;
+    const bool shunned = set->has_bf16_unit && forced_16_bit_mode() == Forced16Bit::kWiden;
+    if (wanted.empty() ? !shunned : wanted == set->name) return *set;
     names += c10::str(names.empty() ? "" : ", ", set->name);
   }
   throw std::invalid_argument(c10::str("ampengine: AMPENGINE_CPU_KERNELS is \"", wanted,
@@ -38,6 +39,17 @@ void run_copies(int copies, void (*work)(const void*), const void* context) {
 }
 
 }  // namespace
+
+Forced16Bit forced_16_bit_mode() {
+  static const Forced16Bit mode = [] {
+    const std::string wanted = c10::utils::get_env("AMPENGINE_CPU_16BIT").value_or("");
+    if (wanted.empty()) return Forced16Bit::kNo;
+    require(wanted == "widen" || wanted == "native", "ampengine: AMPENGINE_CPU_16BIT is \"", wanted,
+            "\"; choose widen or native");
+    return wanted == "widen" ? Forced16Bit::kWiden : Forced16Bit::kNative;
+  }();
+  return mode;
+}
 
 const kernels::cpu::InstructionSet& cpu_instruction_set() {
   return set_override != nullptr ? *set_override : chosen_set();

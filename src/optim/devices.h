@@ -14,6 +14,11 @@ namespace ampengine::detail {
 /// Null where the ATen twin must run.
 const kernels::Backend* backend_for(c10::Device device);
 
+/// AMPENGINE_CPU_16BIT. "widen": work as on a processor without a 16-bit unit, with our matrix
+/// products. "native": leave all matrix products to LibTorch.
+enum class Forced16Bit : std::uint8_t { kNo, kWiden, kNative };
+Forced16Bit forced_16_bit_mode();
+
 /// The best one, or the one that AMPENGINE_CPU_KERNELS names.
 const kernels::cpu::InstructionSet& cpu_instruction_set();
 kernels::cpu::Threads libtorch_threads();

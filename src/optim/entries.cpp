@@ -23,7 +23,10 @@ at::Tensor gradient_values(const at::Tensor& parameter, Access access) {
     if (access == Access::kWrite) parameter.mutable_grad() = grad;
   };
   if (grad.is_sparse()) {
-    replace(grad.coalesce());  // repeated indices add up, and it is their sum that counts
+    // Repeated indices add up, in fp32, and it is their sum that counts.
+    if (!grad.is_coalesced())
+      replace(is_narrow(grad) ? grad.to(at::kFloat).coalesce().to(grad.scalar_type())
+                              : grad.coalesce());
     grad = grad._values();
   } else if (grad.layout() != at::kStrided) {
     grad = grad.values();

@@ -23,12 +23,13 @@ constexpr std::int64_t kStackElements = std::int64_t{1} << 24;
 
 /// For stacks of bf16 matrices. It sums in fp32 and rounds once.
 at::Tensor stack_product(const ProductOperands& in) {
-  if (in.a.is_cpu() && cpu_prefers_own_product(at::kBFloat16) && in.fit_kernel(3)) {
+  const Gemm gemm = in.a.is_cpu() ? choose_gemm(in, 3) : Gemm::kLibTorch;
+  if (gemm == Gemm::kOwn) {
     at::Tensor out = at::empty(in.out_shape(), in.a.options());
     cpu_product(in, out);
     return out;
   }
-  const auto type = in.a.is_cpu() && cpu_needs_widening(at::kBFloat16) ? at::kFloat : at::kBFloat16;
+  const auto type = gemm == Gemm::kLibTorchInFp32 ? at::kFloat : at::kBFloat16;
   return (in.addend.defined()
               ? at::baddbmm(in.addend.to(type), in.a.to(type), in.b.to(type), in.beta, in.alpha)
               : at::bmm(in.a.to(type), in.b.to(type)))

@@ -1,5 +1,4 @@
-// The CPU's fast 16-bit path. ctest forces it on, so that it is also tested on CPUs that would not
-// take it.
+// The CPU's 16-bit products. ctest runs these in the processor's own mode and in both forced ones.
 #include <ATen/SequenceNumber.h>
 #include <ATen/autocast_mode.h>
 
@@ -17,14 +16,6 @@ using Function = std::function<torch::Tensor(const Tensors&)>;
 
 class Widening : public OnKernels {
  protected:
-  void SetUp() override {
-    OnKernels::SetUp();
-    if (!detail::cpu_needs_widening(torch::kBFloat16) ||
-        !detail::cpu_needs_widening(torch::kHalf)) {
-      GTEST_SKIP() << "this CPU has a 16-bit unit; set AMPENGINE_CPU_16BIT=widen";
-    }
-  }
-
   /// The result and every gradient must be fp64's on the same 16-bit inputs, rounded once. `slack`
   /// allows, as a share of the type's epsilon and the largest value, for rounded intermediates.
   static void expect_rounded_once(const Function& function,
@@ -147,7 +138,8 @@ TEST_P(Widening, Fp32TakesOurKernelOnlyWhenAsked) {
   const Tensors fast = wrapped(true);
   EXPECT_TRUE(close(fast[0], stock[0], 0, 1e-5));
   EXPECT_TRUE(close(fast[1], stock[1], 0, 1e-4));
-  EXPECT_EQ(torch::equal(fast[0], stock[0]), !detail::cpu_prefers_own_product(torch::kFloat32));
+  EXPECT_EQ(torch::equal(fast[0], stock[0]),
+            detail::choose_gemm(torch::kFloat32, 50, 600, 40) != detail::Gemm::kOwn);
 }
 
 TEST_P(Widening, AZeroFactorHidesNan) {
@@ -233,6 +225,7 @@ TEST_P(Widening, OnlyWhatAScopeRecordedIsWidened) {
           .backward();
     });
   };
+  if (!detail::cpu_needs_widening(torch::kBFloat16)) GTEST_SKIP() << "forward is not widened here";
   EXPECT_EQ(twice_differentiated(true), std::set{torch::kFloat32});
   EXPECT_EQ(twice_differentiated(false), std::set{torch::kBFloat16});
 }

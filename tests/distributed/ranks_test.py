@@ -20,7 +20,7 @@ class RanksTest(unittest.TestCase):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         env = os.environ | more | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-        env |= {"WORLD_SIZE": str(size), "OMP_NUM_THREADS": "1", "AMPENGINE_CPU_16BIT": "widen"}
+        env |= {"WORLD_SIZE": str(size), "OMP_NUM_THREADS": "1"}
         command = [TESTS, "--gtest_brief=1", f"--gtest_filter={suite}.*"]
         logs, ranks = [Path(self.folder.name, f"{rank}.log") for rank in range(size)], []
         for rank, path in enumerate(logs):

@@ -68,6 +68,45 @@ TEST_P(Weights, AFileWithoutMetadataLoads) {
                                     "too large for the model's fp16"));
 }
 
+TEST_P(Weights, AnotherTypeLoadsWhereItsValuesFit) {
+  const auto load_as = [&](const Tensor& stored, torch::Dtype type) {
+    const auto net = std::make_shared<torch::nn::Module>();
+    const Tensor first = net->register_buffer("a", torch::zeros({1}, device()));
+    const Tensor buffer =
+        net->register_buffer("b", torch::zeros_like(stored, torch::dtype(type).device(device())));
+    save_weights(file_, {{"a", torch::ones({1})}, {"b", stored}});
+    try {
+      load_weights(file_, net);
+    } catch (const runtime_error&) {
+      EXPECT_EQ(first.item<double>(), 0);
+      throw;
+    }
+    return buffer;
+  };
+  const auto whole = [](std::int64_t value, torch::Dtype type = torch::kInt64) {
+    return torch::cat({torch::zeros({300'000}, type), torch::full({1}, value, type)});
+  };
+  EXPECT_TRUE(identical(load_as(whole(-2'000'000'000), torch::kInt32),
+                        whole(-2'000'000'000, torch::kInt32)));
+  EXPECT_TRUE(identical(load_as(whole(7, torch::kFloat32), torch::kInt8), whole(7, torch::kInt8)));
+  EXPECT_TRUE(identical(load_as(whole(1, torch::kUInt8), torch::kBool), whole(1, torch::kBool)));
+  EXPECT_TRUE(identical(load_as(whole(256), torch::kBFloat16), whole(256, torch::kBFloat16)));
+  EXPECT_TRUE(
+      close(load_as(tensor({1.001, -kInf, -0x1.fffffep127}), torch::kBFloat16), {1, -kInf, -kInf}));
+  const std::vector<std::pair<Tensor, torch::Dtype>> misfits = {
+      {whole(5'000'000'000), torch::kInt32},
+      {whole(-1, torch::kInt8), torch::kUInt8},
+      {whole(2), torch::kBool},
+      {whole(257), torch::kBFloat16},
+      {whole((1L << 53) + 1), torch::kFloat64},
+      {tensor({0.5}), torch::kInt64},
+      {tensor({kNaN}), torch::kInt32},
+      {tensor({1e300}, torch::kFloat64), torch::kFloat32}};
+  for (const auto& misfit : misfits)
+    EXPECT_TRUE(throws<runtime_error>([&] { load_as(misfit.first, misfit.second); }, "\"b\" "))
+        << misfit.second;
+}
+
 TEST_P(Weights, OtherFilesAreNamed) {
   file_ = folder_ / "it's $(mine).pt";
   torch::save(torch::ones(1), file_.string());

@@ -1,6 +1,7 @@
 #include <random>
 
 #include "optim/cpu_product.h"
+#include "optim/devices.h"
 #include "support/fixtures.h"
 
 namespace ampengine::test {
@@ -15,8 +16,10 @@ class Matmul : public OnKernels {
   torch::Dtype any_type() { return pick({torch::kFloat32, torch::kFloat16, torch::kBFloat16}); }
 
   /// By rows, by columns or with gaps, inside a larger buffer of NaN that must not be read.
-  torch::Tensor draw(std::int64_t batches, std::int64_t rows, std::int64_t columns, int layout) {
-    const torch::Tensor values = torch::randn({batches, rows, columns}).to(any_type());
+  torch::Tensor draw(std::int64_t batches, std::int64_t rows, std::int64_t columns, int layout,
+                     bool bf16 = false) {
+    const torch::Tensor values =
+        torch::randn({batches, rows, columns}).to(bf16 ? torch::kBFloat16 : any_type());
     const std::int64_t gap = layout == 2 ? 2 : 1;
     torch::Tensor buffer = values.new_full({batches, rows + 1, columns * gap + 3}, kNaN);
     if (layout == 1) buffer = buffer.mT().contiguous().mT();
@@ -24,8 +27,10 @@ class Matmul : public OnKernels {
   }
 
   void check(std::int64_t batches, std::int64_t rows, std::int64_t depth, std::int64_t columns) {
-    const torch::Tensor a = draw(batches, rows, depth, pick({0, 0, 1, 1, 2}));
-    const torch::Tensor b = draw(batches, depth, columns, pick({0, 0, 1, 1, 2}));
+    // A bf16 unit takes over only when both operands are bf16.
+    const bool bf16 = detail::cpu_instruction_set().has_bf16_unit && pick({true, true, false});
+    const torch::Tensor a = draw(batches, rows, depth, pick({0, 0, 1, 1, 2}), bf16);
+    const torch::Tensor b = draw(batches, depth, columns, pick({0, 0, 1, 1, 2}), bf16);
     detail::ProductOperands operands{
         .a = a, .b = b, .alpha = pick({1.0, -0.5}), .beta = pick({1.0, 2.0})};
     torch::Tensor exact = operands.alpha * a.to(torch::kFloat64).bmm(b.to(torch::kFloat64));
@@ -47,7 +52,7 @@ class Matmul : public OnKernels {
 
   std::mt19937 random_{5};  // NOLINT(bugprone-random-generator-seed): a test must repeat
 };
-AMPENGINE_TEST_ON(Matmul, "avx512", "wide", "avx2", "portable");
+AMPENGINE_TEST_ON_CPU_SETS(Matmul);
 
 TEST_P(Matmul, MatchesFp64AroundTheRegisterBlock) {
   for (int trial = 0; trial < 600; ++trial) {
@@ -59,14 +64,16 @@ TEST_P(Matmul, MatchesFp64AroundTheRegisterBlock) {
 TEST_P(Matmul, MatchesFp64AroundTheCacheBlocks) {
   for (int trial = 0; trial < 40; ++trial) {
     ASSERT_NO_FATAL_FAILURE(check(1, pick({7, 144, 145, 301, 576, 1153}),
-                                  pick({255, 256, 257, 513, 800}),
+                                  pick({255, 256, 257, 513, 800, 1027}),
                                   pick({17, 100, 768, 769, 1540})));
   }
 }
 
 TEST_P(Matmul, AddsIntoItsOutputAlikeOnAnyThreadCount) {
-  const torch::Tensor a = torch::randn({200, 600});
-  const torch::Tensor b = torch::randn({600, 150});
+  const auto dtype =
+      detail::cpu_instruction_set().has_bf16_unit ? torch::kBFloat16 : torch::kFloat32;
+  const torch::Tensor a = torch::randn({200, 600}).to(dtype);
+  const torch::Tensor b = torch::randn({600, 150}).to(dtype);
   const int threads_before = torch::get_num_threads();
   std::vector<torch::Tensor> results;
   for (const int threads : {1, 2, 7}) {

@@ -1,4 +1,4 @@
-#include "optim/cpu_product.h"
+#include "optim/devices.h"
 #include "support/fixtures.h"
 
 namespace ampengine::test {
@@ -17,42 +17,125 @@ class Attention : public OnKernels {
     return weights.ne(0).to(torch::kFloat64) / (1 - p);
   }
 
-  static void check(torch::Dtype dtype, std::int64_t time, std::int64_t width, double p) {
-    const torch::Tensor joined = torch::randn({2, time, 3, 3, width}).to(dtype).requires_grad_();
-    const torch::Tensor wide = joined.detach().to(torch::kFloat64).requires_grad_();
-    const torch::Tensor upstream = torch::randn({2, 3, width, time}).to(dtype).mT();
-    const auto split = [](const torch::Tensor& tensor) {
-      return tensor.permute({2, 0, 3, 1, 4}).unbind();
-    };
+  struct Reference {
+    torch::Tensor mask;     ///< Added to the scores.
+    torch::Tensor factors;  ///< Of dropout.
+    double scale;
+  };
 
-    const Tensors qkv = split(wide);
-    const torch::Tensor future = torch::ones({time, time}, torch::kBool).triu(1);
-    const torch::Tensor scores = qkv[0].matmul(qkv[1].mT()) / std::sqrt(width);
-    const torch::Tensor exact =
-        (scores.masked_fill(future, -kInf).softmax(-1) * factors_after(time, time, p))
-            .matmul(qkv[2]);
-    exact.backward(upstream.to(torch::kFloat64));
+  /// The result and the gradients must be fp64's, rounded once. A bf16 unit also needs the
+  /// attention weights and the scores' gradients in bf16, so there each may add one rounding of its
+  /// own.
+  static void expect_like_fp64(const Tensors& qkv, const torch::Tensor& result,
+                               const Reference& reference, bool create_graph = false) {
+    const auto dtype = result.scalar_type();
+    const torch::Tensor upstream = torch::randn(result.mT().sizes()).to(dtype).mT();
+    Tensors got = torch::autograd::grad({result}, qkv, {upstream}, create_graph, create_graph);
+    got.push_back(result);
 
-    torch::manual_seed(time);
-    const Tensors ours = split(joined);
-    const torch::Tensor result = causal_attention(ours[0], ours[1], ours[2], p);
-    result.backward(upstream);
+    const auto wide = [](const torch::Tensor& x) { return x.detach().to(torch::kFloat64); };
+    const torch::Tensor q = wide(qkv[0]).requires_grad_();
+    const torch::Tensor k = wide(qkv[1]).requires_grad_();
+    const torch::Tensor v = wide(qkv[2]).requires_grad_();
+    const torch::Tensor products = q.matmul(k.mT());
+    const torch::Tensor weights =
+        torch::_safe_softmax(products * reference.scale + reference.mask, -1) * reference.factors;
+    const torch::Tensor exact = weights.matmul(v);
+    Tensors want = torch::autograd::grad({exact}, {q, k, v, products}, {wide(upstream)});
+    const torch::Tensor grad_sizes = std::exchange(want.back(), exact).abs();
+    const Tensors term_sizes = {grad_sizes.matmul(k.abs()), grad_sizes.mT().matmul(q.abs()),
+                                weights.mT().matmul(wide(upstream).abs()), weights.matmul(v.abs())};
+    const double rounding = epsilon(dtype) / 2;
+    const bool on_unit = dtype == torch::kBFloat16 && detail::cpu_instruction_set().has_bf16_unit;
+    for (std::size_t i = 0; i < got.size(); ++i) {
+      const torch::Tensor bound = rounding * want[i].abs() + (i == 3 ? 5e-6 : 1e-5) +
+                                  (on_unit ? rounding * (1 + rounding) : 0) * term_sizes[i];
+      EXPECT_TRUE(close((got[i] - want[i]) / bound, torch::zeros_like(bound), 0, 1))
+          << "result " << i;
+    }
+  }
+
+  static torch::Tensor causal_mask(std::int64_t queries, std::int64_t keys) {
+    return torch::full({queries, keys}, -kInf).triu(1);
+  }
+
+  static void check(torch::Dtype dtype, std::int64_t time, std::int64_t width, double p,
+                    bool create_graph = false) {
     SCOPED_TRACE(c10::str(dtype, " time ", time, " width ", width, " p ", p));
-    EXPECT_TRUE(close(result, exact, epsilon(dtype) / 2, 5e-6));
-    EXPECT_TRUE(close(joined.grad(), wide.grad(), epsilon(dtype) / 2, 1e-5));
+    const torch::Tensor joined = torch::randn({2, time, 3, 3, width}).to(dtype).requires_grad_();
+    const Tensors qkv = joined.permute({2, 0, 3, 1, 4}).unbind();
+    const Reference reference{causal_mask(time, time), factors_after(time, time, p),
+                              1 / std::sqrt(width)};
+    torch::manual_seed(time);
+    expect_like_fp64(qkv, causal_attention(qkv[0], qkv[1], qkv[2], p), reference, create_graph);
   }
 };
-AMPENGINE_TEST_ON(Attention, "avx512", "wide", "avx2", "portable");
+AMPENGINE_TEST_ON_CPU_SETS(Attention);
 
 TEST_P(Attention, MatchesFp64RoundedOnce) {
   for (const auto dtype : {torch::kFloat32, torch::kFloat16, torch::kBFloat16}) {
     for (const auto& [time, width] :
-         {std::pair{1, 1}, {17, 5}, {48, 32}, {49, 64}, {100, 19}, {290, 16}}) {
+         {std::pair{1, 1}, {17, 5}, {48, 32}, {49, 64}, {100, 19}, {290, 16}, {64, 81}}) {
       check(dtype, time, width, 0.3);
-      // Without dropout, other CPUs take LibTorch's attention.
-      if (detail::cpu_prefers_own_product(dtype)) check(dtype, time, width, 0);
+      check(dtype, time, width, 0);
     }
   }
+}
+
+TEST_P(Attention, ItsPlainFormForCreateGraphHasTheSameMask) {
+  check(torch::kFloat32, 49, 8, 0.3, /*create_graph=*/true);
+}
+
+TEST_P(Attention, ServesLibTorchsWithMasksScalesAndOtherLengths) {
+  for (const auto dtype : {torch::kFloat16, torch::kBFloat16}) {
+    for (const auto& [queries, keys] : {std::pair{8, 1}, {33, 70}, {70, 33}, {64, 128}}) {
+      const auto draw = [&](std::int64_t time) {
+        return torch::randn({2, 3, time, 20}).to(dtype).requires_grad_();
+      };
+      const Tensors qkv = {draw(queries), draw(keys), draw(keys)};
+      const auto check_with = [&](const std::optional<torch::Tensor>& mask, bool causal,
+                                  const torch::Tensor& added) {
+        SCOPED_TRACE(c10::str(dtype, " ", added.sizes(), " causal ", causal));
+        std::optional<Autocast> scope(std::in_place, torch::kCPU, dtype);
+        const torch::Tensor result =
+            torch::scaled_dot_product_attention(qkv[0], qkv[1], qkv[2], mask, 0, causal, 0.3);
+        scope.reset();
+        EXPECT_NE(result.grad_fn()->name().find("ampengine"), std::string::npos);
+        expect_like_fp64(qkv, result, {added, torch::ones({}), 0.3});
+      };
+      check_with(std::nullopt, false, torch::zeros({queries, keys}));
+      check_with(std::nullopt, true, causal_mask(queries, keys));
+      const torch::Tensor bias = torch::randn({3, keys, queries}).to(dtype).mT();
+      check_with(bias, false, bias);
+      // Padding that leaves the first sample no key, and a mask that leaves one query none.
+      for (const torch::Tensor& seen :
+           {torch::rand({2, 1, 1, keys}) < 0.7, torch::rand({queries, keys}) < 0.7}) {
+        seen[0] = false;
+        check_with(seen, false, torch::where(seen, 0.0, -kInf));
+      }
+    }
+  }
+}
+
+TEST_P(Attention, NeverReadsKeysThatNoQuerySees) {
+  const torch::Tensor cache = torch::full({1, 1, 16, 4}, kNaN);
+  const torch::Tensor query = cache.slice(2, 0, 9).fill_(1);
+  const Autocast scope(torch::kCPU, torch::kBFloat16);
+  EXPECT_TRUE(
+      close(torch::scaled_dot_product_attention(query, cache, cache, {}, 0, true), query, 0));
+}
+
+TEST_P(Attention, IsTheSameOnAnyThreadCount) {
+  const torch::Tensor x = torch::randn({1, 2, 200, 16}).to(torch::kBFloat16).requires_grad_();
+  const auto run_on = [&](int threads) {
+    torch::set_num_threads(threads);
+    torch::manual_seed(2);
+    const torch::Tensor y = causal_attention(x, x, x, 0.1);
+    return Tensors{y, torch::autograd::grad({y}, {x}, {x})[0]};
+  };
+  const int threads_before = torch::get_num_threads();
+  EXPECT_TRUE(identical(run_on(1), run_on(5)));
+  torch::set_num_threads(threads_before);
 }
 
 TEST_P(Attention, EachHeadAndRowHasItsOwnMask) {

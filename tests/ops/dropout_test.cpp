@@ -4,7 +4,7 @@ namespace ampengine::test {
 namespace {
 
 class Dropout : public OnKernels {};
-AMPENGINE_TEST_ON(Dropout, "avx512", "wide", "avx2", "portable");
+AMPENGINE_TEST_ON_CPU_SETS(Dropout);
 
 TEST_P(Dropout, BackwardUsesTheForwardsMask) {
   for (const auto dtype : {torch::kFloat32, torch::kFloat16, torch::kBFloat16}) {

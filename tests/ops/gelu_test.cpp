@@ -4,7 +4,7 @@ namespace ampengine::test {
 namespace {
 
 class Gelu : public OnKernels {};
-AMPENGINE_TEST_ON(Gelu, "avx512", "wide", "avx2", "portable");
+AMPENGINE_TEST_ON_CPU_SETS(Gelu);
 
 TEST_P(Gelu, MatchesFp64ForwardAndBackward) {
   for (const auto dtype : {torch::kFloat32, torch::kFloat16, torch::kBFloat16}) {

@@ -32,7 +32,7 @@ class Loss : public OnKernels {
     return result;
   }
 };
-AMPENGINE_TEST_ON(Loss, "avx512", "wide", "avx2", "portable", "aten", "cuda");
+AMPENGINE_TEST_ON_CPU_SETS(Loss, "aten", "cuda");
 
 TEST_P(Loss, MatchesFp64AcrossChunks) {
   for (const auto dtype : {torch::kFloat64, torch::kFloat32, torch::kBFloat16, torch::kFloat16}) {

@@ -17,8 +17,12 @@ void OnKernels::SetUp() {
   set_logger([this](LogLevel level, const std::string& text) {
     if (level >= LogLevel::kWarning) warnings_.push_back(text);
   });
-  const std::map<std::string, std::string> simd = {
-      {"avx512", "AVX-512"}, {"wide", "wide"}, {"avx2", "AVX2"}, {"portable", "portable"}};
+  const std::map<std::string, std::string> simd = {{"avx512_bf16", "AVX-512 BF16"},
+                                                   {"wide_bf16", "wide bf16"},
+                                                   {"avx512", "AVX-512"},
+                                                   {"wide", "wide"},
+                                                   {"avx2", "AVX2"},
+                                                   {"portable", "portable"}};
   const std::string& name = GetParam();
   if (name == "cuda") {
     if (torch::cuda::is_available() && detail::backend_for(device()) != nullptr) {
@@ -32,7 +36,7 @@ void OnKernels::SetUp() {
   if (name == "grid") detail::override_cpu_backend(&host_grid_backend());
   if (!simd.contains(name)) return;
   auto sets = kernels::cpu::supported_instruction_sets();
-  sets.push_back(&kWideVectors);
+  sets.insert(sets.end(), {&kWideVectors, &kWideBf16});
   for (const auto* set : sets) {
     if (set->name != simd.at(name)) continue;
     backend_ = std::make_unique<kernels::cpu::CpuBackend>(*set, detail::libtorch_threads());

@@ -44,6 +44,10 @@ class OnKernels : public testing::TestWithParam<std::string> {
 /// "grid" is the CUDA kernels' code run on the host; "wide" is `kWideVectors`.
 #define AMPENGINE_TEST_ON_ALL_KERNELS(suite) \
   AMPENGINE_TEST_ON(suite, "avx512", "wide", "avx2", "portable", "aten", "grid", "cuda")
+/// For the layers and the matrix product. "wide_bf16" is `kWideBf16`.
+#define AMPENGINE_TEST_ON_CPU_SETS(suite, ...)                                   \
+  AMPENGINE_TEST_ON(suite, "avx512_bf16", "wide_bf16", "avx512", "wide", "avx2", \
+                    "portable" __VA_OPT__(, ) __VA_ARGS__)
 #define AMPENGINE_TEST_ON_DEVICES(suite) AMPENGINE_TEST_ON(suite, "cpu", "cuda")
 
 /// Whether |actual - expected| <= absolute + relative |expected| for every element.

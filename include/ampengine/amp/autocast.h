@@ -15,6 +15,12 @@ struct WideningScope {
   const void* node = nullptr;
 };
 
+/// A dispatch key's place in this thread's two sets of keys.
+struct KeyState {
+  bool included = false;
+  bool excluded = false;
+};
+
 /// kFloat16 or kBFloat16 as they are, and nothing for kFloat32. Throws for other types.
 std::optional<c10::ScalarType> checked_precision(std::optional<c10::ScalarType> dtype,
                                                  const char* call);
@@ -23,7 +29,7 @@ std::optional<c10::ScalarType> checked_precision(std::optional<c10::ScalarType> 
 
 /// Runs this thread's operators on one type of device in mixed precision, until the end of the
 /// scope, which restores the earlier state. `kFloat32`, `std::nullopt` or `enabled = false`
-/// switches autocast off instead. Casts are never cached, so operators see the current weights.
+/// switches autocast off instead. Operators always see the current weights.
 class Autocast {
  public:
   [[nodiscard]] Autocast(c10::Device device, std::optional<c10::ScalarType> dtype,
@@ -36,6 +42,7 @@ class Autocast {
   c10::DeviceType device_;
   bool was_enabled_ = false;
   bool was_caching_ = false;
+  detail::KeyState old_key_;
   c10::ScalarType old_dtype_ = c10::ScalarType::Undefined;
   detail::WideningScope old_widening_;
 };

@@ -53,10 +53,16 @@ void narrow_weights(torch::nn::Module& model, const NaiveAMPOptions& options);
 /// Replaces masters by remainders where that is wanted, without waiting for the first step.
 void settle_masters(const NaiveAMPOptimizer& optimizer);
 
+class ArgumentWatch;
+std::shared_ptr<ArgumentWatch> watch_arguments();
+/// Warns, once, if the cast overflowed or turned whole numbers into others.
+void note_cast(ArgumentWatch& watch, const at::Tensor& argument, const at::Tensor& cast);
+
 /// Gives one cast for a tensor that it meets twice, so that a module can tell `f(x, x)`.
 class TensorCaster {
  public:
-  TensorCaster(c10::ScalarType from, c10::ScalarType to) : from_(from), to_(to) {}
+  TensorCaster(c10::ScalarType from, c10::ScalarType to, ArgumentWatch* watch = nullptr)
+      : from_(from), to_(to), watch_(watch) {}
 
   /// A copy of `value` with its tensors cast, or `value` itself if it can hold none.
   template <class T>
@@ -75,6 +81,7 @@ class TensorCaster {
 
   c10::ScalarType from_;
   c10::ScalarType to_;
+  ArgumentWatch* watch_;
   std::vector<std::pair<at::Tensor, at::Tensor>> done_;
 };
 
@@ -116,7 +123,7 @@ class NaiveAMPModel : public AMPModel<Module> {
  private:
   template <class... Args>
   auto forward_narrow(Args&&... args) const {
-    [[maybe_unused]] detail::TensorCaster down(c10::kFloat, dtype_);
+    [[maybe_unused]] detail::TensorCaster down(c10::kFloat, dtype_, arguments_.get());
     if constexpr (requires { this->get()->forward(down(std::forward<Args>(args))...); }) {
       return AMPModel<Module>::forward(down(std::forward<Args>(args))...);
     } else {
@@ -126,6 +133,7 @@ class NaiveAMPModel : public AMPModel<Module> {
   }
 
   c10::ScalarType dtype_;
+  std::shared_ptr<detail::ArgumentWatch> arguments_ = detail::watch_arguments();
 };
 
 template <class Holder>

@@ -1,10 +1,11 @@
-// Causal attention with dropout, a block of queries at a time, so that the scores stay in cache
-// and the masked half is mostly not computed. Backward needs only the queries, keys and values.
+// Scaled dot-product attention with dropout, a block of queries at a time, so that the scores stay
+// in cache and the masked half of causal attention is mostly not computed. Backward needs only the
+// queries, keys and values.
 #pragma once
 
 #include <cstdint>
 
-#include "kernels/cpu/instruction_set.h"
+#include "kernels/cpu/matmul.h"
 
 namespace ampengine::kernels::cpu {
 
@@ -14,16 +15,36 @@ struct Heads {
   std::int64_t head_stride = 0;
 };
 
+/// All arrays but the mask, outputs and gradients too, have one type and a width stride of 1.
 struct Attention {
   Heads query, key, value;
-  std::int64_t batches, heads, time, width;  ///< None is 0.
+  Heads mask;  ///< Optional: [batch, head, query, key], added to the scores.
+  std::int64_t batches, heads, queries, keys, width;  ///< None is 0, and each fits an `int`.
+  bool causal;                                        ///< Query i sees the keys 0 to i.
+  float scale;
   double dropout;
   std::uint64_t seed;
 };
 
-/// Outputs have a width stride of 1.
 struct AttentionGradients {
   Heads query, key, value;
+};
+
+/// A multiple of every instruction set's block of queries.
+inline constexpr std::int64_t kAttentionBlock = 32;
+
+/// One thread's working memory. Keys and width are rounded up to `kAttentionBlock`.
+struct AttentionScratch {
+  float* block;       ///< [width, block]: the block's queries, output or gradient, packed.
+  float* scores;      ///< [keys, block]
+  float* key_rows;    ///< [keys, width]
+  float* by_feature;  ///< [keys, width]: the values in forward, and the keys in backward.
+  // For backward only:
+  float* grads;       ///< [keys, block]
+  float* grad_pairs;  ///< [keys, block]
+  float* value_rows;  ///< [keys, width], as are the two sums.
+  float* key_sums;
+  float* value_sums;
 };
 
 void attend(const InstructionSet& set, const Threads& threads, const Attention& attention,

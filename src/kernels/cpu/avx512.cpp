@@ -1,65 +1,11 @@
-#include <immintrin.h>
-
+#include "kernels/cpu/avx512_vectors.h"
 #include "kernels/cpu/simd_kernels.h"
 
 namespace ampengine::kernels::cpu {
 namespace {
 
-/// Needs AVX-512F alone.
-struct Avx512 {
-  using Floats = float __attribute__((vector_size(64)));
-  using Words = std::uint32_t __attribute__((vector_size(64)));
-  using Doubles = double __attribute__((vector_size(64)));
+struct Avx512 : Avx512Vectors<Avx512> {
   static constexpr int kBlockRows = 12;
-
-  static __m256i load_half(const void* from) {
-    return _mm256_loadu_si256(static_cast<const __m256i*>(from));
-  }
-  static void store_half(void* to, __m256i bits) {
-    _mm256_storeu_si256(static_cast<__m256i*>(to), bits);
-  }
-
-  static Floats load_f16(const F16* from) { return _mm512_cvtph_ps(load_half(from)); }
-  static void store_f16(F16* to, Floats values) {
-    store_half(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
-  }
-  static Words load_halfwords(const BF16* from) {
-    return same_bits<Words>(_mm512_cvtepu16_epi32(load_half(from)));
-  }
-  static void store_halfwords(BF16* to, Words words) {
-    store_half(to, _mm512_cvtepi32_epi16(same_bits<__m512i>(words)));
-  }
-  static __m128i load_quarter(const void* from) {
-    return _mm_loadu_si128(static_cast<const __m128i*>(from));
-  }
-  static Words load_bytes(const std::int8_t* from) {
-    return same_bits<Words>(_mm512_cvtepi8_epi32(load_quarter(from)));
-  }
-  static Words load_bytes(const std::uint8_t* from) {
-    return same_bits<Words>(_mm512_cvtepu8_epi32(load_quarter(from)));
-  }
-  template <unsigned Which>
-  static void store_32_bytes(void* to, const Words* words) {
-    for (int i = 0; i < 2; ++i) {
-      _mm_storeu_si128(static_cast<__m128i*>(to) + i,
-                       _mm512_cvtepi32_epi8(same_bits<__m512i>(words[i] >> (8 * Which))));
-    }
-  }
-  static Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
-  static Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
-  static bool any_nan_in_32(const Floats* x) {
-    return _mm512_cmp_ps_mask(x[0], x[1], _CMP_UNORD_Q) != 0;
-  }
-  static Words largest_of_each(const Words* rows) {
-    Words largest = {};
-    for (int i = 0; i < 16; ++i) largest[i] = _mm512_reduce_max_epu32(same_bits<__m512i>(rows[i]));
-    return largest;
-  }
-  static Floats root(Floats x) { return _mm512_sqrt_ps(x); }
-  static Doubles low_half(Floats x) { return _mm512_cvtps_pd(_mm512_castps512_ps256(x)); }
-  static Doubles high_half(Floats x) {
-    return _mm512_cvtps_pd(_mm256_castpd_ps(_mm512_extractf64x4_pd(_mm512_castps_pd(x), 1)));
-  }
 };
 
 }  // namespace

@@ -13,9 +13,16 @@ struct DropoutMask {
   AMPENGINE_INLINE DropoutMask(double chance, std::uint64_t seed, std::int64_t run)
       : threshold(static_cast<std::uint32_t>(chance * 0x1p32)),
         scale(static_cast<float>(1 / (1 - chance))) {
+    *this = for_run(seed, run);
+  }
+
+  /// Another mask with the same chance.
+  [[nodiscard]] AMPENGINE_INLINE DropoutMask for_run(std::uint64_t seed, std::int64_t run) const {
     const std::uint64_t z = split_mix(seed, run);
-    first_key = static_cast<std::uint32_t>(z);
-    second_key = static_cast<std::uint32_t>(z >> 32U);
+    DropoutMask other = *this;
+    other.first_key = static_cast<std::uint32_t>(z);
+    other.second_key = static_cast<std::uint32_t>(z >> 32U);
+    return other;
   }
 
   /// 0 or `scale` for each of the elements from `first` on.
@@ -24,8 +31,14 @@ struct DropoutMask {
     if (threshold == 0) return Floats{} + scale;
     Words lanes = {};
     for (std::uint32_t i = 0; i < sizeof(Words) / sizeof(i); ++i) lanes[i] = i;
-    const Words draws = murmur_mix(
-        murmur_mix(lanes + (static_cast<std::uint32_t>(first) + first_key)) ^ second_key);
+    return factors_at<Floats>(lanes + (static_cast<std::uint32_t>(first) + first_key),
+                              Words{} + second_key);
+  }
+
+  /// The same, where each lane has its own index plus `first_key`, and its own `second_key`.
+  template <class Floats, class Words>
+  [[nodiscard]] AMPENGINE_INLINE Floats factors_at(Words keyed_indices, Words second_keys) const {
+    const Words draws = murmur_mix(murmur_mix(keyed_indices) ^ second_keys);
     return draws >= threshold ? Floats{} + scale : Floats{};
   }
 

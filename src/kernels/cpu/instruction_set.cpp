@@ -8,6 +8,8 @@ std::vector<const InstructionSet*> supported_instruction_sets() {
   __builtin_cpu_init();
   // Every processor with AVX2 and FMA also has F16C, which not every compiler can ask about.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw"))
+      sets.push_back(&kAvx512Bf16);
     if (__builtin_cpu_supports("avx512f")) sets.push_back(&kAvx512);
     sets.push_back(&kAvx2);
   }

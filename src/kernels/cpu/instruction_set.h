@@ -3,36 +3,57 @@
 #include <cstdint>
 #include <vector>
 
+#include "kernels/cpu/attention.h"
 #include "kernels/cpu/dropout_mask.h"
+#include "kernels/cpu/layer_norm.h"
 #include "kernels/cpu/matmul.h"
 #include "kernels/passes.h"
 
 namespace ampengine::kernels::cpu {
 
-/// A multiple of every instruction set's vector width.
-inline constexpr std::int64_t kRowMultiple = 16;
+/// Contiguous values of fp32, fp16 or bf16.
+struct Array {
+  void* data;
+  Dtype dtype;
+};
 
 /// The kernels of one instruction set. Each runs on the calling thread.
 struct InstructionSet {
   const char* name;
+  /// Whether bf16 operands are multiplied as they are, at twice fp32's rate, and not widened.
+  bool has_bf16_unit;
   /// Runs a pass over the chunks from `begin` up to `end`.
   void (*run_pass)(Pass pass, const Batch& batch, const Verdict* verdict, std::int64_t begin,
                    std::int64_t end);
 
-  /// The size of the matrix product's register block.
+  /// The matrix product works fastest on multiples of these.
   int block_rows;
   int block_columns;
   void (*multiply_tile)(const Product& product, const Tile& tile, TileScratch& scratch);
 
+  /// One head, counted over the batches too; forward for its queries from `begin` up to `end`.
+  void (*attend_head)(const Attention& attention, std::int64_t head, std::int64_t begin,
+                      std::int64_t end, const Heads& out, const AttentionScratch& scratch);
+  void (*attend_head_backward)(const Attention& attention, std::int64_t head, const Heads& grad_out,
+                               const AttentionGradients& gradients,
+                               const AttentionScratch& scratch);
+
+  /// The rows from `begin` up to `end`.
+  void (*layer_norm)(LayerNorm norm, void* output, std::int64_t begin, std::int64_t end);
+  void (*layer_norm_backward)(LayerNorm norm, LayerNormGradients grads, std::int64_t begin,
+                              std::int64_t end);
+
+  void (*cast)(Array from, Array to, std::int64_t size);
+  /// Whether `cast` would write the bits that are there.
+  bool (*is_cast_of)(const float* wide, Array cast, std::int64_t size);
+  /// Adds `count` rows, `stride` elements apart, to `width` sums.
+  void (*add_rows)(Array rows, std::int64_t count, std::int64_t stride, float* sums,
+                   std::int64_t width);
+
   /// GELU's tanh form.
   void (*gelu)(Dtype dtype, void* x, void* y, std::int64_t size);
   void (*gelu_backward)(Dtype dtype, void* x, void* grad_y, void* grad_x, std::int64_t size);
-  void (*dropout)(Dtype dtype, void* x, void* y, std::int64_t size, const DropoutMask& mask);
-  /// In place, on a multiple of `kRowMultiple` scores.
-  void (*softmax_dropout)(float* row, std::int64_t size, const DropoutMask& mask);
-  /// The same, and turns the gradients of the results into those of the scores.
-  void (*softmax_dropout_backward)(float* row, float* grads, std::int64_t size,
-                                   const DropoutMask& mask);
+  void (*dropout)(Dtype dtype, void* x, void* y, std::int64_t size, DropoutMask mask);
   /// Returns one row's loss. Unless `gradient_scale` is 0, it replaces the logits by that multiple
   /// of the loss's gradient.
   float (*cross_entropy)(Dtype dtype, void* logits, std::int64_t size, std::int64_t target,
@@ -43,6 +64,7 @@ extern const InstructionSet kPortable;
 #ifdef __x86_64__
 extern const InstructionSet kAvx2;
 extern const InstructionSet kAvx512;
+extern const InstructionSet kAvx512Bf16;
 #endif
 
 /// Those that this processor can run, fastest first.

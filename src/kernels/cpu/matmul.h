@@ -32,6 +32,8 @@ struct Product {
   std::int64_t batches = 1;
   float alpha = 1;
   float beta = 1;
+  /// Whether alpha a b becomes infinite past fp16's range, though `out` may be fp32.
+  bool overflows_as_fp16 = false;
 };
 
 /// One thread's piece of the output.
@@ -45,14 +47,17 @@ struct Tile {
 
 // A block of `a` stays in the level 2 cache, and a strip of `b` in the level 1 cache. The sizes
 // across are multiples of every instruction set's register block.
-inline constexpr int kDepthBlock = 256;
+inline constexpr int kDepthBlock = 256;  ///< In words; see operand_formats.h.
 inline constexpr int kRowBlock = 144;
 inline constexpr int kMostTileRows = 576;
 inline constexpr int kMostTileColumns = 768;
+/// From one packed row of `a` to the next. Not a power of two, so that the rows of a register block
+/// fall into different cache sets.
+inline constexpr int kRowPitch = kDepthBlock + 16;
 
 /// One thread's working memory. The slack after each array lets packing write whole vectors.
 struct alignas(64) TileScratch {
-  float a[kRowBlock * (kDepthBlock + 16) + 16];
+  float a[kRowBlock * kRowPitch + 16];
   float b[kMostTileColumns * kDepthBlock + 16];
   float sums[kMostTileRows * kMostTileColumns];
 };

@@ -2,6 +2,9 @@
 
 #include "kernels/cpu/instruction_set.h"
 #include "kernels/cpu/simd_activations.h"
+#include "kernels/cpu/simd_arrays.h"
+#include "kernels/cpu/simd_attention.h"
+#include "kernels/cpu/simd_layer_norm.h"
 #include "kernels/cpu/simd_matmul.h"
 #include "kernels/cpu/simd_passes.h"
 
@@ -9,17 +12,25 @@ namespace ampengine::kernels::cpu {
 
 /// `Isa` must be local to its file, so that what is instantiated for it is local too.
 template <class Isa>
-constexpr InstructionSet make_instruction_set(const char* name) noexcept {
+constexpr InstructionSet make_instruction_set(
+    const char* name,
+    decltype(InstructionSet::run_pass) optimizer_passes = run_pass<Isa>) noexcept {
   return {.name = name,
-          .run_pass = run_pass<Isa>,
-          .block_rows = TileProduct<Isa>::kRows,
-          .block_columns = TileProduct<Isa>::kColumns,
-          .multiply_tile = TileProduct<Isa>::run,
+          .has_bf16_unit = HasBf16Unit<Isa>,
+          .run_pass = optimizer_passes,
+          .block_rows = kStripRows<Isa>,
+          .block_columns = 2 * SimdLanes<Isa>::kWidth,
+          .multiply_tile = multiply_tile<Isa>,
+          .attend_head = attend_head<Isa>,
+          .attend_head_backward = attend_head_backward<Isa>,
+          .layer_norm = LayerNormRows<Isa>::forward,
+          .layer_norm_backward = LayerNormRows<Isa>::backward,
+          .cast = Arrays<Isa>::cast,
+          .is_cast_of = Arrays<Isa>::is_cast_of,
+          .add_rows = Arrays<Isa>::add_rows,
           .gelu = Activations<Isa>::gelu,
           .gelu_backward = Activations<Isa>::gelu_backward,
           .dropout = Activations<Isa>::dropout,
-          .softmax_dropout = Activations<Isa>::softmax_dropout,
-          .softmax_dropout_backward = Activations<Isa>::softmax_dropout_backward,
           .cross_entropy = Activations<Isa>::cross_entropy};
 }
 

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstring>
+#include <type_traits>
+#include <utility>
 
 #include "kernels/scalar_lanes.h"
 
@@ -13,6 +15,11 @@ AMPENGINE_INLINE void with_type(void* data, Dtype dtype, const Use& use) {
   if (dtype == Dtype::kF16) return use(static_cast<F16*>(data));
   return use(static_cast<BF16*>(data));
 }
+
+/// An instruction set that multiplies bf16 pairs and rounds to bf16 in hardware. Both take
+/// subnormal numbers for 0.
+template <class Isa>
+concept HasBf16Unit = requires { &Isa::dot_bf16; };
 
 /// Lanes over one instruction set's fp32 vectors. `Isa` gives the vector types `Floats`, `Words`
 /// and `Doubles`, all one register wide, and the few operations that have no generic spelling.
@@ -38,10 +45,45 @@ class SimdLanes {
   }
   static AMPENGINE_INLINE void store(F16* to, Floats values) { Isa::store_f16(to, values); }
   static AMPENGINE_INLINE void store(BF16* to, Floats values) {
-    const auto bits = same_bits<Words>(values);
-    const Words rounded = (bits + 0x7fffU + ((bits >> 16U) & 1U)) >> 16U;
-    // NOLINTNEXTLINE(misc-redundant-expression): false in the lanes that hold NaN
-    Isa::store_halfwords(to, values == values ? rounded : Words{} + 0x7fc0U);
+    if constexpr (HasBf16Unit<Isa>) {
+      Isa::store_bf16(to, values);
+    } else {
+      const auto bits = same_bits<Words>(values);
+      const Words rounded = (bits + 0x7fffU + ((bits >> 16U) & 1U)) >> 16U;
+      // NOLINTNEXTLINE(misc-redundant-expression): false in the lanes that hold NaN
+      Isa::store_halfwords(to, values == values ? rounded : Words{} + 0x7fc0U);
+    }
+  }
+
+  /// `body(index, count)`: the count is `Whole` but for a last, short vector. The loads and stores
+  /// below take either.
+  using Whole = std::integral_constant<int, kWidth>;
+  static AMPENGINE_INLINE void over_vectors(std::int64_t size, const auto& body) {
+    std::int64_t i = 0;
+    for (; i + kWidth <= size; i += kWidth) body(i, Whole{});
+    if (i < size) body(i, static_cast<int>(size - i));
+  }
+  static AMPENGINE_INLINE Floats load(const auto* from, Whole /*count*/, float /*padding*/) {
+    return load(from);
+  }
+  template <class S>
+  __attribute__((noinline)) static Floats load(const S* from, int count, float padding) {
+    S some[kWidth] = {};
+    memcpy(some, from, sizeof(S) * static_cast<std::size_t>(count));
+    return lane_numbers() < static_cast<std::uint32_t>(count) ? load(some) : Floats{} + padding;
+  }
+  static AMPENGINE_INLINE void store(auto* to, Whole /*count*/, Floats values) {
+    store(to, values);
+  }
+  template <class S>
+  __attribute__((noinline)) static void store(S* to, int count, Floats values) {
+    S all[kWidth];
+    store(all, values);
+    memcpy(to, all, sizeof(S) * static_cast<std::size_t>(count));
+  }
+
+  static AMPENGINE_INLINE void transpose(Floats (&square)[kWidth]) {
+    swap_blocks<kWidth / 2>(square, std::make_index_sequence<kWidth>());
   }
 
   template <class Stored>
@@ -101,6 +143,23 @@ class SimdLanes {
  private:
   using Doubles = typename Isa::Doubles;
   using Integers = decltype(Floats{} < 0);
+
+  /// Swaps the off-diagonal blocks of size `Block`, then of half that size, down to single values.
+  template <std::size_t Block, std::size_t... I>
+  static AMPENGINE_INLINE void swap_blocks(Floats (&rows)[kWidth],
+                                           std::index_sequence<I...> lanes) {
+#pragma GCC unroll 16
+    for (std::size_t row = 0; row < sizeof...(I); ++row) {
+      if ((row & Block) != 0) continue;
+      const Floats upper = rows[row];
+      const Floats lower = rows[row + Block];
+      rows[row] =
+          __builtin_shufflevector(upper, lower, ((I & Block) != 0 ? kWidth + I - Block : I)...);
+      rows[row + Block] =
+          __builtin_shufflevector(upper, lower, ((I & Block) != 0 ? kWidth + I : I + Block)...);
+    }
+    if constexpr (Block > 1) swap_blocks<Block / 2>(rows, lanes);
+  }
 
   static AMPENGINE_INLINE Doubles square(Floats values) {
     const Doubles low = Isa::low_half(values);

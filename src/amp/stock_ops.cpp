@@ -1,0 +1,215 @@
+// Sends LibTorch's own layers to ampengine's kernels under 16-bit autocast on the CPU, so that an
+// unchanged model gains. A call that they do not serve goes on to LibTorch, as does a wrong one,
+// for its error.
+#include <ATen/ATen.h>
+#include <ATen/ExpandUtils.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/strides.h>
+#include <torch/library.h>
+
+#include <cmath>
+#include <numeric>
+#include <span>
+
+#include "amp/autocast_key.h"
+#include "ampengine/ops/dropout.h"
+#include "ampengine/ops/gelu.h"
+#include "ops/casts.h"
+#include "ops/stock_layers.h"
+#include "optim/devices.h"
+
+namespace ampengine::detail {
+namespace {
+
+using MaybeTensor = std::optional<at::Tensor>;
+
+/// Our autograd functions have no forward-mode derivative.
+bool is_served(const at::Tensor& tensor) {
+  return tensor.defined() && is_ordinary_cpu_tensor(tensor) && tensor.numel() > 0 &&
+         !tensor.is_neg() && !tensor._fw_grad(/*level=*/0).defined();
+}
+bool is_absent(const MaybeTensor& tensor) { return !tensor || !tensor->defined(); }
+bool is_absent_or(const MaybeTensor& tensor, at::IntArrayRef sizes) {
+  return !tensor || !tensor->defined() || (is_served(*tensor) && tensor->sizes() == sizes);
+}
+
+// Each `serve` function takes autocast's type and the operator's arguments. It returns an undefined
+// tensor for a call that it leaves to LibTorch.
+
+at::Tensor serve_product(c10::ScalarType type, const at::Tensor& input, const at::Tensor& matrix,
+                         const MaybeTensor& bias) {
+  if (!is_served(input) || !is_served(matrix) || input.dim() < 1 || matrix.dim() != 2 ||
+      input.size(-1) != matrix.size(0) || !is_absent_or(bias, matrix.size(1))) {
+    return {};
+  }
+  return cast_and_multiply(input, matrix, bias.value_or(at::Tensor()), type);
+}
+
+at::Tensor serve_linear(c10::ScalarType type, const at::Tensor& input, const at::Tensor& weight,
+                        const MaybeTensor& bias) {
+  if (!is_served(weight) || weight.dim() != 2) return {};
+  return serve_product(type, input, weight.t(), bias);
+}
+
+at::Tensor serve_matmul(c10::ScalarType type, const at::Tensor& a, const at::Tensor& b) {
+  return serve_product(type, a, b, std::nullopt);
+}
+
+at::Tensor serve_mm(c10::ScalarType type, const at::Tensor& a, const at::Tensor& b) {
+  return is_served(a) && a.dim() == 2 ? serve_matmul(type, a, b) : at::Tensor();
+}
+
+at::Tensor serve_addmm(c10::ScalarType type, const at::Tensor& bias, const at::Tensor& a,
+                       const at::Tensor& b, const at::Scalar& beta, const at::Scalar& alpha) {
+  const bool plain =
+      is_served(bias) && is_served(a) && a.dim() == 2 && beta.equal(1) && alpha.equal(1);
+  return plain ? serve_product(type, a, b, bias) : at::Tensor();
+}
+
+at::Tensor serve_embedding(c10::ScalarType /*type*/, const at::Tensor& weight,
+                           const at::Tensor& indices, c10::SymInt padding_index,
+                           bool scale_grad_by_freq, bool sparse) {
+  // A table with fewer rows than there are lookups has little to skip.
+  if (!is_served(weight) || weight.dim() != 2 || !weight.requires_grad() || scale_grad_by_freq ||
+      sparse || !indices.defined() || !indices.is_cpu() || indices.is_nested() ||
+      indices.numel() == 0 || indices.numel() >= weight.size(0)) {
+    return {};
+  }
+  return own_embedding(weight, indices, padding_index.expect_int());
+}
+
+at::Tensor serve_layer_norm(c10::ScalarType /*type*/, const at::Tensor& input,
+                            c10::SymIntArrayRef normalized_shape, const MaybeTensor& weight,
+                            const MaybeTensor& bias, double eps, bool /*cudnn_enable*/) {
+  constexpr std::int64_t kWidest = 1 << 16;  // past this, a row's plain fp32 sums lose digits
+  if (!is_served(input)) return {};
+  const at::IntArrayRef shape = C10_AS_INTARRAYREF_SLOW(normalized_shape);
+  const std::int64_t outer = input.dim() - std::ssize(shape);
+  if (shape.empty() || outer < 0 || input.sizes().slice(outer) != shape ||
+      !is_absent_or(weight, shape) || !is_absent_or(bias, shape) ||
+      c10::multiply_integers(shape) > kWidest) {
+    return {};
+  }
+  return own_layer_norm(input, c10::multiply_integers(shape), weight.value_or(at::Tensor()),
+                        bias.value_or(at::Tensor()), eps);
+}
+
+/// Applies a function of contiguous tensors so that the result has the input's order in memory, as
+/// those of LibTorch's elementwise operators have.
+at::Tensor keeping_order(const at::Tensor& input, const auto& elementwise) {
+  if (input.is_contiguous()) return elementwise(input);
+  const std::vector<std::int64_t> strides = at::infer_dense_strides(input.sizes(), input.strides());
+  at::DimVector order(input.dim());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](std::int64_t dim) { return strides[dim]; });
+  at::DimVector back(order.size());
+  for (std::int64_t i = 0; i < input.dim(); ++i) back[order[i]] = i;
+  return elementwise(input.permute(order)).permute(back);
+}
+
+at::Tensor serve_gelu(c10::ScalarType /*type*/, const at::Tensor& input,
+                      std::string_view approximate) {
+  return is_served(input) && approximate == "tanh" ? keeping_order(input, gelu_tanh) : at::Tensor();
+}
+
+at::Tensor serve_dropout(c10::ScalarType /*type*/, const at::Tensor& input, double p, bool train) {
+  if (!is_served(input) || !train || !(p > 0 && p < 1)) return {};
+  return keeping_order(input, [&](const at::Tensor& x) { return ampengine::dropout(x, p, train); });
+}
+
+at::Tensor serve_attention(c10::ScalarType type, const at::Tensor& query, const at::Tensor& key,
+                           const at::Tensor& value, const MaybeTensor& maybe_mask, double dropout,
+                           bool causal, std::optional<double> scale, bool /*enable_gqa*/) {
+  constexpr std::int64_t kFewestQueries = 8;  // the kernel always works on a whole block of them
+  if (!is_served(query) || !is_served(key) || !is_served(value) || query.dim() != 4 ||
+      key.dim() != 4 || value.sizes() != key.sizes() || key.size(3) != query.size(3) ||
+      key.sizes().slice(0, 2) != query.sizes().slice(0, 2) || query.size(2) < kFewestQueries ||
+      !(dropout >= 0 && dropout < 1)) {
+    return {};
+  }
+  AttentionCall call{.causal = causal,
+                     .scale = scale.value_or(1 / std::sqrt(static_cast<double>(query.size(3)))),
+                     .dropout = dropout};
+  if (!is_absent(maybe_mask)) {
+    at::Tensor mask = maybe_mask.value_or(at::Tensor());
+    if (mask.scalar_type() == at::kBool) mask = at::where(mask, 0.0, -HUGE_VAL);
+    const at::DimVector scores{query.size(0), query.size(1), query.size(2), key.size(2)};
+    if (causal || !is_served(mask) || mask.requires_grad() || mask.dim() < 2 ||
+        !at::is_expandable_to(mask.sizes(), scores)) {
+      return {};
+    }
+    call.mask = mask.to(type).expand(scores);
+  }
+  // LibTorch's result is laid out like the query where its fused kernel runs, and else contiguous.
+  const bool like_query = dropout == 0 && query.stride(3) == 1;
+  call.output_strides = like_query
+                            ? at::DimVector(at::infer_dense_strides(query.sizes(), query.strides()))
+                            : c10::contiguous_strides(query.sizes());
+  if (call.output_strides.back() != 1) return {};
+  return own_attention(query.to(type), key.to(type), value.to(type), call);
+}
+
+/// A trace must hold LibTorch's operators.
+std::optional<c10::ScalarType> type_to_serve() {
+  return at::tracer::impl::is_dispatch_enabled() ? std::nullopt : autocast_type_of_model_call();
+}
+
+template <class Op, auto Serve, class Signature = typename Op::schema>
+struct Served;
+
+template <class Op, auto Serve, class... Args>
+struct Served<Op, Serve, at::Tensor(Args...)> {
+  static at::Tensor call(c10::DispatchKeySet keys, Args... args) {
+    if (const auto type = type_to_serve()) {
+      if (at::Tensor result = Serve(*type, args...); result.defined()) return result;
+    }
+    return Op::redispatch(after_autocast_key(keys), args...);
+  }
+};
+
+template <class Op, auto Serve>
+void serve_op(torch::Library& library) {
+  library.impl(Op::name, TORCH_FN((Served<Op, Serve>::call)));
+}
+
+/// For operators that autocast would give a new cast of each weight at every use.
+void share_weight_casts(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                        torch::jit::Stack* stack) {
+  if (const auto type = type_to_serve()) {
+    const std::size_t count = op.schema().arguments().size();
+    for (c10::IValue& argument : std::span(*stack).last(count)) {
+      if (argument.isTensor() && is_served(argument.toTensor()) &&
+          is_fp32_weight(argument.toTensor())) {
+        argument = shared_cast(argument.toTensor(), *type);
+      }
+    }
+  }
+  op.redispatchBoxed(after_autocast_key(keys), stack);
+}
+
+// NOLINTBEGIN(bugprone-throwing-static-initialization,cert-err58-cpp): LibTorch's way to register
+TORCH_LIBRARY_IMPL(_, AutocastIPU, library) {
+  library.fallback(torch::CppFunction::makeFallthrough());
+}
+
+TORCH_LIBRARY_IMPL(aten, AutocastIPU, library) {
+  namespace ops = at::_ops;
+  serve_op<ops::linear, serve_linear>(library);
+  serve_op<ops::matmul, serve_matmul>(library);
+  serve_op<ops::mm, serve_mm>(library);
+  serve_op<ops::addmm, serve_addmm>(library);
+  serve_op<ops::embedding, serve_embedding>(library);
+  serve_op<ops::layer_norm, serve_layer_norm>(library);
+  serve_op<ops::gelu, serve_gelu>(library);
+  serve_op<ops::dropout, serve_dropout>(library);
+  serve_op<ops::scaled_dot_product_attention, serve_attention>(library);
+  for (const char* name :
+       {"conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d.input",
+        "conv_transpose3d.input", "bmm", "baddbmm", "addbmm"}) {
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<share_weight_casts>());
+  }
+}
+// NOLINTEND(bugprone-throwing-static-initialization,cert-err58-cpp)
+
+}  // namespace
+}  // namespace ampengine::detail

@@ -1,0 +1,79 @@
+#include "ops/casts.h"
+
+#include <atomic>
+#include <map>
+#include <tuple>
+
+#include "ops/cpu_op.h"
+
+namespace ampengine::detail {
+namespace {
+
+at::Tensor fresh_cast(const at::Tensor& plain, c10::ScalarType type) {
+  at::Tensor cast = empty_output(plain.sizes(), plain.strides(), type);
+  const auto& set = cpu_instruction_set();
+  over_pieces(plain, [&](const Piece& piece) {
+    set.cast({piece.of(plain), piece.dtype}, {piece.of(cast), dtype_of(cast)}, piece.size);
+  });
+  return cast;
+}
+
+bool is_cast_of(const at::Tensor& weight, const at::Tensor& cast) {
+  const auto& set = cpu_instruction_set();
+  std::atomic<bool> same = true;
+  over_pieces(weight, [&](const Piece& piece) {
+    if (same && !set.is_cast_of(static_cast<const float*>(piece.of(weight)),
+                                {piece.of(cast), dtype_of(cast)}, piece.size)) {
+      same = false;
+    }
+  });
+  return same;
+}
+
+/// This thread's casts of weights. It keeps none of them alive.
+class SharedCasts {
+ public:
+  at::Tensor get(const at::Tensor& weight, c10::ScalarType type) {
+    const Key key{weight.const_data_ptr(), weight.numel(), type};
+    if (const auto found = casts_.find(key); found != casts_.end()) {
+      if (auto storage = found->second.lock()) {
+        at::Tensor cast = at::empty({0}, type).set_(c10::Storage(std::move(storage)), 0,
+                                                    weight.sizes(), weight.strides());
+        // A write through `data()` or a pointer leaves no trace, so only the values can tell.
+        if (is_cast_of(weight, cast)) return cast;
+      }
+    }
+    if (casts_.size() >= next_sweep_) {
+      std::erase_if(casts_, [](const auto& item) { return item.second.expired(); });
+      next_sweep_ = 2 * casts_.size() + kFirstSweep;
+    }
+    at::Tensor cast = fresh_cast(weight, type);
+    casts_.insert_or_assign(key, cast.storage().getWeakStorageImpl());
+    return cast;
+  }
+
+ private:
+  using Key = std::tuple<const void*, std::int64_t, c10::ScalarType>;
+  static constexpr std::size_t kFirstSweep = 256;
+
+  std::map<Key, c10::weak_intrusive_ptr<c10::StorageImpl>> casts_;
+  std::size_t next_sweep_ = kFirstSweep;
+};
+
+}  // namespace
+
+bool is_fp32_weight(const at::Tensor& tensor) {
+  return tensor.scalar_type() == at::kFloat &&
+         (tensor.is_view() ? tensor._base().is_leaf() : tensor.is_leaf());
+}
+
+at::Tensor cast_operand(const at::Tensor& tensor, c10::ScalarType type) {
+  if (tensor.scalar_type() == type) return tensor;
+  const c10::NoGradGuard no_grad;
+  if (!is_plain(tensor) || tensor.numel() == 0) return tensor.to(type);
+  if (!is_fp32_weight(tensor)) return fresh_cast(tensor, type);
+  thread_local SharedCasts shared;
+  return shared.get(tensor, type);
+}
+
+}  // namespace ampengine::detail

@@ -1,0 +1,40 @@
+// Lets a backward kernel write or add straight into a parameter's `.grad`. Through the autograd
+// engine, every gradient after the first costs an allocation and a pass of its own to add it.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <mutex>
+
+namespace ampengine::detail {
+
+/// The `.grad` behind one input of the autograd node that this thread is running.
+///
+/// It is available only where no one could tell the difference: in a plain `backward()`, without
+/// `inputs`, `create_graph`, anomaly detection or any hook on the way, and where the input is a CPU
+/// parameter or its `t()`. A node that uses it returns an undefined gradient for that input.
+class DirectGradient {
+ public:
+  /// `input` counts the node's tensor inputs.
+  explicit DirectGradient(std::size_t input);
+
+  /// The gradient so far, shaped like the input, for the caller to add to. Undefined if there is
+  /// none, or it is not available.
+  [[nodiscard]] at::Tensor to_add_to() const;
+  /// Makes `gradient`, which is no one else's, the first. Returns what the node must return:
+  /// nothing, or else `gradient`.
+  [[nodiscard]] at::Tensor offer(at::Tensor gradient) const;
+
+ private:
+  at::Tensor parameter_;  ///< Undefined if not available.
+  bool transposed_ = false;
+  std::unique_lock<std::mutex> lock_;  ///< The one that autograd holds while it adds.
+};
+
+/// The type in which autograd wants the gradient for this input of the running node.
+c10::ScalarType gradient_type(std::size_t input);
+
+/// `cast`, a saved cast of this input of the running node, with the input's place in the graph.
+at::Tensor with_history_of(std::size_t input, const at::Tensor& cast);
+
+}  // namespace ampengine::detail

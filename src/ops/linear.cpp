@@ -1,0 +1,125 @@
+#include "ops/casts.h"
+#include "ops/cpu_op.h"
+#include "ops/direct_gradient.h"
+#include "ops/stock_layers.h"
+#include "optim/cpu_product.h"
+
+namespace ampengine::detail {
+namespace {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+at::Tensor as_rows(const at::Tensor& tensor) { return tensor.reshape({-1, tensor.size(-1)}); }
+
+/// out = a b + addend, for a dense matrix `out` of any type and order.
+void multiply_into(at::Tensor out, const at::Tensor& a, const at::Tensor& b,
+                   const at::Tensor& addend) {
+  if (out.stride(1) != 1 && out.stride(0) == 1)
+    return multiply_into(out.t(), b.t(), a.t(), addend.defined() ? addend.t() : addend);
+  // An fp16 gradient overflows where it would with any other kernel or device, so that the loss
+  // scale and the precision report mean the same everywhere.
+  const ProductOperands operands{
+      .a = a,
+      .b = b,
+      .addend = addend,
+      .overflows_as_fp16 = a.scalar_type() == at::kHalf && out.scalar_type() != at::kHalf};
+  if (choose_gemm(operands) == Gemm::kOwn) {
+    cpu_product(operands, out);
+    out.unsafeGetTensorImpl()->bump_version();
+  } else if (out.dtype() == a.dtype()) {
+    addend.defined() ? at::addmm_out(out, addend, a, b) : at::mm_out(out, a, b);
+  } else {
+    addend.defined() ? at::add_out(out, addend, at::mm(a, b)) : out.copy_(at::mm(a, b));
+  }
+}
+
+struct CastAndMultiply {
+  enum Input : std::uint8_t { kInput, kMatrix, kBias };
+
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
+                            const at::Tensor& matrix, const std::optional<at::Tensor>& bias,
+                            c10::ScalarType type) {
+    const at::Tensor a = cast_operand(input.resolve_neg().contiguous(), type);
+    const at::Tensor b = cast_operand(matrix, type);
+    // Each operand is needed only for the other's gradient.
+    context->save_for_backward(
+        {matrix.requires_grad() ? a : at::Tensor(), input.requires_grad() ? b : at::Tensor()});
+    context->saved_data["by_columns"] = matrix.stride(0) == 1 && matrix.stride(1) != 1;
+    context->saved_data["has_bias"] = bias.has_value();
+    at::DimVector shape(input.sizes());
+    shape.back() = matrix.size(1);
+    at::Tensor out = empty_output(shape, type);
+    multiply_into(as_rows(out), as_rows(a), b, bias ? bias->to(type) : at::Tensor());
+    return out;
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const variable_list saved = context->get_saved_variables();
+    const bool by_kernels = !at::GradMode::is_enabled() && is_ordinary_cpu_tensor(grads[0]);
+    const at::Tensor grad = as_rows(grads[0].to_dense().resolve_neg());
+    variable_list result(3);
+    if (context->needs_input_grad(kInput)) {
+      const at::Tensor& b = saved[kMatrix];
+      at::DimVector shape(grads[0].sizes());
+      shape.back() = b.size(0);
+      if (by_kernels) {
+        result[kInput] = empty_output(shape, gradient_type(kInput));
+        multiply_into(as_rows(result[kInput]), grad, b.t(), {});
+      } else {
+        result[kInput] = grad.mm(with_history_of(kMatrix, b).t()).view(shape);
+      }
+    }
+    if (context->needs_input_grad(kMatrix)) {
+      result[kMatrix] = by_kernels ? matrix_gradient(as_rows(saved[kInput]), grad,
+                                                     context->saved_data["by_columns"].toBool())
+                                   : as_rows(with_history_of(kInput, saved[kInput])).t().mm(grad);
+    }
+    if (context->saved_data["has_bias"].toBool() && context->needs_input_grad(kBias)) {
+      result[kBias] = by_kernels ? sum_of_rows(grad) : grad.sum(0, /*keepdim=*/false, at::kFloat);
+      if (grad.scalar_type() == at::kHalf)
+        result[kBias] = result[kBias].to(at::kHalf);  // may overflow, as the products do
+    }
+    return result;
+  }
+
+  static at::Tensor matrix_gradient(const at::Tensor& a, const at::Tensor& grad, bool by_columns) {
+    const DirectGradient direct(kMatrix);
+    if (const at::Tensor sums = direct.to_add_to(); sums.defined()) {
+      multiply_into(sums, a.t(), grad, sums);
+      return {};
+    }
+    const std::int64_t rows = a.size(1);
+    const std::int64_t columns = grad.size(1);
+    const at::Tensor out = empty_output(
+        {rows, columns}, {by_columns ? 1 : columns, by_columns ? rows : 1}, gradient_type(kMatrix));
+    multiply_into(out, a.t(), grad, {});
+    return direct.offer(out);
+  }
+};
+
+struct SharedCast {
+  static at::Tensor forward(AutogradContext* /*context*/, const at::Tensor& weight,
+                            c10::ScalarType type) {
+    return cast_operand(weight, type);
+  }
+  /// Autograd itself casts the gradient to the weight's type.
+  static variable_list backward(AutogradContext* /*context*/, const variable_list& grads) {
+    return grads;
+  }
+};
+
+}  // namespace
+
+at::Tensor cast_and_multiply(const at::Tensor& input, const at::Tensor& matrix,
+                             const at::Tensor& bias, c10::ScalarType type) {
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  return LikeBuiltIn<CastAndMultiply>::apply(input, matrix, if_defined(bias), type);
+}
+
+at::Tensor shared_cast(const at::Tensor& weight, c10::ScalarType type) {
+  return LikeBuiltIn<SharedCast>::apply(weight, type);
+}
+
+}  // namespace ampengine::detail
