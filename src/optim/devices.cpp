@@ -32,9 +32,9 @@ const kernels::cpu::InstructionSet& chosen_set() {
   return set;
 }
 
-void run_copies(int copies, void (*work)(const void*), const void* context) {
+void run_copies(int copies, void (*work)(const void*, int), const void* context) {
   at::parallel_for(0, copies, 1, [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t i = begin; i < end; ++i) work(context);
+    for (std::int64_t i = begin; i < end; ++i) work(context, static_cast<int>(i));
   });
 }
 

@@ -86,7 +86,7 @@ class GptTest(GptCase):
 
     def test_trains_on_the_project_without_data(self):
         output, _ = self.train(*QUICK)
-        self.assertRegex(output, r"data +\d{6} characters")
+        self.assertRegex(output, r"data +\d{6,7} characters")
 
     def test_marks_and_line_ends_change_nothing(self):
         windows = "\ufeff" + TEXT.replace("\n", "\r\n")

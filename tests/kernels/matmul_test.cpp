@@ -64,7 +64,7 @@ TEST_P(Matmul, MatchesFp64AroundTheRegisterBlock) {
 TEST_P(Matmul, MatchesFp64AroundTheCacheBlocks) {
   for (int trial = 0; trial < 40; ++trial) {
     ASSERT_NO_FATAL_FAILURE(check(1, pick({7, 144, 145, 301, 576, 1153}),
-                                  pick({255, 256, 257, 513, 800, 1027}),
+                                  pick({255, 256, 257, 513, 800, 1027, 2100}),
                                   pick({17, 100, 768, 769, 1540})));
   }
 }
@@ -72,19 +72,32 @@ TEST_P(Matmul, MatchesFp64AroundTheCacheBlocks) {
 TEST_P(Matmul, AddsIntoItsOutputAlikeOnAnyThreadCount) {
   const auto dtype =
       detail::cpu_instruction_set().has_bf16_unit ? torch::kBFloat16 : torch::kFloat32;
-  const torch::Tensor a = torch::randn({200, 600}).to(dtype);
-  const torch::Tensor b = torch::randn({600, 150}).to(dtype);
+  // On one thread the packed columns of `b` are too many to keep, and on seven they are kept.
+  const torch::Tensor a = torch::randn({2, 300, 1100}).to(dtype);
+  const torch::Tensor b = torch::randn({2, 1100, 750}).to(dtype);
   const int threads_before = torch::get_num_threads();
   std::vector<torch::Tensor> results;
   for (const int threads : {1, 2, 7}) {
     torch::set_num_threads(threads);
-    results.push_back(torch::ones({200, 150}));
+    results.push_back(torch::ones({2, 300, 750}));
     detail::cpu_product({.a = a, .b = b, .addend = results.back()}, results.back());
   }
   torch::set_num_threads(threads_before);
-  EXPECT_TRUE(close(results[0], a.to(torch::kFloat64).mm(b.to(torch::kFloat64)) + 1, 0, 1e-4));
+  EXPECT_TRUE(close(results[0], a.to(torch::kFloat64).bmm(b.to(torch::kFloat64)) + 1, 0, 1e-4));
   EXPECT_TRUE(identical(results[1], results[0]));
   EXPECT_TRUE(identical(results[2], results[0]));
+}
+
+TEST(WorkQueue, StartsEachThreadOnItsOwnShareAndHandsOutEachPieceOnce) {
+  using Pieces = std::vector<std::pair<std::int64_t, std::int64_t>>;
+  kernels::cpu::WorkQueue queue(/*size=*/11, /*piece=*/2, /*threads=*/3);
+  Pieces pieces;
+  const auto record = [&](std::int64_t begin, std::int64_t end) {
+    pieces.emplace_back(begin, end);
+  };
+  queue.drain(1, record);  // alone, as if the other threads were late
+  queue.drain(0, record);
+  EXPECT_EQ(pieces, (Pieces{{4, 6}, {6, 8}, {8, 10}, {10, 11}, {0, 2}, {2, 4}}));
 }
 
 }  // namespace

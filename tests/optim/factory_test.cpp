@@ -122,7 +122,7 @@ TEST_P(Factory, KernelsGetEveryThread) {
   const kernels::cpu::Threads threads = detail::libtorch_threads();
   threads.run(
       threads.count(),
-      [](const void* context) {
+      [](const void* context, int /*copy*/) {
         const auto& all = *static_cast<const Seen*>(context);
         const std::scoped_lock lock(all.mutex);
         all.threads.insert(std::this_thread::get_id());

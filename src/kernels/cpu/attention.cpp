@@ -1,7 +1,6 @@
 #include "kernels/cpu/attention.h"
 
 #include <algorithm>
-#include <atomic>
 #include <memory>
 #include <utility>
 
@@ -23,8 +22,9 @@ void with_scratch(const Threads& threads, const Attention& attention, bool backw
   const std::int64_t key_rows = score_rows * blocks_in(attention.width);
   const std::int64_t rows =
       block_rows + (backward ? 3 : 1) * score_rows + (backward ? 5 : 2) * key_rows;
-  std::atomic<std::int64_t> next_item{0};
-  share_out(threads, std::min<std::int64_t>(items, threads.count()), 1, [&](auto...) {
+  const auto workers = static_cast<int>(std::clamp<std::int64_t>(items, 1, threads.count()));
+  WorkQueue queue(items, 1, workers);
+  run_on(threads, workers, [&](int thread) {
     const auto memory = std::make_unique_for_overwrite<Row[]>(static_cast<std::size_t>(rows));
     Row* unused = memory.get();
     const auto take = [&](std::int64_t count) {
@@ -42,7 +42,7 @@ void with_scratch(const Threads& threads, const Attention& attention, bool backw
                                    .value_rows = take_in_backward(key_rows),
                                    .key_sums = take_in_backward(key_rows),
                                    .value_sums = take_in_backward(key_rows)};
-    for (std::int64_t item = next_item++; item < items; item = next_item++) work(item, scratch);
+    queue.drain(thread, [&](std::int64_t item, std::int64_t /*end*/) { work(item, scratch); });
   });
 }
 

@@ -36,6 +36,13 @@ struct Product {
   bool overflows_as_fp16 = false;
 };
 
+/// How a tile gets its columns of `b` in packed form.
+enum class PackedB : std::uint8_t {
+  kOneBlockAtATime,  ///< Each block of the depth takes the place of the last.
+  kPackAndKeep,      ///< All of the depth fits in the scratch, and stays there.
+  kKept,             ///< The thread's last tile had the same columns, and kept them.
+};
+
 /// One thread's piece of the output.
 struct Tile {
   std::int64_t batch;
@@ -43,6 +50,7 @@ struct Tile {
   std::int64_t first_column;
   int rows;
   int columns;
+  PackedB packed_b;
 };
 
 // A block of `a` stays in the level 2 cache, and a strip of `b` in the level 1 cache. The sizes
@@ -55,10 +63,13 @@ inline constexpr int kMostTileColumns = 768;
 /// fall into different cache sets.
 inline constexpr int kRowPitch = kDepthBlock + 16;
 
+/// More than this was no faster, as it leaves the caches.
+inline constexpr int kPackedBWords = 2 * kMostTileColumns * kDepthBlock;
+
 /// One thread's working memory. The slack after each array lets packing write whole vectors.
 struct alignas(64) TileScratch {
   float a[kRowBlock * kRowPitch + 16];
-  float b[kMostTileColumns * kDepthBlock + 16];
+  float b[kPackedBWords + 16];
   float sums[kMostTileRows * kMostTileColumns];
 };
 

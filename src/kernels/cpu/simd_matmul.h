@@ -23,14 +23,18 @@ class TileProduct {
     const std::int64_t step = ((product.depth + blocks - 1) / blocks + kUnit - 1) / kUnit * kUnit;
     for (std::int64_t k = 0; k < product.depth; k += step) {
       const auto depth = static_cast<int>(product.depth - k < step ? product.depth - k : step);
-      const Matrix& b = product.b;
-      Format::with_operand(b, [&]<class S>(const S* data) {
-        const Lines<S> lines{data + offset(b, tile, k, tile.first_column), b.column_stride,
-                             b.row_stride, tile.columns, depth};
-        Packing<Format>::template across_lines<kColumns>(lines, scratch.b);
-      });
+      float* const packed_b = scratch.b + (tile.packed_b == PackedB::kOneBlockAtATime
+                                               ? 0
+                                               : k / Format::kPerWord * padded_columns(tile));
+      if (const Matrix& b = product.b; tile.packed_b != PackedB::kKept) {
+        Format::with_operand(b, [&]<class S>(const S* data) {
+          const Lines<S> lines{data + offset(b, tile, k, tile.first_column), b.column_stride,
+                               b.row_stride, tile.columns, depth};
+          Packing<Format>::template across_lines<kColumns>(lines, packed_b);
+        });
+      }
       for (int row = 0; row < tile.rows; row += kRowBlock) {
-        run_block(product, tile, {.row = row, .k = k, .depth = depth}, scratch);
+        run_block(product, tile, {.row = row, .k = k, .depth = depth, .b = packed_b}, scratch);
       }
     }
   }
@@ -51,6 +55,7 @@ class TileProduct {
     int row;
     std::int64_t k;
     int depth;
+    const float* b;
   };
 
   /// The work of one register block.
@@ -65,6 +70,9 @@ class TileProduct {
     int column;
   };
 
+  static AMPENGINE_INLINE std::ptrdiff_t padded_columns(const Tile& tile) {
+    return std::ptrdiff_t{(tile.columns + kColumns - 1) / kColumns} * kColumns;
+  }
   static AMPENGINE_INLINE std::int64_t offset(const Matrix& matrix, const Tile& tile,
                                               std::int64_t row, std::int64_t column) {
     return tile.batch * matrix.batch_stride + row * matrix.row_stride +
@@ -92,13 +100,12 @@ class TileProduct {
     });
 
     const std::ptrdiff_t words = Packing<Format>::words(block.depth);
-    const int padded_columns = (tile.columns + kColumns - 1) / kColumns * kColumns;
-    auto* kept = reinterpret_cast<Sums*>(scratch.sums + std::ptrdiff_t{block.row} * padded_columns);
+    auto* kept = reinterpret_cast<Sums*>(scratch.sums + block.row * padded_columns(tile));
     for (int column = 0; column < tile.columns; column += kColumns) {
       for (int row = 0; row < rows; row += kRows, ++kept) {
         const Piece piece{.a = scratch.a + (by_rows ? std::ptrdiff_t{row} * kRowPitch
                                                     : row / kStrip * words * kStrip + row % kStrip),
-                          .b = scratch.b + column * words,
+                          .b = block.b + column * words,
                           .words = static_cast<int>(words),
                           .kept = kept,
                           .first = block.k == 0,

@@ -3,36 +3,73 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <vector>
 
 namespace ampengine::kernels::cpu {
 
 /// The threads that kernels may use. The library passes LibTorch's, so there is one pool.
 struct Threads {
   int (*count)();
-  /// Calls `work(context)` `copies` times, side by side where it can, and waits for them.
-  void (*run)(int copies, void (*work)(const void*), const void* context);
+  /// Calls `work(context, copy)` for each copy, side by side where it can, and waits for them.
+  void (*run)(int copies, void (*work)(const void*, int), const void* context);
 };
 
+/// Hands out `[0, size)` in pieces. Each thread starts on an even share of its own, as in
+/// `at::parallel_for`, so that it finds in its cache the rows that it wrote for the last operator.
+/// It then helps with the other shares, so that uneven work or a slow core leaves no thread idle.
+class WorkQueue {
+ public:
+  WorkQueue(std::int64_t size, std::int64_t piece, int threads)
+      : size_(size), piece_(piece), shares_(static_cast<std::size_t>(threads)) {
+    const std::int64_t pieces = (size + piece - 1) / piece;
+    for (int i = 0; i < threads; ++i) {
+      shares_[i].next.store(pieces * i / threads, std::memory_order_relaxed);
+      shares_[i].end = pieces * (i + 1) / threads;
+    }
+  }
+
+  /// Calls `body(begin, end)` for each piece that this thread gets, until none is left.
+  void drain(int thread, const auto& body) {
+    for (std::size_t turn = 0; turn < shares_.size(); ++turn) {
+      Share& share = shares_[(thread + turn) % shares_.size()];
+      while (share.next.load(std::memory_order_relaxed) < share.end) {
+        const std::int64_t i = share.next.fetch_add(1, std::memory_order_relaxed);
+        if (i < share.end) body(i * piece_, std::min((i + 1) * piece_, size_));
+      }
+    }
+  }
+
+ private:
+  struct alignas(64) Share {  // a cache line of its own
+    std::atomic<std::int64_t> next;
+    std::int64_t end;
+  };
+
+  std::int64_t size_;
+  std::int64_t piece_;
+  std::vector<Share> shares_;
+};
+
+/// Calls `work(thread)` on `count` threads.
+template <class Work>
+void run_on(const Threads& threads, int count, const Work& work) {
+  if (count == 1) return work(0);
+  threads.run(
+      count, [](const void* context, int thread) { (*static_cast<const Work*>(context))(thread); },
+      &work);
+}
+
 /// Calls `body(begin, end)` on pieces of `[0, size)`, none but the last shorter than `grain`.
-/// Threads take the next piece as they come free, so uneven tensors or cores do not leave one idle.
-template <class Body>
-void share_out(const Threads& threads, std::int64_t size, std::int64_t grain, const Body& body) {
-  const std::int64_t copies = std::min<std::int64_t>(threads.count(), (size + grain - 1) / grain);
-  if (copies <= 1) {
+void share_out(const Threads& threads, std::int64_t size, std::int64_t grain, const auto& body) {
+  const auto count =
+      static_cast<int>(std::min<std::int64_t>(threads.count(), (size + grain - 1) / grain));
+  if (count <= 1) {
     if (size > 0) body(std::int64_t{0}, size);
     return;
   }
   constexpr std::int64_t kPiecesPerThread = 32;
-  const std::int64_t piece = std::max(grain, size / (copies * kPiecesPerThread));
-  std::atomic<std::int64_t> next{0};
-  const auto work = [&] {
-    for (auto begin = next.fetch_add(piece); begin < size; begin = next.fetch_add(piece)) {
-      body(begin, std::min(begin + piece, size));
-    }
-  };
-  threads.run(
-      static_cast<int>(copies),
-      [](const void* context) { (*static_cast<decltype(work)*>(context))(); }, &work);
+  WorkQueue queue(size, std::max(grain, size / (count * kPiecesPerThread)), count);
+  run_on(threads, count, [&](int thread) { queue.drain(thread, body); });
 }
 
 }  // namespace ampengine::kernels::cpu
