@@ -67,22 +67,30 @@ def main() -> int:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--rounds", type=int, default=15, help="turns that each contender gets")
     parser.add_argument("--out", type=Path, default=Path("runs/bench"), help="the output folder")
+    parser.add_argument("--tiny", action="store_true", help="only to try the benchmark itself")
     args = parser.parse_args()
     if unknown := [name for name in args.suites if name not in SUITES]:
         parser.error(f"unknown suite {unknown[0]!r}; choose from {', '.join(SUITES)}")
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
 
-    harness = Harness(args.worker, "cuda:0" if args.device == "cuda" else "cpu", args.rounds)
+    harness = Harness(
+        args.worker, "cuda:0" if args.device == "cuda" else "cpu", args.rounds, args.tiny
+    )
     results = []
+    failed = False
     try:
         args.out.mkdir(parents=True, exist_ok=True)
         for name in args.suites or SUITES:
-            for result in SUITES[name](harness):
-                show(result)
-                results.append(result)
-                save(results, harness, args.out)
-    except (WorkerError, OSError) as error:
+            try:
+                for result in SUITES[name](harness):
+                    show(result)
+                    results.append(result)
+                    save(results, harness, args.out)
+            except WorkerError as error:
+                print(f"bench: the suite {name} failed: {error}", file=sys.stderr)
+                failed = True
+    except OSError as error:
         print(f"bench: {error}", file=sys.stderr)
         return 1
     print(
@@ -91,7 +99,7 @@ def main() -> int:
     for name, reason in harness.missing.items():
         print(f"not measured: {name}: {reason}")
     print(f"wrote {args.out / 'results.json'} and chart.svg")
-    return 0
+    return 1 if failed else 0
 
 
 if __name__ == "__main__":

@@ -61,6 +61,18 @@ def rank_environments(spec: Spec) -> list[dict[str, str]]:
     return [shared | {"RANK": str(rank)} for rank in range(spec["ranks"])]
 
 
+def shrunk(spec: Spec) -> Spec:
+    """The same kind of work, so little of it that its figures mean nothing."""
+    most = {"batch": 4, "layers": 1, "heads": 2, "width": 32, "context": 16}
+    most |= {"vocabulary": 67, "tokens": 16, "elements": 1000}
+    small = spec | {key: min(spec[key], most[key]) for key in spec.keys() & most}
+    if "shape" in spec:
+        small["shape"] = shrunk(spec["shape"])
+    if "shapes" in spec:
+        small["shapes"] = [[min(size, 32) for size in shape] for shape in spec["shapes"][:20]]
+    return small
+
+
 class Worker:
     def __init__(self, command: list[str], spec: Spec, stack: ExitStack) -> None:
         self.errors = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
@@ -98,13 +110,16 @@ class Harness:
     worker: Path
     device: str
     rounds: int
+    tiny: bool = False
     facts: Spec = field(default_factory=dict)
     missing: dict[str, str] = field(default_factory=dict)
 
     def start(self, spec: Spec, stack: ExitStack) -> Worker:
         peer = [sys.executable, str(Path(__file__).with_name("python_peer.py"))]
         command = peer if spec.get("python") else [str(self.worker)]
-        worker = Worker(command, {"device": self.device, **spec}, stack)
+        worker = Worker(
+            command, {"device": self.device, **(shrunk(spec) if self.tiny else spec)}, stack
+        )
         if "ranks" not in spec or not self.facts:
             self.facts |= {k: v for k, v in worker.greeting.items() if k != "first_loss"}
         return worker

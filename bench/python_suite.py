@@ -76,11 +76,16 @@ def on_gpu(harness: Harness) -> Iterator[Result]:
     batch = 16
     for preset in ("gpt2", "gpt2 padded"):
         spec = gpt(preset, batch, "bf16")
-        specs = {"ampengine": spec, "stock LibTorch": spec | {"kind": "stock"}} | python_peers(spec)
+        others = python_peers(spec) | {"stock LibTorch": spec | {"kind": "stock"}}
+        if preset == "gpt2":
+            others["with cuDNN's attention"] = spec | {"cudnn_attention": True}
+        # A GPU is rare, so one contender's failure must not cost the others' figures.
+        specs = {"ampengine": spec} | {name: s | {"optional": True} for name, s in others.items()}
         result = Result(f"GPT step, {preset}, batch {batch}, bf16", harness.race(specs))
         result.beats("stock LibTorch")
         result.beats("PyTorch eager", 1.15)
         result.beats("torch.compile")
+        result.beats("with cuDNN's attention", in_chart=False)
         rate = batch * SHAPES[preset]["context"] / result.timings["ampengine"].median * 1000
         result.add("rate", rate, " tokens/s")
         flops = 6 * count(gpt2_tensors()) + 12 * 12 * 768 * 1024

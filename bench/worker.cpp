@@ -25,6 +25,7 @@ void serve() {
   std::optional<bench::MemoryMeter> meter;
   if (spec.value("count_memory", false)) meter.emplace(device);
   at::globalContext().setAllowTF32CuDNN(false);  // fp32 means fp32, as it does for matmuls
+  at::globalContext().setSDPUseFlash(!spec.value("cudnn_attention", false));
   ampengine::init_distributed();
   torch::manual_seed(0);
 

@@ -1,22 +1,40 @@
 # shellcheck shell=bash
-# ./run gpu: everything that needs a GPU, in stages that each take under ten minutes and use no
-# network. It builds against the LibTorch inside Python's torch, or AMPENGINE_TORCH_ROOT, with the
-# small libraries from .deps/small or the system.
+# ./run gpu: what needs a GPU, without a network. It builds against the LibTorch inside Python's
+# torch, or AMPENGINE_TORCH_ROOT, with the small libraries from .deps/small or the system.
+# gpu_run.py is the whole run in under ten minutes; the stages here are the longer ones.
 
 gpu_tests=$root/build/gpu/tests/ampengine_tests
 
-gpu_build() {
-  local torch=${AMPENGINE_TORCH_ROOT:-} python
-  for python in python3 "$deps/torch-$pinned_torch/bin/python"; do
-    [ -n "$torch" ] || torch=$(torch_folder "$python" 2>/dev/null) || true
-  done
+# Sets $python to one that has torch, and $torch to the LibTorch.
+find_torch() {
+  python=python3
+  torch_folder python3 >/dev/null 2>&1 || python=$deps/torch-$pinned_torch/bin/python
+  [ -x "$python" ] || python=python3
+  torch=${AMPENGINE_TORCH_ROOT:-$(torch_folder "$python" 2>/dev/null || true)}
   [ -n "$torch" ] || die "python3 has no torch; install it, or set AMPENGINE_TORCH_ROOT"
+}
+
+# gpu_build [TARGET...]
+gpu_build() {
+  find_torch
   [ -d "$deps/small" ] || [ -d /usr/include/spdlog ] ||
     die ".deps/small is missing; make it with ./run gpu fetch where there is a network, and copy it here"
   PATH=$deps/tools/bin:$PATH
   have cmake && have ninja && have nvcc || die "the GPU stages need cmake, ninja and nvcc on the PATH"
   configure gpu "$torch"
-  build gpu
+  build gpu "$@"
+}
+
+# gpu_pack FOLDER: the programs for gpu_run.py, to be taken to a machine with the same torch.
+gpu_pack() {
+  gpu_build ampengine_tests gpt bench_worker stand_in
+  local build=$root/build/gpu file
+  mkdir -p -- "$1/stand_in"
+  for file in tests/ampengine_tests examples/gpt/gpt bench/bench_worker "src/$(readlink "$build/src/libampengine.so")"; do
+    strip -o "$1/${file##*/}" "$build/$file"
+  done
+  # Apart from the others, or it would be taken for the driver on a real GPU too.
+  strip -o "$1/stand_in/libcuda.so.1" "$build/tests/cuda/stand_in/libcuda.so.1"
 }
 
 require_gpu() {
@@ -25,7 +43,8 @@ require_gpu() {
 
 gpu_test() {
   # With this set, a test that finds no GPU or no CUDA kernels fails instead of skipping.
-  AMPENGINE_REQUIRE_GPU=1 ctest --test-dir "$root/build/gpu" --output-on-failure --no-tests=error
+  AMPENGINE_REQUIRE_GPU=1 ctest --test-dir "$root/build/gpu" --output-on-failure --no-tests=error \
+    --parallel "$(($(nproc) / 4 + 1))"
 }
 
 gpu_sanitize() {
@@ -42,8 +61,6 @@ gpu_sanitize() {
 
 # gpu_bench [SUITE...]: each suite takes a few minutes at most.
 gpu_bench() {
-  local python=python3
-  torch_folder python3 >/dev/null 2>&1 || python=$deps/torch-$pinned_torch/bin/python
   "$python" "$root/bench/bench.py" --worker "$root/build/gpu/bench/bench_worker" \
     --device cuda --out runs/bench-gpu "$@"
 }
@@ -58,7 +75,15 @@ run_gpu() {
     test) require_gpu; gpu_build; gpu_test ;;
     sanitize) require_gpu; gpu_build; gpu_sanitize ;;
     bench) require_gpu; gpu_build; gpu_bench "${@:2}" ;;
-    all) require_gpu; gpu_build; gpu_test; gpu_sanitize; gpu_bench ;;
-    *) die "unknown stage \"$1\"; choose fetch, build, test, sanitize or bench" ;;
+    pack)
+      [ $# -eq 2 ] && [ -n "$2" ] || die "pack needs one folder: ./run gpu pack FOLDER"
+      gpu_pack "$2"
+      ;;
+    all | -*)
+      [ "${1:-}" != all ] || shift
+      find_torch
+      exec "$python" "$root/scripts/gpu_run.py" --torch "$torch" "$@"
+      ;;
+    *) die "unknown stage \"$1\"; choose fetch, pack, build, test, sanitize or bench" ;;
   esac
 }

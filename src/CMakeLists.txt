@@ -152,7 +152,7 @@ set_target_properties(ampengine PROPERTIES
 ampengine_warnings(ampengine)
 
 if(AMPENGINE_WITH_CUDA)
-  target_sources(ampengine_kernels PRIVATE kernels/cuda/cuda_backend.cu)
+  target_sources(ampengine_kernels PRIVATE ${AMPENGINE_CUDA_SOURCES})
   target_sources(ampengine PRIVATE diagnostics/with_cuda.cpp optim/with_cuda.cpp)
   target_include_directories(ampengine SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   target_link_libraries(ampengine PRIVATE ${AMPENGINE_CUDA_LIBRARIES})

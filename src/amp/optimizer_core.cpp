@@ -6,6 +6,8 @@
 #include "amp/shared_gradients.h"
 #include "ampengine/diagnostics/profiler.h"
 #include "distributed/placement.h"
+#include "optim/devices.h"
+#include "optim/fused_state.h"
 
 namespace ampengine::detail {
 namespace {
@@ -105,6 +107,8 @@ void OptimizerCore::backward(const at::Tensor& loss, std::optional<double> weigh
   const NoAutocast no_autocast(c10::autocast_dispatch_keyset);
   const ProfileScope phase("backward");
   if (divisor_) clear_window();  // the last update failed
+  const std::uint64_t capture = capture_id(loss.device());
+  window_.join_capture(capture, weight.has_value(), "backward");
   const double factor = window_.begin_backward(weight);
   // The mean of no tokens is NaN, and adds nothing to the joined batch.
   if (factor != 0) {
@@ -118,7 +122,8 @@ void OptimizerCore::backward(const at::Tensor& loss, std::optional<double> weigh
       widen_gradients(all_parameters(*optimizer_));  // those that this backward adds to
       sum_shared_gradients_in_fp32(scaled);
     }
-    if (reducer_ && window_.next_step_updates()) {
+    // A graph cannot hold sums that only the step waits for, so there the step also starts them.
+    if (reducer_ && window_.next_step_updates() && capture == 0) {
       reducer_->overlap(all_parameters(*optimizer_), window_.unit(), [&] { scaled.backward(); });
     } else {
       scaled.backward();
@@ -147,6 +152,11 @@ void OptimizerCore::unscale() {
 StepSettings OptimizerCore::begin_update(bool with_batch) {
   const NoAutocast no_autocast(c10::autocast_dispatch_keyset);
   if (!divisor_) {
+    window_.join_capture(engine().capture_id(), /*with_weight=*/false, "step");
+    require<std::logic_error>(!with_other_ranks_ || engine().capture_id() == 0,
+                              "step: the ranks meet on the host in each step, so with several "
+                              "ranks it cannot be captured in a CUDA graph; capture only forward "
+                              "and backward");
     gradients_.before_update(*optimizer_);
     // A rank with no batch left must not add its last update's gradients.
     if (!with_batch && !window_.started()) optimizer_->zero_grad();
@@ -158,7 +168,7 @@ StepSettings OptimizerCore::begin_update(bool with_batch) {
       divisor = reducer_->average(all_parameters(*optimizer_), own, window_.length() > 1) ? 1 : 0;
     }
     divisor_ = divisor;
-    if (precision_ && divisor > 0 && !engine().capturing() && precision_->is_due())
+    if (precision_ && divisor > 0 && engine().capture_id() == 0 && precision_->is_due())
       precision_->sample(all_parameters(*optimizer_), 1 / (scaler_.get_scale() * divisor));
   }
   return {.divisor = *divisor_,
@@ -182,6 +192,7 @@ StepResult OptimizerCore::step(const std::function<at::Tensor()>& closure) {
     require<std::logic_error>(!engine().in_round(*optimizer_),
                               "step: the gradients of a short accumulation window were unscaled; "
                               "end it with flush()");
+    window_.join_capture(engine().capture_id(), /*with_weight=*/false, "step");
     window_.end_batch();
     engine().set_in_window(true);
     return {StepResult(), loss};
@@ -207,7 +218,8 @@ StepResult OptimizerCore::update(StepSettings settings) {
     zero_grad(/*set_to_none=*/false);
     return {};
   }
-  settings.schedule = schedule_ ? &*schedule_ : nullptr;
+  // A CUDA graph of a fused step must also follow a schedule that is set after its capture.
+  if (has_schedule_ || is_fused(*optimizer_)) settings.schedule = &schedule_;
   settings.max_norm = max_norm_;
   settings.exact_clipping = !dtype_ && !engine().enabled();
   StepResult result = engine().step(*optimizer_, std::move(settings));
@@ -220,14 +232,14 @@ StepResult OptimizerCore::update(StepSettings settings) {
 
 void OptimizerCore::attach(const kernels::ScheduleRule& rule,
                            std::optional<std::int64_t> position) {
-  if (!schedule_)
-    schedule_ = AttachedSchedule{.rule = rule, .position = DeviceValue<std::int64_t>()};
-  schedule_->rule = rule;
-  if (position) schedule_->position.write(*position);
+  schedule_.rule.write(rule);
+  if (position || !has_schedule_) schedule_.position.write(position.value_or(0));
+  has_schedule_ = true;
 }
 
 double OptimizerCore::schedule_factor() const {
-  return schedule_ ? kernels::schedule_factor(schedule_->rule, schedule_->position.read()) : 1;
+  return has_schedule_ ? kernels::schedule_factor(schedule_.rule.read(), schedule_.position.read())
+                       : 1;
 }
 
 }  // namespace ampengine::detail

@@ -38,7 +38,7 @@ class OptimizerCore {
 
   void attach(const kernels::ScheduleRule& rule, std::optional<std::int64_t> position);
   [[nodiscard]] double schedule_factor() const;
-  [[nodiscard]] bool has_schedule() const { return schedule_.has_value(); }
+  [[nodiscard]] bool has_schedule() const { return has_schedule_; }
 
   [[nodiscard]] StateDict state(Copy copy, const char* call);
   /// Checks `from` and changes nothing. The function that it returns loads it.
@@ -69,7 +69,8 @@ class OptimizerCore {
   std::optional<c10::ScalarType> dtype_;
   Window window_;
   std::optional<Masters> masters_;
-  std::optional<AttachedSchedule> schedule_;
+  AttachedSchedule schedule_;
+  bool has_schedule_ = false;
   GradientWatch gradients_;
   std::unique_ptr<BufferWatch> buffers_;
   std::unique_ptr<PrecisionWatch> precision_;

@@ -26,11 +26,12 @@ StateDict OptimizerCore::state(Copy copy, const char* call) {
   const ScalerSnapshot scaler = engine().snapshot();
   write_scaler(scaler, kScalerPrefix, state);
   window_.save(scaler.state.scale, copy, call, state);
-  if (schedule_) {
-    std::int64_t position = schedule_->position.read();
+  if (has_schedule_) {
+    kernels::ScheduleRule rule = schedule_.rule.read();
+    std::int64_t position = schedule_.position.read();
     schedule_fields(
         [&](const char* name, auto value) { state.scalars[name] = static_cast<double>(value); },
-        schedule_->rule, position);
+        rule, position);
   }
   const std::vector<at::Tensor> parameters = all_parameters(*optimizer_);
   for (std::size_t i = 0; masters_ && i < parameters.size(); ++i) {

@@ -13,7 +13,10 @@
 namespace ampengine::detail {
 
 Scaler::Scaler(const ScalerSnapshot& start)
-    : config_(start.config), state_(start.state), expects_scaled_loss_(start.config.enabled) {}
+    : config_(start.config),
+      state_(start.state),
+      rule_(start.config.rule),
+      expects_scaled_loss_(start.config.enabled) {}
 
 at::Tensor Scaler::scale(const at::Tensor& loss) {
   require(loss.defined() && loss.is_floating_point(),
@@ -96,7 +99,7 @@ void Scaler::update() {
 
   const c10::Device home = state_.device();
   const c10::DeviceGuard guard(home);
-  scalar_backend(home).update_scale(state_.on(home), config_.rule, current_stream(home));
+  scalar_backend(home).update_scale(state_.on(home), rule_.on(home), current_stream(home));
   if (is_capturing(home)) return;
   log_scales();
   check_progress();
@@ -165,7 +168,7 @@ std::vector<kernels::Blame> Scaler::blame(const torch::optim::Optimizer& optimiz
   return found != records_.end() ? found->second.pipeline.blame() : std::vector<kernels::Blame>();
 }
 
-bool Scaler::capturing() const { return is_capturing(state_.device()); }
+std::uint64_t Scaler::capture_id() const { return detail::capture_id(state_.device()); }
 
 bool Scaler::any_in_round() const {
   return std::ranges::any_of(records_, [](const auto& item) { return item.second.in_round(); });
@@ -196,6 +199,7 @@ void Scaler::require_outside_window(const char* call) const {
 
 void Scaler::restore(const ScalerSnapshot& snapshot) {
   state_.write(snapshot.state);
+  rule_.write(snapshot.config.rule);
   config_ = snapshot.config;
   unlogged_.clear();
   for (auto& [key, record] : records_) record.pipeline.forget_blame();

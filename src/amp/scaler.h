@@ -55,8 +55,8 @@ class Scaler {
   void update();
 
   [[nodiscard]] bool enabled() const { return config_.enabled; }
-  /// Whether its steps are being recorded into a CUDA graph.
-  [[nodiscard]] bool capturing() const;
+  /// Of the CUDA graph capture that its steps are being recorded into, or 0.
+  [[nodiscard]] std::uint64_t capture_id() const;
   /// Whether the optimizer's gradients were unscaled, or it was stepped, in this round.
   [[nodiscard]] bool in_round(const torch::optim::Optimizer& optimizer) const;
   [[nodiscard]] bool known_to_skip(const torch::optim::Optimizer& optimizer) const;
@@ -87,6 +87,7 @@ class Scaler {
 
   ScalerConfig config_;
   DeviceValue<kernels::ScalerState> state_;
+  DeviceValue<kernels::ScalerRule> rule_;  ///< A copy of `config_.rule`, for the kernel.
   Namer namer_;
   /// The keys are never followed. A record is dropped after a round in which it took no part.
   std::map<const void*, Record> records_;

@@ -30,6 +30,18 @@ double Window::unit_for(double weight) {
   return weight > 0 ? std::exp2(std::ceil(std::log2(weight))) : 0;
 }
 
+void Window::join_capture(std::uint64_t capture, bool with_weight, const char* call) {
+  require<std::logic_error>(
+      capture == 0 || !with_weight || (length_ == 1 && !started()), call,
+      ": a CUDA graph would replay with this weight whatever the batch; multiply the loss by a "
+      "tensor instead, or leave the weight out");
+  if (batches_ == 0 && !weighted_.value_or(false)) capture_ = capture;
+  require<std::logic_error>(
+      capture == capture_ || (length_ == 1 && !weighted_.value_or(false)), call,
+      ": a CUDA graph holds only some of the calls of one accumulated or weighted update, and "
+      "its replays would not be counted; capture all of them together, or none");
+}
+
 double Window::begin_backward(std::optional<double> weight) {
   const double value = weight.value_or(1);
   require(value == 0 || (value >= 0x1p-50 && value <= 0x1p50), "backward: the weight is ", value,

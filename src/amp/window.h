@@ -42,6 +42,11 @@ class Window {
   /// Whether it holds anything for `flush`.
   [[nodiscard]] bool started() const { return batches_ > 0 || in_batch_; }
 
+  /// Call before each of the calls below, with the CUDA graph capture that is going on, or 0. The
+  /// host counts batches and weights, and a replay runs no host code, so this throws unless every
+  /// replay would have the divisor that the capture has.
+  void join_capture(std::uint64_t capture, bool with_weight, const char* call);
+
   /// Gets the gradients ready for more, and returns the factor for the loss.
   double begin_backward(std::optional<double> weight);
   void end_backward(std::optional<double> weight);
@@ -68,6 +73,7 @@ class Window {
   /// weight so far. No token count can then overflow fp16. 0 until there is a weight above 0.
   double unit_ = 0;
   std::optional<bool> weighted_;
+  std::uint64_t capture_ = 0;  ///< The one in which the first batch or weight was counted.
   bool in_batch_ = false;
   bool closing_ = false;
   std::vector<at::Tensor> with_gradients_;  ///< The parameters that had one at `end_batch`.

@@ -147,6 +147,12 @@ Profile Profiler::finish() {
   Running::get().set(nullptr);
   std::unique_lock lock(state->recording->mutex);
   Profile profile = state->recording->profile;
+  // A host may have a GPU and train on its CPU.
+  if (std::ranges::all_of(profile.phases,
+                          [](const auto& item) { return item.second.peak_bytes == 0; })) {
+    for (const auto& [name, peak] : state->recording->cpu_peaks)
+      profile.phases[name].peak_bytes = peak;
+  }
   lock.unlock();
   if (const std::filesystem::path& trace = state->options.trace; !trace.empty()) {
     synchronize();
@@ -165,6 +171,7 @@ struct ProfileScope::State {
   std::string name;
   std::shared_ptr<Recording> recording;
   MemoryMonitor monitor;
+  MemoryMonitor cpu_monitor{c10::kCPU};
   Timer timer;
   at::RecordFunction marker{at::RecordScope::USER_SCOPE};
 };
@@ -176,6 +183,7 @@ ProfileScope::ProfileScope(std::string_view name) {
   state_->name = name;
   state_->recording = std::move(recording);
   state_->monitor.start();
+  state_->cpu_monitor.start();
   state_->timer.start();
   if (state_->marker.isActive()) state_->marker.before(safe_in_trace(state_->name));
 }
@@ -185,7 +193,10 @@ ProfileScope::~ProfileScope() {
   try {
     const double seconds = state_->timer.stop();
     const std::int64_t peak = state_->monitor.finish();
+    const std::int64_t cpu_peak = state_->cpu_monitor.finish();
     const std::scoped_lock lock(state_->recording->mutex);
+    std::int64_t& largest_on_cpu = state_->recording->cpu_peaks[state_->name];
+    largest_on_cpu = std::max(largest_on_cpu, cpu_peak);
     PhaseProfile& phase = state_->recording->profile.phases[state_->name];
     phase = {.count = phase.count + 1,
              .seconds = phase.seconds + seconds,

@@ -15,6 +15,8 @@ struct Recording {
 
   std::mutex mutex;
   Profile profile;
+  /// The phases' peaks in the CPU's memory; `profile` has those of the current device.
+  std::map<std::string, std::int64_t> cpu_peaks;
 };
 
 /// Counts a collective that starts now. The result, empty without a profiler, is to be called when

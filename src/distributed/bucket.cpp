@@ -6,6 +6,8 @@
 #include <c10/core/GradMode.h>
 #include <c10/core/impl/COW.h>
 
+#include <cmath>
+
 namespace ampengine::distributed {
 namespace {
 
@@ -101,6 +103,11 @@ void Bucket::finish() {
   sent_.clear();
   started_ = false;
   pending_.wait();
+}
+
+void Bucket::spoil_unless_completed(std::size_t i) const {
+  const at::Tensor failed = group_->all_completed(flat_.device(), kAveraging).logical_not();
+  views_[i].as_strided({}, {}).masked_fill_(failed, NAN);
 }
 
 void Bucket::store(std::size_t i, double factor, bool wide) const {

@@ -30,6 +30,10 @@ class Bucket {
   void finish();
   [[nodiscard]] bool in_flight() const { return !pending_.finished(); }
 
+  /// On a GPU: puts a NaN into the i-th parameter's sum unless all of the group's sums so far were
+  /// completed. The step that is queued behind them is then skipped. Every rank must call it.
+  void spoil_unless_completed(std::size_t i) const;
+
   /// Makes the i-th parameter's gradient the sum x `factor`. Its type and layout are the same on
   /// every rank, whatever was there: fp32 for a 16-bit parameter if `wide`.
   void store(std::size_t i, double factor, bool wide) const;

@@ -198,6 +198,18 @@ at::Tensor Group::reduce_scatter(const at::Tensor& tensor, ReduceOp op, const ch
   return own;
 }
 
+// NCCL works through its queue in order, and once it has given up no longer waits for other ranks'
+// terms. So a further sum tells. Its term is new each time, as NCCL's buffers may still hold the
+// last. A rank that has given up still sends its own term, so the result is summed once more.
+at::Tensor Group::all_completed(c10::Device gpu, const char* call) {
+  const at::Tensor token = at::full({}, ++token_, at::TensorOptions(at::kLong).device(gpu));
+  const auto sum = [](c10d::Backend& back_end, Tensors& tensors) {
+    return back_end.allreduce(tensors);
+  };
+  for (int round = 0; round < 2; ++round) start(token, call, sum).wait();
+  return token.eq(token_ * size() * size());
+}
+
 void Group::meet(const char* call, const std::string& detail) {
   if (size() == 1) return;
   constexpr std::int64_t kLength = 192;

@@ -58,6 +58,11 @@ class Group {
   at::Tensor all_gather(const at::Tensor& tensor, const char* call);
   at::Tensor reduce_scatter(const at::Tensor& tensor, ReduceOp op, const char* call);
 
+  /// A bool on that GPU: whether the collectives queued for it so far have given their results.
+  /// After a time-out NCCL ends them unfinished, and what was queued behind them still runs, before
+  /// the host hears of it. Every rank must call this.
+  at::Tensor all_completed(c10::Device gpu, const char* call);
+
   /// Every rank's bytes, of any lengths, or only `from`'s.
   std::vector<std::string> all_gather_text(const std::string& text, const char* call);
   std::string broadcast_text(const std::string& text, int from, const char* call);
@@ -78,6 +83,7 @@ class Group {
 
   Ranks ranks_;
   int rank_;
+  std::int64_t token_ = 0x5bd1e995;  ///< Unlike the small numbers that ranks exchange.
   c10::intrusive_ptr<c10d::Store> store_;
   c10::intrusive_ptr<c10d::Backend> gloo_;
   c10::intrusive_ptr<c10d::Backend> nccl_;

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <ranges>
+#include <set>
 #include <span>
 
 #include "diagnostics/log.h"
@@ -259,11 +260,18 @@ bool Reducer::average(const std::vector<at::Tensor>& parameters, const Contribut
   }
   next_bucket_ = 0;
   if (passes_ > 0) passes_last_update_ = std::exchange(passes_, 0);
+  std::set<std::pair<const Group*, c10::DeviceIndex>> checked;
   for (const Row& row : rows) {
     row.bucket->finish();
     const double count = count_in(row.bucket->group(), counts);
     for (std::size_t i = 0; wanted && i < row.used.size(); ++i) {
-      if (row.used[i] > 0) row.bucket->store(i, count > 0 ? 1 / count : 0, wide);
+      if (row.used[i] == 0) continue;
+      const at::Tensor& parameter = row.bucket->parameters()[i];
+      const Group& group = row.bucket->group();
+      if (parameter.is_cuda() && parameter.numel() > 0 && group.size() > 1 &&
+          checked.emplace(&group, parameter.device().index()).second)
+        row.bucket->spoil_unless_completed(i);
+      row.bucket->store(i, count > 0 ? 1 / count : 0, wide);
     }
   }
   require<std::logic_error>(

@@ -31,9 +31,14 @@ Named without_repeats(const torch::OrderedDict<std::string, at::Tensor>& dict) {
 void broadcast_together(Group& group, std::vector<at::Tensor>& tensors, const char* call,
                         bool* changed) {
   if (tensors.empty()) return;
-  const at::Tensor flat =
+  const at::Tensor own =
       at::cat(c10::fmap(tensors, [](const at::Tensor& tensor) { return tensor.flatten(); }));
+  at::Tensor flat = own.is_cuda() ? own.clone() : own;
   group.broadcast(flat, 0, call);
+  if (own.is_cuda()) {
+    const at::Tensor completed = group.all_completed(own.device(), call);
+    flat = as_bytes(flat).where(completed, as_bytes(own)).view(own.scalar_type());
+  }
   std::int64_t offset = 0;
   for (const at::Tensor& tensor : std::exchange(tensors, {})) {
     if (group.rank() == 0) break;

@@ -23,7 +23,7 @@ class Backend {
   virtual void scan(const Batch& batch, Stream stream) const = 0;
   virtual void decide(const Decision& decision, Stream stream) const = 0;
   virtual void blame(const Batch& batch, const Verdict* verdict, Stream stream) const = 0;
-  virtual void update_scale(ScalerState* state, const ScalerRule& rule, Stream stream) const = 0;
+  virtual void update_scale(ScalerState* state, const ScalerRule* rule, Stream stream) const = 0;
 
   /// Multiplies the gradients in place, also where the verdict is to skip.
   virtual void multiply(const Batch& batch, const Verdict* verdict, Stream stream) const = 0;

@@ -34,13 +34,14 @@ struct ScheduleRule {
   bool cosine = false;
 };
 
+/// A CUDA graph keeps these fields as they were at its capture, but reads anew what they point to.
 struct Decision {
   const Partial* totals = nullptr;  ///< One for each device.
   std::int64_t total_count = 0;
   Verdict* verdict = nullptr;
-  ScalerState* scaler = nullptr;     ///< Null: nothing is unscaled and nothing is skipped.
+  ScalerState* scaler = nullptr;  ///< Null: nothing is unscaled and nothing is skipped.
+  const ScheduleRule* schedule = nullptr;
   std::int64_t* position = nullptr;  ///< The schedule's. Null: no schedule.
-  ScheduleRule schedule = {};
   double max_norm = HUGE_VAL;
   double lamb_max_norm = HUGE_VAL;
   double divisor = 1;  ///< Turns a sum over batches into their mean. It is applied with the scale.
@@ -96,7 +97,7 @@ AMPENGINE_INLINE void decide(const Decision& in) {
   verdict.multiplier = verdict.inv_scale * clip;
 
   if (in.position != nullptr) {
-    verdict.lr_factor = schedule_factor(in.schedule, *in.position);
+    verdict.lr_factor = schedule_factor(*in.schedule, *in.position);
     if (!verdict.skip) ++*in.position;
   }
   *in.verdict = verdict;

@@ -1,7 +1,6 @@
 // The ways in which a weight is stored. Each loads and stores the value that an update works on.
 #pragma once
 
-#include <cmath>
 #include <cstdint>
 
 #include "kernels/compact_codes.h"
@@ -79,8 +78,10 @@ class SplitWeights {
   }
   template <class Lanes, class V, class Words>
   AMPENGINE_INLINE void store(int i, const V& w, const Words& dither) const {
-    // Adding to the bits of just any NaN could carry it over into a number.
-    const Words bits = Lanes::bits(Lanes::unless_nan(w, V{} + NAN)) + (dither & 0xffU);
+    // Rounding adds to the bits, which would turn a GPU's NaN, 0x7fffffff, into -0. Its replacement
+    // is made from bits, since any arithmetic there gives that NaN again.
+    const V plain_nan = Lanes::from_bits(Words{} + 0x7fc00000U);
+    const Words bits = Lanes::bits(Lanes::unless_nan(w, plain_nan)) + (dither & 0xffU);
     Lanes::template store_byte<1>(remainder_ + i, bits);
     Lanes::store_top_half(weight_ + i, bits + 0x8000U);
   }

@@ -100,6 +100,24 @@ struct AttentionFunction {
   }
 };
 
+/// LibTorch's choice, but flash attention in the place of cuDNN's, which it prefers on an H100.
+/// cuDNN compiles a kernel with NVRTC for each new length, so once a token in generation, and flash
+/// attention takes all that cuDNN is preferred for. A user who turns flash attention off gets
+/// cuDNN.
+at::Tensor attend_on_gpu(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                         double dropout_p) {
+  const auto cast = [](const at::Tensor& tensor) { return tensor.to(type_under_autocast(tensor)); };
+  const at::Tensor q = cast(query);
+  const at::Tensor k = cast(key);
+  const at::Tensor v = cast(value);
+  const auto choice = static_cast<at::SDPBackend>(
+      at::_fused_sdp_choice(q, k, v, std::nullopt, dropout_p, /*is_causal=*/true));
+  if (choice == at::SDPBackend::cudnn_attention && at::globalContext().userEnabledFlashSDP())
+    return std::get<0>(
+        at::_scaled_dot_product_flash_attention(q, k, v, dropout_p, /*is_causal=*/true));
+  return at::scaled_dot_product_attention(q, k, v, std::nullopt, dropout_p, /*is_causal=*/true);
+}
+
 }  // namespace
 
 at::Tensor own_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
@@ -133,6 +151,8 @@ at::Tensor causal_attention(const at::Tensor& query, const at::Tensor& key, cons
                                   .dropout = dropout_p,
                                   .output_strides = detail::strides_by_time(query)});
   }
+  if (query.is_cuda() && query.numel() > 0)
+    return detail::attend_on_gpu(query, key, value, dropout_p);
   return at::scaled_dot_product_attention(query, key, value, std::nullopt, dropout_p,
                                           /*is_causal=*/true);
 }

@@ -34,7 +34,9 @@ void override_cpu_backend(std::optional<const kernels::Backend*> backend,
 // The build picks with_cuda.cpp or without_cuda.cpp for these.
 const kernels::Backend* cuda_backend(c10::Device device);
 kernels::Stream current_stream(c10::Device device);
-/// Whether the device's current stream is recording a CUDA graph.
-bool is_capturing(c10::Device device);
+/// Tells apart the CUDA graph captures of the device's current stream. 0: it is not being captured.
+std::uint64_t capture_id(c10::Device device);
+
+inline bool is_capturing(c10::Device device) { return capture_id(device) != 0; }
 
 }  // namespace ampengine::detail

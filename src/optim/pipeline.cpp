@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "diagnostics/require.h"
 #include "optim/devices.h"
 #include "optim/fused_state.h"
 
@@ -16,6 +17,37 @@ double StepResult::grad_norm() const {
 }
 
 namespace detail {
+namespace {
+
+/// Of the CUDA graph capture on the GPU that decides the step, or 0.
+std::uint64_t capture_of(const std::vector<at::Tensor>& parameters, const StepSettings& settings) {
+  if (settings.scaler != nullptr && settings.scaler->device().is_cuda())
+    return capture_id(settings.scaler->device());
+  const auto on_gpu = std::ranges::find_if(parameters, &at::Tensor::is_cuda);
+  return on_gpu != parameters.end() ? capture_id(on_gpu->device()) : 0;
+}
+
+}  // namespace
+
+void Pipeline::require_replayable(const torch::optim::Optimizer& optimizer,
+                                  const StepSettings& settings) const {
+  const std::uint64_t capture = capture_of(parameters(), settings);
+  require<std::logic_error>(
+      !unscaled_ || capture == unscale_capture_,
+      "step: only one of unscale_() and step() is in a CUDA graph, whose replays the other would "
+      "know nothing of; capture both or neither");
+  if (capture == 0) return;
+  require<std::logic_error>(
+      is_fused(optimizer),
+      "step: a stock optimizer waits for the GPU, so it cannot be captured in "
+      "a CUDA graph; use one of get_optimizer's");
+  const auto captured = [&](const at::Tensor& parameter) {
+    return !parameter.grad().defined() || capture_id(parameter.device()) == capture;
+  };
+  require<std::logic_error>(std::ranges::all_of(parameters(), captured),
+                            "step: a CUDA graph is being captured, and would replay only the part "
+                            "of the step that is on its GPU; put all parameters there");
+}
 
 bool Pipeline::load(BatchSet& batches, Entries& entries, const StepSettings& settings) const {
   if (entries.entries.empty() && !settings.across_ranks) return false;
@@ -38,7 +70,7 @@ void Pipeline::decide(BatchSet& batches, const StepSettings& settings, double la
                              .keep_skip = unscale_scanned_};
   if (settings.scaler != nullptr) decision.scaler = settings.scaler->on(home);
   if (settings.schedule != nullptr) {
-    decision.schedule = settings.schedule->rule;
+    decision.schedule = settings.schedule->rule.on(home);
     decision.position = settings.schedule->position.on(home);
   }
   batches.decide(decision, home, settings.across_ranks);
@@ -56,11 +88,13 @@ void Pipeline::unscale(torch::optim::Optimizer& optimizer, const StepSettings& s
     entries.finish_writing();
     unscale_scanned_ = true;
   }
+  unscale_capture_ = capture_of(parameters(), settings);
   unscaled_ = true;
 }
 
 StepResult Pipeline::step(torch::optim::Optimizer& optimizer, const StepSettings& settings) {
   parameters_.refresh(optimizer, "step");
+  require_replayable(optimizer, settings);
   result_.reset();
   if (is_fused(optimizer)) {
     step_fused(optimizer, settings);
@@ -89,6 +123,7 @@ void Pipeline::step_fused(torch::optim::Optimizer& optimizer, const StepSettings
 }
 
 void Pipeline::end_round() {
+  unscale_capture_ = 0;
   unscaled_ = false;
   unscale_scanned_ = false;
   step_scanned_ = false;

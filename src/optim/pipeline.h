@@ -12,8 +12,9 @@
 
 namespace ampengine::detail {
 
+/// Both parts are on the device, so that a CUDA graph follows their changes.
 struct AttachedSchedule {
-  kernels::ScheduleRule rule;
+  DeviceValue<kernels::ScheduleRule> rule;  ///< It starts as a constant factor of 1.
   DeviceValue<std::int64_t> position;
 };
 
@@ -65,6 +66,9 @@ class Pipeline {
  private:
   /// Returns whether there is anything to decide.
   bool load(BatchSet& batches, Entries& entries, const StepSettings& settings) const;
+  /// Throws if a CUDA graph is being captured, and its replays would not do what this step does.
+  void require_replayable(const torch::optim::Optimizer& optimizer,
+                          const StepSettings& settings) const;
   void decide(BatchSet& batches, const StepSettings& settings, double lamb_max_norm);
   void step_fused(torch::optim::Optimizer& optimizer, const StepSettings& settings);
   void step_stock(torch::optim::Optimizer& optimizer, const StepSettings& settings);
@@ -81,6 +85,7 @@ class Pipeline {
   DeviceVerdict verdict_;
   DeviceVerdict go_ahead_;  ///< Never written: take the gradients as they are.
   std::shared_ptr<const Readback> result_;
+  std::uint64_t unscale_capture_ = 0;  ///< The CUDA graph capture that `unscale` was called in.
   bool unscaled_ = false;
   bool unscale_scanned_ = false;
   bool step_scanned_ = false;

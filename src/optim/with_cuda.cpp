@@ -25,10 +25,10 @@ kernels::Stream current_stream(c10::Device device) {
   return device.is_cuda() ? c10::cuda::getCurrentCUDAStream(device.index()).stream() : nullptr;
 }
 
-bool is_capturing(c10::Device device) {
-  if (!device.is_cuda() || cuda_backend(device) == nullptr) return false;
+std::uint64_t capture_id(c10::Device device) {
+  if (!device.is_cuda() || cuda_backend(device) == nullptr) return 0;
   const c10::cuda::CUDAGuard guard(device);
-  return kernels::cuda::is_capturing(current_stream(device));
+  return kernels::cuda::capture_id(current_stream(device));
 }
 
 }  // namespace ampengine::detail

@@ -163,8 +163,8 @@ TEST_P(Utilities, TheProfilerHasPhasesCopiesAndATrace) {
   EXPECT_NE(table.find("backward"), std::string::npos);
   EXPECT_NE(contents().find("\"aten::addmm\""), std::string::npos);
   std::ifstream trace(file_);
-  EXPECT_EQ(detail::copies_in_trace(trace).size(),
-            device().is_cuda() ? 2 : 0);  // and it is valid JSON
+  // This also shows that the trace is valid JSON. Only a real GPU's driver reports copies.
+  EXPECT_EQ(detail::copies_in_trace(trace).size(), device().is_cuda() && !on_stand_in() ? 2 : 0);
   for (const auto& [direction, copies] : profile.copies)
     EXPECT_NEAR(copies.bytes / kMiB, 64, 0.1) << direction;
   EXPECT_TRUE(throws<std::runtime_error>(

@@ -27,7 +27,7 @@ class DataRanks : public OnRanks {
 
   std::shared_ptr<Parameters> net_;
 };
-AMPENGINE_TEST_ON(DataRanks, "ranks");
+AMPENGINE_TEST_ON(DataRanks, "ranks", "cuda_ranks");
 
 /// A tied weight, a checkpointed block that is used twice, and a layer that is never used.
 struct Awkward : nn::Module {
@@ -261,7 +261,7 @@ TEST_P(DataRanks, DifferencesAreNamedOnEveryRank) {
                             "where rank 1 has weight (Float [4, 2]"));
   EXPECT_TRUE(throws<runtime_error>([&] { two_weights({.accumulation_steps = rank_ + 1}); },
                                     "accumulation_steps 2"));
-  EXPECT_TRUE(throws<runtime_error>([&] { rank_ == 1 ? barrier() : all_reduce(tensor({1})); },
+  EXPECT_TRUE(throws<runtime_error>([&] { rank_ == 1 ? barrier() : all_reduce(torch::ones(1)); },
                                     "while rank 1 called barrier"));
   EXPECT_TRUE(throws<std::logic_error>([] { init_distributed(); }, "call it once"));
 }

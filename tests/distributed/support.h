@@ -12,12 +12,12 @@ class OnRanks : public OnKernels {
  protected:
   static void SetUpTestSuite() {
     static const bool started = [] {
-      const auto size = [](const char* name) {
-        return std::stoi(c10::utils::get_env(name).value_or("1"));
+      const auto setting = [](const char* name, int otherwise) {
+        return std::stoi(c10::utils::get_env(name).value_or(std::to_string(otherwise)));
       };
-      init_distributed({.timeout = std::chrono::seconds(60),
-                        .pipeline_size = size("TEST_PIPELINE"),
-                        .tensor_size = size("TEST_TENSOR")});
+      init_distributed({.timeout = std::chrono::seconds(setting("TEST_TIMEOUT", 60)),
+                        .pipeline_size = setting("TEST_PIPELINE", 1),
+                        .tensor_size = setting("TEST_TENSOR", 1)});
       return get_world_size() > 1;
     }();
     ASSERT_TRUE(started) << "ranks_test.py runs these tests";

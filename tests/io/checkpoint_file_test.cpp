@@ -341,9 +341,9 @@ TEST_P(CheckpointFile, Version1StillOpens) {
   auto [model, optimizer] = convert_to_naive_amp(net, get_optimizer("adamw", net->parameters(), 9),
                                                  {.accumulation_steps = 2});
   ExtraState extra;
-  EXPECT_EQ(load_checkpoint(AMPENGINE_TEST_DATA "/version_1.safetensors", model, optimizer,
-                            {.extra = &extra}),
-            3);
+  EXPECT_EQ(
+      load_checkpoint(stored_file("version_1.safetensors"), model, optimizer, {.extra = &extra}),
+      3);
   const StateDict state = optimizer.state_dict();
   EXPECT_TRUE(close(state.tensors.at("master.0"), {1 + 0x1p-20 - 0.25, 2 - 0.25}, 0));
   EXPECT_TRUE(close(state.tensors.at("state.1.exp_avg"), {0.5}, 0));

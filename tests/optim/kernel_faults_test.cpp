@@ -167,6 +167,37 @@ TEST_P(KernelFaults, StateFollowsAChangeOfMemoryFormatAndType) {
   EXPECT_TRUE(close(weight, plain, 1e-6, 1e-6));
 }
 
+// On a GPU, 256 threads add up the chunks' sums, and 256 tensors share a block.
+TEST_P(KernelFaults, SumsCoverMoreChunksAndTensorsThanABlockHasThreads) {
+  std::vector<torch::Tensor> weights = {randn({600 * 8192 + 5})};
+  for (int i = 0; i < 600; ++i) weights.push_back(randn({3}));
+  for (const torch::Tensor& weight : weights) weight.mutable_grad() = randn(weight.sizes());
+  const auto exact = [](const torch::Tensor& tensor) {
+    return tensor.to(torch::kCPU, torch::kFloat64);
+  };
+  const std::vector<torch::Tensor> before = c10::fmap(weights, exact);
+  const std::vector<torch::Tensor> grads = c10::fmap(gradients(weights), exact);
+  const auto norm = torch::cat(grads).norm().item<double>();
+
+  constexpr double kEps = 1e-4;
+  AMPOptimizer optimizer(get_optimizer("lamb", weights, 0.1, {.eps = kEps, .weight_decay = 0.5}),
+                         std::nullopt);
+  EXPECT_NEAR(optimizer.step().grad_norm(), norm, 1e-9 * norm);
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    const torch::Tensor clipped = grads[i] / norm;
+    const torch::Tensor direction = clipped / (clipped.abs() + kEps) + 0.5 * before[i];
+    ASSERT_TRUE(close(weights[i], before[i] - 0.1 * before[i].norm() / direction.norm() * direction,
+                      1e-6, 1e-6))
+        << i;
+  }
+
+  weights.front().grad()[-1] = kInf;
+  weights.back().grad()[0] = kNaN;
+  EXPECT_TRUE(optimizer.step().skipped());
+  EXPECT_EQ(optimizer.last_overflow(),
+            (std::vector<std::string>{"parameter 0 [4915205]", "parameter 600 [3]"}));
+}
+
 TEST_P(KernelFaults, ANonFiniteValueIsFoundAnywhere) {
   constexpr std::int64_t kSize = 2 * 8192 + 21;
   for (const auto dtype : {torch::kFloat32, torch::kFloat16, torch::kBFloat16, torch::kFloat64}) {

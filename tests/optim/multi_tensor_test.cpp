@@ -37,7 +37,8 @@ TEST_P(MultiTensor, AUsersFunctionMeetsEachElementOnce) {
     multi_tensor_apply<float, const c10::BFloat16, std::int64_t>(Blend{2}, lists...);
   };
 #if AMPENGINE_TEST_CUDA
-  expect_blend(blend_from_cuda_file);
+  // The stand-in cannot run a kernel that nvcc has compiled.
+  if (!device().is_cuda() || !on_stand_in()) expect_blend(blend_from_cuda_file);
 #endif
   if (device().is_cuda()) {
     EXPECT_TRUE(throws([&] { expect_blend(from_here); }, "from a .cu file"));

@@ -24,7 +24,7 @@ void OnKernels::SetUp() {
                                                    {"avx2", "AVX2"},
                                                    {"portable", "portable"}};
   const std::string& name = GetParam();
-  if (name == "cuda") {
+  if (device().is_cuda()) {
     if (torch::cuda::is_available() && detail::backend_for(device()) != nullptr) {
       at::globalContext().setAllowTF32CuDNN(false);
       return;
@@ -105,6 +105,11 @@ testing::AssertionResult identical(const StateDict& actual, const StateDict& exp
       return result << " in " << name;
   }
   return testing::AssertionSuccess();
+}
+
+bool on_stand_in() {
+  return torch::cuda::is_available() &&
+         describe_kernels(torch::kCUDA, torch::kFloat32).find("stand-in") != std::string::npos;
 }
 
 double epsilon(torch::Dtype dtype) {

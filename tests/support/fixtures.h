@@ -20,7 +20,7 @@ class OnKernels : public testing::TestWithParam<std::string> {
   void TearDown() override;
 
   [[nodiscard]] static torch::Device device() {
-    return GetParam() == "cuda" ? torch::Device(torch::kCUDA, 0) : torch::Device(torch::kCPU);
+    return GetParam().starts_with("cuda") ? torch::Device(torch::kCUDA, 0) : torch::kCPU;
   }
   [[nodiscard]] static torch::Tensor tensor(const std::vector<double>& values,
                                             torch::Dtype dtype = torch::kFloat32) {
@@ -72,6 +72,9 @@ testing::AssertionResult throws(const std::function<void()>& action, const std::
   }
   return testing::AssertionFailure() << "nothing was thrown";
 }
+
+/// Whether tests/cuda/stand_in takes the place of a GPU.
+bool on_stand_in();
 
 /// The distance from 1 to the next value of the type.
 double epsilon(torch::Dtype dtype);

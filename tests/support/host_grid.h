@@ -9,11 +9,9 @@ namespace ampengine::test {
 /// Runs a CUDA grid on the host, last block and last thread first: a kernel may count on no order.
 struct HostLauncher {
   static constexpr const char* kName = "CUDA grid on the host";
-  static inline std::int64_t launches = 0;
 
   template <class Kernel>
   static void launch(const Kernel& kernel, std::int64_t blocks, kernels::Stream /*stream*/) {
-    ++launches;
     for (std::int64_t block = blocks - 1; block >= 0; --block) {
       [[maybe_unused]] kernels::Partial sum;
       for (int thread = kernels::cuda::kBlockThreads - 1; thread >= 0; --thread) {

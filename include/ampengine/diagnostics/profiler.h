@@ -14,7 +14,8 @@ namespace ampengine {
 struct PhaseProfile {
   std::int64_t count = 0;
   double seconds = 0;
-  /// The largest of its runs' peaks, as `MemoryMonitor` has them for the current device.
+  /// The largest of its runs' peaks, as `MemoryMonitor` has them: on the current GPU or, if no
+  /// phase allocated there, on the CPU.
   std::int64_t peak_bytes = 0;
 };
 

@@ -38,8 +38,8 @@ void CpuBackend::blame(const Batch& batch, const Verdict* verdict, Stream /*stre
     blame_slot(batch, *verdict, i);
 }
 
-void CpuBackend::update_scale(ScalerState* state, const ScalerRule& rule, Stream /*stream*/) const {
-  kernels::update_scale(*state, rule);
+void CpuBackend::update_scale(ScalerState* state, const ScalerRule* rule, Stream /*stream*/) const {
+  kernels::update_scale(*state, *rule);
 }
 
 void CpuBackend::multiply(const Batch& batch, const Verdict* verdict, Stream /*stream*/) const {

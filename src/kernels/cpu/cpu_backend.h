@@ -14,7 +14,7 @@ class CpuBackend final : public Backend {
   void scan(const Batch& batch, Stream stream) const override;
   void decide(const Decision& decision, Stream stream) const override;
   void blame(const Batch& batch, const Verdict* verdict, Stream stream) const override;
-  void update_scale(ScalerState* state, const ScalerRule& rule, Stream stream) const override;
+  void update_scale(ScalerState* state, const ScalerRule* rule, Stream stream) const override;
   void multiply(const Batch& batch, const Verdict* verdict, Stream stream) const override;
   void adam(const Batch& batch, const Verdict* verdict, Stream stream) const override;
   void lamb(const Batch& batch, const Verdict* verdict, Stream stream) const override;

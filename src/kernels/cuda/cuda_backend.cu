@@ -99,10 +99,12 @@ bool can_run() {
   return false;
 }
 
-bool is_capturing(Stream stream) {
+std::uint64_t capture_id(Stream stream) {
   cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status), "to query a stream");
-  return status != cudaStreamCaptureStatusNone;
+  unsigned long long id = 0;
+  check(cudaStreamGetCaptureInfo(static_cast<cudaStream_t>(stream), &status, &id),
+        "to query a stream");
+  return status == cudaStreamCaptureStatusNone ? 0 : id + 1;  // CUDA may count from 0
 }
 
 }  // namespace ampengine::kernels::cuda

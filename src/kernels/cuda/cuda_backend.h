@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdint>
+
 #include "kernels/backend.h"
 
 namespace ampengine::kernels::cuda {
@@ -10,7 +12,7 @@ const Backend& backend();
 /// Whether the current device can run these kernels: it is new enough, and so is its driver.
 bool can_run();
 
-/// Whether work given to `stream` is being recorded into a CUDA graph.
-bool is_capturing(Stream stream);
+/// A number of its own for each capture of `stream` into a CUDA graph, and 0 outside one.
+std::uint64_t capture_id(Stream stream);
 
 }  // namespace ampengine::kernels::cuda

@@ -134,10 +134,10 @@ struct DecideKernel {
 struct UpdateScaleKernel {
   static constexpr bool kReduces = false;
   ScalerState* state;
-  ScalerRule rule;
+  const ScalerRule* rule;
 
   AMPENGINE_INLINE void run(std::int64_t /*block*/, int thread) const {
-    if (thread == 0) update_scale(*state, rule);
+    if (thread == 0) update_scale(*state, *rule);
   }
 };
 
@@ -157,7 +157,7 @@ class GridBackend final : public Backend {
   void blame(const Batch& batch, const Verdict* verdict, Stream stream) const override {
     over_slots<SlotJob::kBlame>(batch, verdict, stream);
   }
-  void update_scale(ScalerState* state, const ScalerRule& rule, Stream stream) const override {
+  void update_scale(ScalerState* state, const ScalerRule* rule, Stream stream) const override {
     launch(UpdateScaleKernel{.state = state, .rule = rule}, 1, stream);
   }
   void multiply(const Batch& batch, const Verdict* verdict, Stream stream) const override {

@@ -1,12 +1,16 @@
-// The CUDA passes of compact state and of Muon, run as in grid_test.cpp, on arrays of exact size.
+// The CUDA passes of compact state and of Muon, run as in kernels_test.cpp.
 #include <gtest/gtest.h>
 
 #include <cmath>
 #include <random>
 #include <vector>
 
+#include "cuda/emulator/blocks.h"
 #include "kernels/chunk_plan.h"
-#include "support/host_grid.h"
+#include "kernels/cuda/cuda_backend.h"
+#include "kernels/pack.h"
+#include "kernels/scalar_lanes.h"
+#include "kernels/weights.h"
 
 namespace ampengine::test {
 namespace {
@@ -70,7 +74,7 @@ void check_compact(std::size_t size, std::size_t skip) {
   one.slot.exp_avg_sq = root.data();
   one.slot.remainder = remainder.data();
   one.slot.scales = scales.data();
-  host_grid_backend().adam(one.batch(), &one.verdict, nullptr);
+  kernels::cuda::backend().adam(one.batch(), &one.verdict, nullptr);
   for (std::size_t i = 0; i < size; ++i) {
     const double g = 2.0 * widen(one.grad[i]);
     const double w = widen(start[i]) * 0.875 - 0.25 * g / (std::abs(g) + 0.125);
@@ -96,7 +100,7 @@ void check_muon(std::size_t size, std::size_t skip) {
   one.slot.master = master.data();
   one.slot.direction = direction.data();
   one.slot.lr_scale = 3;
-  const kernels::Backend& grid = host_grid_backend();
+  const kernels::Backend& grid = kernels::cuda::backend();
   grid.adam(one.batch(), &one.verdict, nullptr);
   grid.muon_momentum(one.batch(), &one.verdict, nullptr);
   grid.muon_apply(one.batch(), &one.verdict, nullptr);
@@ -116,6 +120,46 @@ TEST(Grid, CompactStateAndMuon) {
       check_compact<float>(size, skip);
       check_muon<BF16>(size, skip);
       check_muon<float>(size, skip);
+    }
+  }
+}
+
+#ifdef __SANITIZE_THREAD__
+TEST(PlantedFaultDeathTest, AShuffleWithoutItsWarpBarrierIsFound) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto update_without_barriers = [] {
+    emulator::dropped_barrier = emulator::Barrier::kWarp;
+    check_compact<BF16>(2048, 0);
+  };
+  EXPECT_DEATH(update_without_barriers(), "data race.*update_as_team");
+}
+#endif
+
+/// x86 keeps a NaN's bits through arithmetic. A GPU makes all of them 0x7fffffff.
+struct GpuFloat {
+  [[maybe_unused]] GpuFloat operator+(float term) const {
+    return {std::isnan(value + term) ? kernels::same_bits<float>(0x7fffffffU) : value + term};
+  }
+  float value = 0;
+};
+
+struct GpuLanes : kernels::ScalarLanes<float> {
+  static std::uint32_t bits(GpuFloat x) { return kernels::same_bits<std::uint32_t>(x.value); }
+  static GpuFloat from_bits(std::uint32_t word) { return {kernels::same_bits<float>(word)}; }
+  static GpuFloat unless_nan(GpuFloat x, GpuFloat otherwise) {
+    return std::isnan(x.value) ? otherwise : x;
+  }
+};
+
+TEST(SplitWeights, StoreEveryNaNAsANaNWithAGpusArithmetic) {
+  for (const std::uint32_t nan : {0x7fc00000U, 0x7fffffffU, 0xffffffffU, 0x7f800001U}) {
+    for (const std::uint32_t dither : {0U, 1U, 255U}) {
+      BF16 weight{};
+      std::int8_t remainder = 0;
+      const kernels::SplitWeights weights({.weight = &weight, .remainder = &remainder}, 0);
+      weights.store<GpuLanes>(0, GpuLanes::from_bits(nan), dither);
+      EXPECT_TRUE(std::isnan(widen(weight))) << nan << " became " << widen(weight);
+      EXPECT_TRUE(std::isnan(weights.load<kernels::ScalarLanes<float>>(0)));
     }
   }
 }

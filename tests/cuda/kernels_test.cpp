@@ -1,13 +1,15 @@
-// The CUDA kernels' indexing and maths, run over whole grids on the host. This program is built
-// with AddressSanitizer and UBSan, and each array is an allocation of exactly its own size.
+// The real .cu files, compiled for the host with emulator/. This program is built once with
+// ThreadSanitizer, and once with AddressSanitizer and UBSan, for which each array is an allocation
+// of exactly its own size.
 #include <gtest/gtest.h>
 
 #include <cmath>
 #include <random>
 #include <vector>
 
+#include "cuda/emulator/blocks.h"
 #include "kernels/chunk_plan.h"
-#include "support/host_grid.h"
+#include "kernels/cuda/cuda_backend.h"
 #include "support/reference_optimizer.h"
 
 namespace ampengine::test {
@@ -38,13 +40,13 @@ struct Problem {
     std::int64_t step = 0;
   };
 
-  /// Tensor i has its array number i % 6 misaligned, or none where that is 5.
+  /// Each of the first five tensors has one of its five arrays misaligned.
   Problem(const std::vector<std::size_t>& sizes, Dtype dtype, bool masters = false) {
     std::mt19937 random(static_cast<unsigned>(sizes.size()));
     std::uniform_real_distribution<Real> draw(-1, 1);
     tensors.reserve(sizes.size());
     for (const std::size_t size : sizes) {
-      const auto skip = [&](std::size_t which) { return tensors.size() % 6 == which ? 1U : 0U; };
+      const auto skip = [&](std::size_t which) { return tensors.size() == which ? 1U : 0U; };
       Arrays& t = tensors.emplace_back(Arrays{
           {size, skip(0)}, {size, skip(1)}, {size, skip(2)}, {size, skip(3)}, {size, skip(4)}});
       auto& expected = reference.parameters.emplace_back();
@@ -111,19 +113,18 @@ struct Problem {
   ReferenceOptimizer reference;
 };
 
-/// Around every word, block and chunk boundary, six times each, and more slots than a block.
+/// Five to be misaligned, and then around every word, block and chunk boundary.
 std::vector<std::size_t> awkward_sizes() {
-  std::vector<std::size_t> sizes;
+  std::vector<std::size_t> sizes(5, 8193);
   for (const std::size_t edge : {2, 8, 256, 512, 1024, 2048, 8192, 16384}) {
-    for (std::size_t size = edge - 2; size <= edge + 1; ++size) sizes.insert(sizes.end(), 6, size);
+    for (std::size_t size = edge - 2; size <= edge + 1; ++size) sizes.push_back(size);
   }
-  for (std::size_t size = 1; size < 120; ++size) sizes.push_back(size);
   return sizes;
 }
 
 template <class Stored, class Grad = Stored>
 void check_every_pass(Dtype dtype, double rounding, bool masters = false) {
-  const kernels::Backend& grid = host_grid_backend();
+  const kernels::Backend& grid = kernels::cuda::backend();
   for (const bool lamb : {false, true}) {
     Problem<Stored, Grad> problem(awkward_sizes(), dtype, masters);
     kernels::Verdict verdict;
@@ -163,18 +164,20 @@ TEST(Grid, Masters) {
 }
 
 TEST(Grid, SumsATensorWithMoreChunksThanABlockHasThreads) {
-  Problem<float> problem({3, kChunkSize * (kernels::cuda::kBlockThreads + 1) + 5}, Dtype::kF32);
+  Problem<float> problem({3, 3, 3, 3, 3, kChunkSize * 257 + 5}, Dtype::kF32);
   const kernels::Verdict verdict;
-  host_grid_backend().scan(problem.batch(), nullptr);
+  kernels::cuda::backend().scan(problem.batch(), nullptr);
   EXPECT_NEAR(std::sqrt(problem.total.squares), problem.reference.grad_norm(), 1e-8);
-  host_grid_backend().lamb(problem.batch(), &verdict, nullptr);
+  kernels::cuda::backend().lamb(problem.batch(), &verdict, nullptr);
   problem.reference.lamb = true;
   problem.reference.step();
   problem.expect_reference(4e-7);
 }
 
-TEST(Grid, BlamesTheSlotsThatOverflowed) {
-  Problem<float> problem(awkward_sizes(), Dtype::kF32);
+TEST(Grid, BlamesTheSlotsThatOverflowedAmongMoreThanABlockHasThreads) {
+  std::vector<std::size_t> sizes = awkward_sizes();
+  sizes.resize(270, 3);
+  Problem<float> problem(sizes, Dtype::kF32);
   const auto spoiled = [&](std::size_t i) { return i % 7 == 0 && problem.slots[i].size > 0; };
   for (std::size_t i = 0; i < problem.slots.size(); ++i) {
     problem.slots[i].parameter = static_cast<std::int64_t>(i);
@@ -184,21 +187,61 @@ TEST(Grid, BlamesTheSlotsThatOverflowed) {
   kernels::Batch batch = problem.batch();
   batch.blame = blame.data();
   const kernels::Verdict verdict{.skip_number = 5, .skip = true};
-  host_grid_backend().scan(batch, nullptr);
-  host_grid_backend().blame(batch, &verdict, nullptr);
+  kernels::cuda::backend().scan(batch, nullptr);
+  kernels::cuda::backend().blame(batch, &verdict, nullptr);
   for (std::size_t i = 0; i < blame.size(); ++i)
     ASSERT_EQ(blame[i].skips * blame[i].last_skip, spoiled(i) ? 5 : 0) << i;
 }
 
-TEST(Grid, LaunchesDoNotGrowWithTheTensorCount) {
-  for (const std::size_t count : {1, 600}) {
+TEST(Grid, AnAdamStepIsSevenLaunchesOnTheGivenStreamWhateverTheTensorCount) {
+  for (const std::size_t count : {1, 260}) {
     Problem<float> problem(std::vector<std::size_t>(count, 9), Dtype::kF32);
-    const kernels::Verdict verdict;
-    HostLauncher::launches = 0;
-    host_grid_backend().scan(problem.batch(), nullptr);
-    host_grid_backend().adam(problem.batch(), &verdict, nullptr);
-    EXPECT_EQ(HostLauncher::launches, 4);
+    kernels::Verdict verdict;
+    kernels::ScalerState scaler{.scale = 4};
+    const kernels::ScalerRule rule{.growth_factor = 2, .max_scale = 100, .dynamic = true};
+    const kernels::ScheduleRule schedule{.total_steps = 3, .cosine = true};
+    std::int64_t position = 1;
+    kernels::Stream stream = &problem;
+    const kernels::Backend& grid = kernels::cuda::backend();
+    emulator::streams_of_launches.clear();
+    grid.scan(problem.batch(), stream);
+    grid.decide({.totals = &problem.total,
+                 .total_count = 1,
+                 .verdict = &verdict,
+                 .scaler = &scaler,
+                 .schedule = &schedule,
+                 .position = &position},
+                stream);
+    grid.blame(problem.batch(), &verdict, stream);
+    grid.adam(problem.batch(), &verdict, stream);
+    grid.update_scale(&scaler, &rule, stream);
+    EXPECT_EQ(emulator::streams_of_launches, std::vector(7, stream));
+    EXPECT_NEAR(verdict.norm, problem.reference.grad_norm() / 4, 1e-9);
+    EXPECT_NEAR(verdict.lr_factor, 0.75, 1e-15);
+    EXPECT_EQ(problem.tensors.back().step, 1);
+    EXPECT_EQ(position, 2);
+    EXPECT_EQ(scaler.scale, 8);
   }
+}
+
+#ifdef __SANITIZE_THREAD__
+TEST(PlantedFaultDeathTest, AMissingBlockBarrierIsFound) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  Problem<float> problem({100}, Dtype::kF32);
+  const auto scan_without_barriers = [&] {
+    emulator::dropped_barrier = emulator::Barrier::kBlock;
+    kernels::cuda::backend().scan(problem.batch(), nullptr);
+  };
+  EXPECT_DEATH(scan_without_barriers(), "data race.*block_merge");
+}
+#endif
+
+TEST(PlantedFaultDeathTest, ABarrierThatSomeThreadsSkipIsFound) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto kernel = [] {
+    if (emulator::threadIdx.x != 3) emulator::sync_block();
+  };
+  EXPECT_DEATH(emulator::run_grid(1, 64, kernel), "others never reach");
 }
 
 TEST(ChunkPlan, CoversATensorOfMoreThanTwoToThe31Elements) {

@@ -1,0 +1,78 @@
+// Two ranks on NCCL. distributed/ranks_test.py starts them, beside the data-parallel tests.
+#include <ATen/cuda/CUDAGraph.h>
+#include <ATen/cuda/Sleep.h>
+#include <c10/cuda/CUDAGuard.h>
+
+#include "cuda/support.h"
+#include "distributed/support.h"
+
+namespace ampengine::test {
+namespace {
+
+class GpuRanks : public OnRanks {
+ protected:
+  void SetUp() override {
+    OnRanks::SetUp();
+    if (IsSkipped()) return;
+    net_ = std::make_shared<Parameters>(std::vector{tensor({0, 0}), tensor({0})});
+    net_->register_buffer("buffer", tensor({1}));
+    optimizer_.emplace(get_optimizer("adam", net_->p, 0.5), std::nullopt,
+                       AMPOptions{.data_parallel = {.bucket_bytes = 1}}, net_);
+  }
+  void backward() {
+    optimizer_->zero_grad(false);
+    optimizer_->backward(torch::cat(net_->p).sum() * (rank_ + 1));
+  }
+
+  std::shared_ptr<Parameters> net_;
+  std::optional<AMPOptimizer> optimizer_;
+};
+AMPENGINE_TEST_ON(GpuRanks, "cuda_ranks");
+
+TEST_P(GpuRanks, BackwardCanBeCapturedAndTheStepIsRefused) {
+  const c10::cuda::CUDAStreamGuard guard(c10::cuda::getStreamFromPool());
+  torch::cuda::synchronize();
+  for (int step = 0; step < 2; ++step) {
+    backward();
+    optimizer_->step();
+  }
+  torch::cuda::synchronize();
+  at::cuda::CUDAGraph graph;
+  graph.capture_begin({}, cudaStreamCaptureModeThreadLocal);  // NCCL's watchdog polls meanwhile
+  backward();
+  EXPECT_TRUE(throws<std::logic_error>([&] { optimizer_->step(); }, "with several ranks"));
+  graph.capture_end();
+  for (int step = 0; step < 2; ++step) {
+    graph.replay();
+    EXPECT_NEAR(optimizer_->step().grad_norm(), 1.5 * std::sqrt(3), 1e-6);
+  }
+}
+
+/// Its ranks cannot go on afterwards, and have a time-out of 8 s.
+class NcclTimeOut : public GpuRanks {};
+AMPENGINE_TEST_ON(NcclTimeOut, "cuda_ranks");
+
+TEST_P(NcclTimeOut, TheStepThatIsAlreadyQueuedIsSkipped) {
+  for (int step = 0; step < 3; ++step) {  // the host may wait while CUDA loads a kernel
+    backward();
+    EXPECT_TRUE(optimizer_->step().stepped());
+  }
+  const std::vector<torch::Tensor> before = copies(net_->p);
+  net_->buffers()[0].fill_(rank_);
+
+  if (rank_ == 1) at::cuda::sleep(24 * kLongSleep);
+  backward();
+  const StepResult result = optimizer_->step();  // the hosts have met, and know of nothing
+  EXPECT_TRUE(result.skipped());
+  EXPECT_TRUE(identical(net_->p, before));
+  EXPECT_TRUE(close(net_->buffers()[0], {1.0 * rank_}));
+  EXPECT_TRUE(throws<std::runtime_error>(
+      [&] {
+        backward();
+        optimizer_->step();
+      },
+      "NCCL call failed or timed out"));
+}
+
+}  // namespace
+}  // namespace ampengine::test

@@ -1,0 +1,106 @@
+// Takes the place of ampengine's cuda_backend.cu, and watches its steps.
+#include <c10/cuda/CUDAStream.h>
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <set>
+
+#include "ampengine/amp/amp_optimizer.h"
+#include "ampengine/optim/fused.h"
+#include "cuda/stand_in/device.h"
+#include "diagnostics/recording.h"
+#include "kernels/cuda/cuda_backend.h"
+#include "optim/parameters.h"
+#include "support/host_grid.h"
+
+namespace ampengine {
+namespace {
+
+struct StandInLauncher {
+  static constexpr const char* kName = "CUDA on a stand-in for a GPU";
+
+  template <class Kernel>
+  static void launch(const Kernel& kernel, std::int64_t blocks, kernels::Stream given) {
+    auto* stream = static_cast<cudaStream_t>(given);
+    TORCH_CHECK(stream == c10::cuda::getCurrentCUDAStream().stream(),
+                "stand-in: a kernel was launched on another stream than the current one");
+    stand_in::Locked()->enqueue(stream, [=] {
+      stand_in::Device::get().memory.while_open(
+          [&] { test::HostLauncher::launch(kernel, blocks, nullptr); });
+    });
+  }
+};
+
+/// Optimizers that take samples for the precision report.
+std::set<const torch::optim::Optimizer*> sampling;
+
+/// The steps for which the docs promise that the host does not wait.
+bool must_not_wait(const torch::optim::Optimizer& optimizer) {
+  const std::vector<at::Tensor> parameters = detail::all_parameters(optimizer);
+  const auto with_the_first = [&](const at::Tensor& parameter) {
+    return parameter.is_cuda() && parameter.device() == parameters.front().device();
+  };
+  return dynamic_cast<const detail::FusedOptimizer*>(&optimizer) != nullptr &&
+         std::ranges::all_of(parameters, with_the_first) && !detail::Recording::current() &&
+         !sampling.contains(&optimizer);
+}
+
+/// Calls the library's own function of that mangled name.
+template <class Result, class... Arguments>
+Result original(const char* name, Arguments... arguments) {
+  void* function = dlsym(RTLD_NEXT, name);
+  TORCH_CHECK(function != nullptr, "stand-in: the library has no ", name);
+  return reinterpret_cast<Result (*)(Arguments...)>(function)(arguments...);
+}
+
+template <class Result, class... Arguments>
+Result watched(const torch::optim::Optimizer& optimizer, const char* name, Arguments... arguments) {
+  const std::int64_t waits = stand_in::Device::waits;
+  auto result = original<Result>(name, arguments...);
+  TORCH_CHECK(stand_in::Device::waits == waits || !must_not_wait(optimizer),
+              "stand-in: the host waited for the device inside step()");
+  return result;
+}
+
+}  // namespace
+
+const kernels::Backend& kernels::cuda::backend() {
+  static const GridBackend<StandInLauncher> instance;
+  return instance;
+}
+
+bool kernels::cuda::can_run() { return true; }
+
+std::uint64_t kernels::cuda::capture_id(Stream stream) {
+  const auto graph = stand_in::Locked()->capture_of(static_cast<cudaStream_t>(stream));
+  return graph ? graph->id : 0;
+}
+
+void AMPOptimizer::watch_precision(std::int64_t interval) {
+  original<void>("_ZN9ampengine12AMPOptimizer15watch_precisionEl", this, interval);
+  sampling.insert(&inner());
+}
+
+StepResult AMPOptimizer::step() {
+  return watched<StepResult>(inner(), "_ZN9ampengine12AMPOptimizer4stepEv", this);
+}
+
+StepResult AMPOptimizer::flush() {
+  return watched<StepResult>(inner(), "_ZN9ampengine12AMPOptimizer5flushEv", this);
+}
+
+StepResult GradScaler::step(const detail::OptimizerRef& optimizer) {
+  return watched<StepResult>(
+      *optimizer, "_ZN9ampengine10GradScaler4stepERKNS_6detail12OptimizerRefE", this, &optimizer);
+}
+
+at::Tensor detail::FusedOptimizer::step(LossClosure closure) {
+  const c10::AutoGradMode enable_grad(true);
+  at::Tensor loss = closure ? closure() : at::Tensor();  // the user's code may wait
+  watched<at::Tensor>(*this,
+                      "_ZN9ampengine6detail14FusedOptimizer4stepESt8functionIFN2at6TensorEvEE",
+                      this, LossClosure());
+  return loss;
+}
+
+}  // namespace ampengine
