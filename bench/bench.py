@@ -74,6 +74,8 @@ def main() -> int:
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
 
+    if args.tiny:
+        print("The sizes are tiny, so these figures mean nothing.")
     harness = Harness(
         args.worker, "cuda:0" if args.device == "cuda" else "cpu", args.rounds, args.tiny
     )

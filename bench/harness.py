@@ -125,19 +125,21 @@ class Harness:
         return worker
 
     def race(self, specs: dict[str, Spec], rounds: int | None = None) -> dict[str, Timing]:
-        """A spec may have "rounds" of its own, and "optional" if it may fail to start."""
+        """A spec may have "rounds" of its own, and "optional" if it may fail in its first steps."""
         with ExitStack() as stack:
             workers, repeats = {}, {}
             for name, spec in specs.items():
                 try:
-                    workers[name] = self.start(spec, stack)
+                    with ExitStack() as own:  # a failed one gives its memory back at once
+                        worker = self.start(spec, own)
+                        slow = "rounds" in spec
+                        repeats[name] = 1 if slow else 1 + int(SAMPLE_MS / worker.ask(2)["ms"])
+                        workers[name] = worker
+                        stack.push(own.pop_all())
                 except WorkerError as error:
                     if not spec.get("optional"):
                         raise
                     self.missing[name] = str(error).splitlines()[-1]
-                    continue
-                slow = "rounds" in spec
-                repeats[name] = 1 if slow else 1 + int(SAMPLE_MS / workers[name].ask(2)["ms"])
             timings = {name: Timing([], w.greeting["first_loss"]) for name, w in workers.items()}
             for turn in range(rounds or self.rounds):
                 for name, worker in workers.items():

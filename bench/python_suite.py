@@ -78,6 +78,7 @@ def on_gpu(harness: Harness) -> Iterator[Result]:
         spec = gpt(preset, batch, "bf16")
         others = python_peers(spec) | {"stock LibTorch": spec | {"kind": "stock"}}
         if preset == "gpt2":
+            del others["stock LibTorch"]  # five contenders might not fit on the GPU
             others["with cuDNN's attention"] = spec | {"cudnn_attention": True}
         # A GPU is rare, so one contender's failure must not cost the others' figures.
         specs = {"ampengine": spec} | {name: s | {"optional": True} for name, s in others.items()}

@@ -14,27 +14,34 @@ find_torch() {
   [ -n "$torch" ] || die "python3 has no torch; install it, or set AMPENGINE_TORCH_ROOT"
 }
 
-# gpu_build [TARGET...]
-gpu_build() {
+gpu_configure() {
   find_torch
   [ -d "$deps/small" ] || [ -d /usr/include/spdlog ] ||
     die ".deps/small is missing; make it with ./run gpu fetch where there is a network, and copy it here"
   PATH=$deps/tools/bin:$PATH
   have cmake && have ninja && have nvcc || die "the GPU stages need cmake, ninja and nvcc on the PATH"
   configure gpu "$torch"
-  build gpu "$@"
+}
+
+gpu_build() {
+  gpu_configure
+  build gpu
 }
 
 # gpu_pack FOLDER: the programs for gpu_run.py, to be taken to a machine with the same torch.
 gpu_pack() {
-  gpu_build ampengine_tests gpt bench_worker stand_in
-  local build=$root/build/gpu file
+  gpu_configure
+  local build=$root/build/gpu file status=0
+  # A program that does not build must not cost the others.
+  cmake --build "$build" --parallel "$(build_jobs)" --target ampengine_tests gpt bench_worker stand_in \
+    -- -k 0 >&2 || status=$?
   mkdir -p -- "$1/stand_in"
   for file in tests/ampengine_tests examples/gpt/gpt bench/bench_worker "src/$(readlink "$build/src/libampengine.so")"; do
-    strip -o "$1/${file##*/}" "$build/$file"
+    strip -o "$1/${file##*/}" "$build/$file" || status=$?
   done
   # Apart from the others, or it would be taken for the driver on a real GPU too.
-  strip -o "$1/stand_in/libcuda.so.1" "$build/tests/cuda/stand_in/libcuda.so.1"
+  strip -o "$1/stand_in/libcuda.so.1" "$build/tests/cuda/stand_in/libcuda.so.1" || status=$?
+  return "$status"
 }
 
 require_gpu() {

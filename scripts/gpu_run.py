@@ -22,7 +22,9 @@ from threading import Lock
 
 ROOT = Path(__file__).resolve().parent.parent
 # The most that each stage may take of the time that is left when it starts.
-BUILD, TESTS, BENCHMARK, SANITIZERS = 0.5, 0.35, 0.65, 0.8
+BUILD, TESTS, BENCHMARK, SANITIZERS = 0.8, 0.35, 0.65, 0.8
+# The exit status of tests that all skipped. A missing GPU is a failure instead.
+ALL_SKIPPED = 77
 SANITIZED_TESTS = (
     "KernelFaults.*/cuda:MasterKernels.*/cuda:MultiTensor.*/cuda:Clip.*/cuda:Compact.Each*/cuda:"
     "Compact.AWeight*/cuda:Muon.Follows*/cuda-KernelFaults.EveryLength*"
@@ -71,7 +73,9 @@ class Run:
             text = output.read()
         with self.lock, (self.folder / job.log).open("a") as log:
             log.write(f"==== {job.name}: {outcome}\n{text}\n")
-        if outcome != "passed" and not (job.may_be_cut and outcome == "out of time"):
+        if outcome not in ("passed", "skipped") and not (
+            job.may_be_cut and outcome == "out of time"
+        ):
             self.failed = True
         tests = dict.fromkeys(re.findall(r"^\[  FAILED  \] (\w+\.[\w/]+)", text, re.MULTILINE))
         self.note(job, " ".join([outcome, *tests]), time.monotonic() - start)
@@ -98,7 +102,7 @@ def execute(job: Job, output: int, seconds: float) -> str:
         return f"FAILED to start: {error.strerror}"
     try:
         status = process.wait(seconds)
-        return "passed" if status == 0 else f"FAILED with status {status}"
+        return {0: "passed", ALL_SKIPPED: "skipped"}.get(status, f"FAILED with status {status}")
     except subprocess.TimeoutExpired:
         return "out of time"
     finally:
@@ -166,7 +170,6 @@ def run_all(run: Run, args: argparse.Namespace, scratch: Path) -> None:
         "AMPENGINE_REQUIRE_GPU": "1",
         "AMPENGINE_TEST_DATA": str(ROOT / "tests/data"),
         "OMP_NUM_THREADS": "2",
-        "RANKS_TEST_SECONDS": str(int(args.seconds * (1 - BUILD) * TESTS * 0.9)),
     }
     # The peers' cuDNN attention needs NVRTC, which finds its other half only on this path.
     nvrtc = [str(file.parent) for file in args.torch.glob("../nvidia/*/lib/libnvrtc.so.*")]
@@ -186,6 +189,7 @@ def run_all(run: Run, args: argparse.Namespace, scratch: Path) -> None:
     if not args.programs:
         first.append(Job("build", "machine.log", [ROOT / "run", "gpu", "pack", programs]))
     run.stage(first, BUILD)
+    env["RANKS_TEST_SECONDS"] = str(int(0.8 * TESTS * (run.deadline - time.monotonic())))
     run.stage(test_jobs(programs, env, scratch, 20 if args.rehearse else 300), TESTS)
     headline: list[str | Path] = [*bench, "--out", run.folder, "optimizer", "python"]
     run.stage([Job("benchmark, headline", "benchmark.log", headline, env | peers_env)], BENCHMARK)

@@ -36,7 +36,8 @@ set_target_properties(planted_faults PROPERTIES CUDA_ARCHITECTURES 90-real)
 add_test(NAME cuda_machine_code COMMAND_EXPAND_LISTS
          COMMAND Python3::Interpreter "${CMAKE_CURRENT_SOURCE_DIR}/machine_code_test.py"
                  "${AMPENGINE_CUOBJDUMP}" $<TARGET_OBJECTS:planted_faults>
-                 "$<FILTER:$<TARGET_OBJECTS:ampengine_kernels>,INCLUDE,\\.cu\\.o$>")
+                 "$<FILTER:$<TARGET_OBJECTS:ampengine_kernels>,INCLUDE,\\.cu\\.o$>"
+                 "$<FILTER:$<TARGET_OBJECTS:ampengine_tests>,INCLUDE,\\.cu\\.o$>")
 set_tests_properties(cuda_machine_code PROPERTIES SKIP_RETURN_CODE 77)
 
 # The host code: the CUDA tests, with a stand-in for a GPU preloaded. It has the driver's name, so

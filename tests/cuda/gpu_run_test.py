@@ -11,7 +11,8 @@ SCRIPT = Path(__file__).resolve().parents[2] / "scripts/gpu_run.py"
 FAKE_TOOLS = Path(__file__).resolve().parent / "stand_in/bin"
 TESTS = """
 case "$*" in
-  *list_tests*) printf 'Good.\\n  A/cuda\\nBad.\\n  B/cuda\\n' ;;
+  *list_tests*) printf 'Good.\\n  A/cuda\\nBad.\\n  B/cuda\\nAbsent.\\n  C/cuda\\n' ;;
+  *Absent*) exit 77 ;;
   *Bad*) echo '[  FAILED  ] Bad.B/cuda, where'; exit 1 ;;
   *) echo '[  PASSED  ] 1 test.' ;;
 esac
@@ -54,6 +55,7 @@ class GpuRun(unittest.TestCase):
     def test_each_suite_has_a_row_that_names_its_failed_tests(self):
         summary = self.run_script(ampengine_tests=TESTS).stdout
         self.assertIn("| tests, Good | passed |", summary)
+        self.assertIn("| tests, Absent | skipped |", summary)
         self.assertIn("| tests, Bad | FAILED with status 1 Bad.B/cuda |", summary)
         self.assertIn("| example, bf16 | FAILED to start", summary)
 

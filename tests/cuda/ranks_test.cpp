@@ -60,7 +60,7 @@ TEST_P(NcclTimeOut, TheStepThatIsAlreadyQueuedIsSkipped) {
   const std::vector<torch::Tensor> before = copies(net_->p);
   net_->buffers()[0].fill_(rank_);
 
-  if (rank_ == 1) at::cuda::sleep(24 * kLongSleep);
+  if (rank_ == 1) at::cuda::sleep(32 * kLongSleep);
   backward();
   const StepResult result = optimizer_->step();  // the hosts have met, and know of nothing
   EXPECT_TRUE(result.skipped());

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 import unittest
 from contextlib import suppress
 from pathlib import Path
@@ -26,7 +27,7 @@ class RanksTest(unittest.TestCase):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         env = os.environ | more | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-        env |= {"WORLD_SIZE": str(size), "OMP_NUM_THREADS": "1"}
+        env |= {"WORLD_SIZE": str(size), "OMP_NUM_THREADS": "1", "TMPDIR": self.folder.name}
         if "RANKS_PRELOAD" in env:
             env["LD_PRELOAD"] = env["RANKS_PRELOAD"]
         command = [TESTS, f"--gtest_filter={tests}"]
@@ -40,9 +41,10 @@ class RanksTest(unittest.TestCase):
                 )
             self.addCleanup(ranks[-1].wait)
             self.addCleanup(ranks[-1].kill)
+        deadline = time.monotonic() + SECONDS
         with suppress(subprocess.TimeoutExpired):
             for rank in ranks:
-                rank.wait(SECONDS)
+                rank.wait(deadline - time.monotonic())
         statuses = [rank.poll() for rank in ranks]
         output = "\n".join(path.read_text() for path in logs)
         if statuses == [77] * size:

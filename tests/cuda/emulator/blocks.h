@@ -1,8 +1,8 @@
 // Runs a CUDA grid on threads of the host: one block at a time, the last first.
 //
 // ThreadSanitizer sees only the order that CUDA promises: a barrier orders memory, and a shuffle
-// does not. Nor does the end of a block, unless the block has shared memory, which the next one
-// takes over. So races between blocks go unseen in kernels with shared memory.
+// does not. Races between blocks go unseen in a kernel with barriers or shared memory, since the
+// next block takes those over.
 #pragma once
 
 #include <cstdint>

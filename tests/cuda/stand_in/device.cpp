@@ -62,8 +62,6 @@ void Arena::while_open(const Work& kernel) const {
   mprotect(start_, used_, PROT_NONE);
 }
 
-thread_local std::int64_t Device::waits = 0;
-
 Device& Device::get() {
   static auto* device = new Device;  // never destroyed: tensors outlive main
   return *device;

@@ -2,7 +2,7 @@
 //
 // Work is done at once, on the CPU, but the host is told that it has finished only after it has
 // waited for it, as if the GPU were always behind. So a wait cannot go unnoticed, and neither can a
-// missing one. The host faults if it follows a pointer to device memory.
+// read of a result without one. The host faults if it follows a pointer to device memory.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -79,7 +79,10 @@ struct Device {
   Position queued;
   std::map<cudaStream_t, std::shared_ptr<Graph>> captures;
   /// How often this thread has waited.
-  static thread_local std::int64_t waits;
+  static inline thread_local std::int64_t waits = 0;
+  /// Its calls of `bincount`. They mark a sample for the precision report, for which a step may
+  /// wait.
+  static inline thread_local std::int64_t histograms = 0;
 
  private:
   /// A copy to pinned memory, which arrives when the host has waited for it.

@@ -1,9 +1,9 @@
 // Takes the place of ampengine's cuda_backend.cu, and watches its steps.
 #include <c10/cuda/CUDAStream.h>
+#include <c10/util/env.h>
 #include <dlfcn.h>
 
 #include <algorithm>
-#include <set>
 
 #include "ampengine/amp/amp_optimizer.h"
 #include "ampengine/optim/fused.h"
@@ -31,33 +31,28 @@ struct StandInLauncher {
   }
 };
 
-/// Optimizers that take samples for the precision report.
-std::set<const torch::optim::Optimizer*> sampling;
-
 /// The steps for which the docs promise that the host does not wait.
 bool must_not_wait(const torch::optim::Optimizer& optimizer) {
+  if (c10::utils::has_env("PYTORCH_NO_CUDA_MEMORY_CACHING")) return false;  // each free then waits
   const std::vector<at::Tensor> parameters = detail::all_parameters(optimizer);
   const auto with_the_first = [&](const at::Tensor& parameter) {
     return parameter.is_cuda() && parameter.device() == parameters.front().device();
   };
   return dynamic_cast<const detail::FusedOptimizer*>(&optimizer) != nullptr &&
-         std::ranges::all_of(parameters, with_the_first) && !detail::Recording::current() &&
-         !sampling.contains(&optimizer);
+         std::ranges::all_of(parameters, with_the_first) && !detail::Recording::current();
 }
 
 /// Calls the library's own function of that mangled name.
 template <class Result, class... Arguments>
-Result original(const char* name, Arguments... arguments) {
-  void* function = dlsym(RTLD_NEXT, name);
-  TORCH_CHECK(function != nullptr, "stand-in: the library has no ", name);
-  return reinterpret_cast<Result (*)(Arguments...)>(function)(arguments...);
-}
-
-template <class Result, class... Arguments>
 Result watched(const torch::optim::Optimizer& optimizer, const char* name, Arguments... arguments) {
-  const std::int64_t waits = stand_in::Device::waits;
-  auto result = original<Result>(name, arguments...);
-  TORCH_CHECK(stand_in::Device::waits == waits || !must_not_wait(optimizer),
+  using stand_in::Device;
+  void* original = dlsym(RTLD_NEXT, name);
+  TORCH_CHECK(original != nullptr, "stand-in: the library has no ", name);
+  const std::int64_t waits = Device::waits;
+  const std::int64_t histograms = Device::histograms;
+  Result result = reinterpret_cast<Result (*)(Arguments...)>(original)(arguments...);
+  const bool sampled = Device::histograms != histograms;
+  TORCH_CHECK(Device::waits == waits || sampled || !must_not_wait(optimizer),
               "stand-in: the host waited for the device inside step()");
   return result;
 }
@@ -74,11 +69,6 @@ bool kernels::cuda::can_run() { return true; }
 std::uint64_t kernels::cuda::capture_id(Stream stream) {
   const auto graph = stand_in::Locked()->capture_of(static_cast<cudaStream_t>(stream));
   return graph ? graph->id : 0;
-}
-
-void AMPOptimizer::watch_precision(std::int64_t interval) {
-  original<void>("_ZN9ampengine12AMPOptimizer15watch_precisionEl", this, interval);
-  sampling.insert(&inner());
 }
 
 StepResult AMPOptimizer::step() {

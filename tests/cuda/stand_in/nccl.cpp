@@ -74,7 +74,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 }
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank,
                                     ncclConfig_t* config) {
-  // Our build fills this in, from its own nccl.h, and LibTorch reads it with its own.
+  // The layout of c10d's options depends on nccl.h, so ours must be the one that LibTorch had.
   if (config->size != sizeof(ncclConfig_t) || config->version != NCCL_VERSION_CODE)
     return ncclInvalidArgument;
   *comm = new ncclComm{.store = c10d::FileStore(id.internal, size), .size = size, .rank = rank};

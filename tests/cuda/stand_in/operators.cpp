@@ -115,6 +115,7 @@ void run_operator(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const c10::cuda::CUDAGuard guard(device);
   cudaStream_t stream = c10::cuda::getCurrentCUDAStream();
   if (waits(op, tensors_in(arguments))) C10_CUDA_CHECK(cudaStreamSynchronize(stream));
+  if (schema.name() == "aten::bincount") ++Device::histograms;
   const auto graph = Locked()->capture_of(stream);
 
   at::Generator generator = at::cuda::detail::getDefaultCUDAGenerator(device.index());
