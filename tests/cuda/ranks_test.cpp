@@ -16,8 +16,9 @@ class GpuRanks : public OnRanks {
     if (IsSkipped()) return;
     net_ = std::make_shared<Parameters>(std::vector{tensor({0, 0}), tensor({0})});
     net_->register_buffer("buffer", tensor({1}));
-    optimizer_.emplace(get_optimizer("adam", net_->p, 0.5), std::nullopt,
-                       AMPOptions{.data_parallel = {.bucket_bytes = 1}}, net_);
+    optimizer_ =
+        std::make_unique<AMPOptimizer>(get_optimizer("adam", net_->p, 0.5), std::nullopt,
+                                       AMPOptions{.data_parallel = {.bucket_bytes = 1}}, net_);
   }
   void backward() {
     optimizer_->zero_grad(false);
@@ -25,7 +26,7 @@ class GpuRanks : public OnRanks {
   }
 
   std::shared_ptr<Parameters> net_;
-  std::optional<AMPOptimizer> optimizer_;
+  std::unique_ptr<AMPOptimizer> optimizer_;
 };
 AMPENGINE_TEST_ON(GpuRanks, "cuda_ranks");
 

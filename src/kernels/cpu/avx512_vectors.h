@@ -11,7 +11,7 @@ namespace ampengine::kernels::cpu {
 /// Needs AVX-512F alone. `Local` is a type of the file that uses it, so that files built with other
 /// compiler flags share no function.
 template <class Local>
-struct Avx512Vectors {
+struct Avx512Vectors {  // NOLINT(bugprone-crtp-constructor-accessibility): never an object
   using Floats = float __attribute__((vector_size(64)));
   using Words = std::uint32_t __attribute__((vector_size(64)));
   using Doubles = double __attribute__((vector_size(64)));

@@ -193,8 +193,8 @@ class HeadAttention {
   }
 
   [[nodiscard]] Floats exp_of_score(int key, int half) const {
-    return exp_of_negative<Isa>(Lanes::load(row(scratch_.scores, key) + half * kWidth) -
-                                peaks_[half]);
+    return exp_of_negative<Isa>(
+        Lanes::load(row(scratch_.scores, key) + std::int64_t{half} * kWidth) - peaks_[half]);
   }
   static Floats reciprocal(Floats sums) { return sums == 0 ? Floats{} : 1.0F / sums; }
 

@@ -15,7 +15,7 @@ inline constexpr int kWarpSize = 32;
 
 // NOLINTBEGIN(readability-identifier-naming,google-explicit-constructor): as CUDA has them
 struct dim3 {
-  constexpr dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) : x(x), y(y), z(z) {}
+  constexpr dim3(unsigned x = 1, unsigned y = 1, unsigned z = 1) noexcept : x(x), y(y), z(z) {}
   [[nodiscard]] unsigned count() const { return x * y * z; }
   unsigned x, y, z;
 };

@@ -47,8 +47,8 @@ void Arena::free(void* address) {
 }
 
 bool Arena::contains(const void* address) const {
-  return std::greater_equal<const void*>()(address, start_) &&
-         std::less<const void*>()(address, start_ + kArenaBytes);
+  return reinterpret_cast<std::uintptr_t>(address) - reinterpret_cast<std::uintptr_t>(start_) <
+         kArenaBytes;
 }
 
 std::byte* Arena::host_view(const void* address) const {

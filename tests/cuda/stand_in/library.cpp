@@ -50,7 +50,7 @@ Result watched(const torch::optim::Optimizer& optimizer, const char* name, Argum
   TORCH_CHECK(original != nullptr, "stand-in: the library has no ", name);
   const std::int64_t waits = Device::waits;
   const std::int64_t histograms = Device::histograms;
-  Result result = reinterpret_cast<Result (*)(Arguments...)>(original)(arguments...);
+  Result result = reinterpret_cast<Result (*)(Arguments...)>(original)(std::move(arguments)...);
   const bool sampled = Device::histograms != histograms;
   TORCH_CHECK(Device::waits == waits || sampled || !must_not_wait(optimizer),
               "stand-in: the host waited for the device inside step()");

@@ -149,8 +149,8 @@ void run_operator(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     }
   }
   torch::jit::Stack outputs;
-  for (std::size_t i = 0; i < results.size(); ++i) {
-    outputs.push_back(map_tensors(results[i], [&](const at::Tensor& result) {
+  for (const c10::IValue& value : results) {
+    outputs.push_back(map_tensors(value, [&](const at::Tensor& result) {
       for (const auto& [tensor, view] : written) {
         if (view.is_same(result)) return tensor;
       }
