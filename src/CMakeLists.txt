@@ -80,6 +80,7 @@ add_library(ampengine SHARED
   diagnostics/precision_advice.cpp
   diagnostics/profiler.cpp
   diagnostics/timer.cpp
+  distributed/at_exit.cpp
   distributed/bucket.cpp
   distributed/collectives.cpp
   distributed/gradient_hooks.cpp

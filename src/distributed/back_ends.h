@@ -23,4 +23,7 @@ void require_nccl();
 c10::intrusive_ptr<c10d::Backend> make_gloo(const BackEndSettings& settings);
 c10::intrusive_ptr<c10d::Backend> make_nccl(const BackEndSettings& settings);
 
+/// False under `TORCH_NCCL_BLOCKING_WAIT`, where the host itself waits for each collective.
+bool nccl_has_watchdog();
+
 }  // namespace ampengine::distributed

@@ -12,6 +12,7 @@
 #include "ampengine/diagnostics/devices.h"
 #include "diagnostics/recording.h"
 #include "diagnostics/require.h"
+#include "distributed/at_exit.h"
 
 namespace ampengine::distributed {
 namespace {
@@ -99,6 +100,7 @@ Group::~Group() {
 }
 
 void Group::abandon() noexcept {
+  if (nccl_) abort_at_exit(nccl_);
   static_cast<void>(gloo_.release());
   static_cast<void>(nccl_.release());
 }
@@ -108,7 +110,8 @@ Pending Group::start(const at::Tensor& tensor, const char* call, const Start& be
           "; ranks can exchange CPU and CUDA tensors");
   World& world = World::get();
   world.require_working(call);
-  if (tensor.is_cuda() && !nccl_) {
+  const bool starts_nccl = tensor.is_cuda() && !nccl_;
+  if (starts_nccl) {
     require_nccl();
     meet("NCCL's start");  // which has no time-out of its own
   }
@@ -126,7 +129,9 @@ Pending Group::start(const at::Tensor& tensor, const char* call, const Start& be
       if (tensor.is_cuda()) world.watch_for_errors(nccl_);
     }
     Tensors tensors = {tensor};
-    return {begin(*back_end, tensors), tensor.is_cpu(), call};
+    Pending started(begin(*back_end, tensors), tensor.is_cpu(), call);
+    if (starts_nccl && nccl_has_watchdog()) finish_at_exit(nccl_);
+    return started;
   } catch (const std::exception& error) {
     world.fail(call, message_of(error));
   }

@@ -20,4 +20,6 @@ c10::intrusive_ptr<c10d::Backend> make_nccl(const BackEndSettings& settings) {
                                                      options);
 }
 
+bool nccl_has_watchdog() { return !c10d::getCvarBool(c10d::TORCH_NCCL_BLOCKING_WAIT, false); }
+
 }  // namespace ampengine::distributed

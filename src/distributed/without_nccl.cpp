@@ -13,4 +13,6 @@ c10::intrusive_ptr<c10d::Backend> make_nccl(const BackEndSettings& /*settings*/)
   return {};
 }
 
+bool nccl_has_watchdog() { return false; }
+
 }  // namespace ampengine::distributed

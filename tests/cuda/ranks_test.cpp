@@ -1,7 +1,10 @@
 // Two ranks on NCCL. distributed/ranks_test.py starts them, beside the data-parallel tests.
 #include <ATen/cuda/CUDAGraph.h>
 #include <ATen/cuda/Sleep.h>
+#include <c10/core/Event.h>
 #include <c10/cuda/CUDAGuard.h>
+
+#include <filesystem>
 
 #include "cuda/support.h"
 #include "distributed/support.h"
@@ -73,6 +76,59 @@ TEST_P(NcclTimeOut, TheStepThatIsAlreadyQueuedIsSkipped) {
         optimizer_->step();
       },
       "NCCL call failed or timed out"));
+}
+
+/// Each of these tests has the processes to itself.
+class NcclAtExit : public GpuRanks {
+ protected:
+  void SetUp() override {
+    if (torch::cuda::is_available()) {
+      torch::cuda::synchronize();  // starts CUDA, so that its exit handler runs after ours
+      ASSERT_EQ(std::atexit([] { after_the_library(); }), 0);
+    }
+    GpuRanks::SetUp();
+    if (IsSkipped()) return;
+    for (int step = 0; step < 3; ++step) {  // the host may wait while CUDA loads a kernel
+      backward();
+      optimizer_->step();
+    }
+    all_reduce(net_->buffers()[0]);
+  }
+  static std::shared_ptr<c10::Event> end_of_queue() {
+    auto event = std::make_shared<c10::Event>(c10::kCUDA);
+    event->record(c10::cuda::getCurrentCUDAStream());
+    return event;
+  }
+
+  /// Runs at exit, after the library's own handler.
+  static inline std::function<void()> after_the_library = [] {};
+};
+AMPENGINE_TEST_ON(NcclAtExit, "cuda_ranks");
+
+TEST_P(NcclAtExit, AQueuedCollectiveIsFinished) {
+  optimizer_.reset();  // now, as this waits for the GPU
+  if (rank_ == 1) at::cuda::sleep(4 * kLongSleep);
+  all_reduce(net_->buffers()[0]);
+  const auto end = end_of_queue();
+  EXPECT_FALSE(end->query());
+  after_the_library = [end] {
+    if (end->query()) return;
+    std::cerr << "the exit did not wait for the GPU\n";
+    std::_Exit(1);
+  };
+}
+
+TEST_P(NcclAtExit, AStepThatWasGivenUpDoesNotWaitForTheOtherRank) {
+  if (rank_ == 1) at::cuda::sleep(20 * kLongSleep);
+  const auto awake = end_of_queue();
+  backward();
+  optimizer_.reset();
+  if (rank_ == 0) {
+    after_the_library = [] { std::filesystem::create_directory("rank 0 left"); };
+    return;
+  }
+  awake->synchronize();
+  EXPECT_TRUE(std::filesystem::exists("rank 0 left"));
 }
 
 }  // namespace

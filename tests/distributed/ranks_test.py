@@ -78,6 +78,13 @@ class OnGpu(RanksTest):
         at_once = {"TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "100"}
         self.run_on_one_gpu("NcclTimeOut.*", TEST_TIMEOUT="8", **at_once)
 
+    def test_the_exit(self):
+        for name in ("AQueuedCollective", "AStepThatWasGivenUp"):
+            with self.subTest(name):
+                self.run_on_one_gpu(f"NcclAtExit.{name}*")
+        with self.subTest("without a watchdog"):
+            self.run_on_one_gpu("DataRanks.Collectives/cuda_ranks", TORCH_NCCL_BLOCKING_WAIT="1")
+
 
 if __name__ == "__main__":
     result = unittest.main(exit=False).result

@@ -1,10 +1,12 @@
 #include "cuda/stand_in/device.h"
 
 #include <c10/util/Exception.h>
+#include <c10/util/ScopeExit.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <thread>
 
@@ -62,6 +64,17 @@ void Arena::while_open(const Work& kernel) const {
   mprotect(start_, used_, PROT_NONE);
 }
 
+namespace {
+
+std::atomic<bool> exiting = false;
+
+// The main thread's thread-local objects are destroyed before any exit handler runs.
+[[gnu::constructor]] void notice_the_exit() {
+  thread_local const auto notice = c10::make_scope_exit([] { exiting = true; });
+}
+
+}  // namespace
+
 Device& Device::get() {
   static auto* device = new Device;  // never destroyed: tensors outlive main
   return *device;
@@ -90,7 +103,10 @@ cudaError_t Device::wait_for(Position position) {
   return cudaSuccess;
 }
 
-bool Device::has_reached(Position position) const { return position.count <= finished_; }
+bool Device::has_reached(Position position) const {
+  return position.count <= finished_ ||
+         (exiting && (nccl_aborted || Clock::now() >= position.not_before));
+}
 
 void Device::deliver(std::int64_t count) {
   std::erase_if(deliveries_, [&](const Delivery& delivery) {

@@ -2,7 +2,8 @@
 //
 // Work is done at once, on the CPU, but the host is told that it has finished only after it has
 // waited for it, as if the GPU were always behind. So a wait cannot go unnoticed, and neither can a
-// read of a result without one. The host faults if it follows a pointer to device memory.
+// read of a result without one. Only while the process exits does the GPU catch up by itself. The
+// host faults if it follows a pointer to device memory.
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -77,6 +78,7 @@ struct Device {
   Arena memory{/*open=*/false};
   Arena pinned{/*open=*/true};
   Position queued;
+  bool nccl_aborted = false;  ///< Its kernels then no longer wait for other ranks.
   std::map<cudaStream_t, std::shared_ptr<Graph>> captures;
   /// How often this thread has waited.
   static inline thread_local std::int64_t waits = 0;

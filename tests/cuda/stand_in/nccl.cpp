@@ -84,7 +84,10 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t, ncclResult_t* error) { return *er
 ncclResult_t ncclCommFinalize(ncclComm_t) {
   return cudaDeviceSynchronize() == cudaSuccess ? ncclSuccess : ncclUnhandledCudaError;
 }
-ncclResult_t ncclCommAbort(ncclComm_t) { return ncclSuccess; }
+ncclResult_t ncclCommAbort(ncclComm_t) {
+  Locked()->nccl_aborted = true;
+  return ncclSuccess;
+}
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   delete comm;
   return ncclSuccess;
