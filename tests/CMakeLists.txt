@@ -111,6 +111,12 @@ endforeach()
 
 add_subdirectory(cuda)
 
+# For gate/gate.sh, which compares two builds.
+add_executable(weight_bits gate/weight_bits.cpp)
+target_link_libraries(weight_bits PRIVATE ampengine::ampengine)
+target_compile_options(weight_bits PRIVATE -O0)
+ampengine_warnings(weight_bits)
+
 if(AMPENGINE_BUILD_EXAMPLES)
   add_ranks_test(example_ranks examples/ranks_test.py gpt Loopback)
   add_ranks_test(example_two_hosts examples/ranks_test.py gpt TwoHosts)
