@@ -1,7 +1,7 @@
 #include <ampengine/ampengine.h>
 
 #include "cases.h"
-#include "model.h"
+#include "model/model.h"
 #include "stock_autocast.h"
 
 namespace bench {

@@ -1,9 +1,9 @@
 # The kernels: raw pointers, no LibTorch. They are optimised whatever the build type.
 add_library(ampengine_kernels OBJECT
-  kernels/cpu/attention.cpp
+  kernels/layers/attention.cpp
   kernels/cpu/cpu_backend.cpp
   kernels/cpu/instruction_set.cpp
-  kernels/cpu/matmul.cpp
+  kernels/layers/matmul.cpp
   kernels/cpu/portable.cpp)
 target_include_directories(ampengine_kernels PUBLIC .)
 target_compile_options(ampengine_kernels PRIVATE
@@ -22,7 +22,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   endif()
 endif()
 
-add_library(ampengine_logging OBJECT diagnostics/log.cpp)
+add_library(ampengine_logging OBJECT base/log.cpp)
 target_include_directories(ampengine_logging PRIVATE . ../include)
 target_link_libraries(ampengine_logging PRIVATE ampengine::spdlog)
 set_target_properties(ampengine_logging PROPERTIES
@@ -48,31 +48,20 @@ add_library(ampengine SHARED
   amp/argument_watch.cpp
   amp/autocast.cpp
   amp/buffer_watch.cpp
-  amp/checkpoint.cpp
   amp/forward_scope.cpp
   amp/fp16_range.cpp
   amp/grad_scaler.cpp
-  amp/gradient_watch.cpp
-  amp/kernel_info.cpp
   amp/long_sums.cpp
   amp/naive_amp.cpp
   amp/norm_parameters.cpp
   amp/optimizer_core.cpp
   amp/optimizer_core_report.cpp
   amp/optimizer_core_state.cpp
-  amp/precision_watch.cpp
-  amp/random_state.cpp
-  amp/replay_state.cpp
-  amp/saved_tensors.cpp
   amp/scaler.cpp
   amp/scaler_state.cpp
-  amp/shared_gradients.cpp
   amp/stock_ops.cpp
   amp/widened_ops.cpp
-  amp/widening_scope.cpp
-  amp/window.cpp
   data/sampler.cpp
-  diagnostics/allocations.cpp
   diagnostics/devices.cpp
   diagnostics/host_memory.cpp
   diagnostics/memory.cpp
@@ -83,15 +72,20 @@ add_library(ampengine SHARED
   distributed/at_exit.cpp
   distributed/bucket.cpp
   distributed/collectives.cpp
-  distributed/gradient_hooks.cpp
+  distributed/gradient_sync.cpp
   distributed/group.cpp
   distributed/launch_environment.cpp
   distributed/placement.cpp
   distributed/ranks.cpp
-  distributed/reducer.cpp
   distributed/sockets.cpp
   distributed/sync.cpp
   distributed/world.cpp
+  hooks/allocations.cpp
+  hooks/direct_gradient.cpp
+  hooks/gradient_hooks.cpp
+  hooks/saved_tensors.cpp
+  hooks/shared_gradients.cpp
+  hooks/widening_scope.cpp
   io/checkpoint_format.cpp
   io/load_checkpoint.cpp
   io/model_match.cpp
@@ -104,7 +98,6 @@ add_library(ampengine SHARED
   ops/casts.cpp
   ops/chunked_loss.cpp
   ops/cpu_op.cpp
-  ops/direct_gradient.cpp
   ops/dropout.cpp
   ops/embedding.cpp
   ops/gelu.cpp
@@ -115,16 +108,12 @@ add_library(ampengine SHARED
   optim/batch_set.cpp
   optim/clip.cpp
   optim/compact_moments.cpp
-  optim/cpu_product.cpp
-  optim/device_memory.cpp
-  optim/devices.cpp
   optim/entries.cpp
   optim/factory.cpp
   optim/fused.cpp
   optim/fused_param_state.cpp
   optim/fused_state.cpp
   optim/kernel_batch.cpp
-  optim/layout.cpp
   optim/masters.cpp
   optim/multi_tensor.cpp
   optim/muon.cpp
@@ -134,7 +123,18 @@ add_library(ampengine SHARED
   optim/pipeline.cpp
   optim/remainders.cpp
   optim/schedule.cpp
-  optim/stock_step.cpp)
+  recompute/checkpoint.cpp
+  recompute/replay_state.cpp
+  runtime/device_memory.cpp
+  runtime/devices.cpp
+  runtime/gemm.cpp
+  runtime/kernel_info.cpp
+  runtime/layout.cpp
+  runtime/random_state.cpp
+  step/gradient_watch.cpp
+  step/precision_watch.cpp
+  step/stock_step.cpp
+  step/window.cpp)
 add_library(ampengine::ampengine ALIAS ampengine)
 target_compile_features(ampengine PUBLIC cxx_std_20)
 target_include_directories(ampengine
@@ -154,12 +154,12 @@ ampengine_warnings(ampengine)
 
 if(AMPENGINE_WITH_CUDA)
   target_sources(ampengine_kernels PRIVATE ${AMPENGINE_CUDA_SOURCES})
-  target_sources(ampengine PRIVATE diagnostics/with_cuda.cpp optim/with_cuda.cpp)
+  target_sources(ampengine PRIVATE hooks/with_cuda.cpp runtime/with_cuda.cpp)
   target_include_directories(ampengine SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   target_link_libraries(ampengine PRIVATE ${AMPENGINE_CUDA_LIBRARIES})
   set_target_properties(ampengine PROPERTIES LINKER_LANGUAGE CXX CUDA_RUNTIME_LIBRARY None)
 else()
-  target_sources(ampengine PRIVATE diagnostics/without_cuda.cpp optim/without_cuda.cpp)
+  target_sources(ampengine PRIVATE hooks/without_cuda.cpp runtime/without_cuda.cpp)
 endif()
 
 if(AMPENGINE_GLOO)

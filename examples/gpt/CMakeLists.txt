@@ -1,12 +1,13 @@
 # Flags, text, tokenizers, folders and reports, compiled without LibTorch.
-add_library(gpt_io STATIC bpe.cpp html_report.cpp inputs.cpp launcher.cpp
-                          model_folder.cpp report.cpp run_folder.cpp
-                          settings.cpp svg_plot.cpp text.cpp tokenizer.cpp)
+add_library(gpt_io STATIC
+  model/model_folder.cpp
+  run/html_report.cpp run/launcher.cpp run/report.cpp run/run_folder.cpp run/settings.cpp run/svg_plot.cpp
+  text/bpe.cpp text/inputs.cpp text/text.cpp text/tokenizer.cpp)
 target_include_directories(gpt_io PUBLIC . ../../include)
 target_compile_definitions(gpt_io PRIVATE "GPT_PROJECT_FOLDER=\"${PROJECT_SOURCE_DIR}\"")
 target_link_libraries(gpt_io PRIVATE ampengine::cli11 ampengine::json ampengine::spdlog)
 
-# Builds `source` against the library if it is found, and else without_<name>.cpp.
+# Builds `source` against the library if it is found, and else without_<name>.cpp beside it.
 function(gpt_optional_library name header source)
   set(folder folder-NOTFOUND)
   set(library library-NOTFOUND)
@@ -21,16 +22,17 @@ function(gpt_optional_library name header source)
     target_link_libraries(gpt_io PRIVATE "${library}")
   else()
     message(STATUS "ampengine: the GPT example is built without ${name}, which --init-from uses")
-    target_sources(gpt_io PRIVATE without_${name}.cpp)
+    cmake_path(REPLACE_FILENAME source without_${name}.cpp)
+    target_sources(gpt_io PRIVATE ${source})
     set_target_properties(gpt_io PROPERTIES GPT_PRETRAINED OFF)
   endif()
 endfunction()
 option(AMPENGINE_GPT_PRETRAINED "Let the GPT example use PCRE2 and libcurl, for --init-from" ON)
 # The versioned names come first: an unpacked -dev package has headers, but no shared library.
-gpt_optional_library(pcre2 pcre2.h words.cpp libpcre2-8.so.0 pcre2-8)
-gpt_optional_library(curl curl/curl.h download.cpp libcurl.so.4 libcurl-gnutls.so.4 libcurl.so)
+gpt_optional_library(pcre2 pcre2.h text/pre_tokenizer.cpp libpcre2-8.so.0 pcre2-8)
+gpt_optional_library(curl curl/curl.h model/download.cpp libcurl.so.4 libcurl-gnutls.so.4 libcurl.so)
 
-add_library(gpt_model STATIC generate.cpp model.cpp model_weights.cpp train.cpp trainer.cpp)
+add_library(gpt_model STATIC model/generate.cpp model/model.cpp model/model_weights.cpp train.cpp trainer.cpp)
 target_link_libraries(gpt_model PUBLIC ampengine::ampengine gpt_io)
 ampengine_compile_by_folder(gpt_io)
 ampengine_compile_by_folder(gpt_model)

@@ -1,7 +1,7 @@
 // The two things that the program does.
 #pragma once
 
-#include "settings.h"
+#include "run/settings.h"
 
 namespace gpt {
 

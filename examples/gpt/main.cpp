@@ -6,7 +6,7 @@
 #include <string>
 
 #include "commands.h"
-#include "launcher.h"
+#include "run/launcher.h"
 
 namespace {
 

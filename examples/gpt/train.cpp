@@ -4,15 +4,15 @@
 #include <sstream>
 
 #include "commands.h"
-#include "generate.h"
-#include "hardware.h"
-#include "html_report.h"
-#include "inputs.h"
-#include "model_folder.h"
-#include "model_weights.h"
-#include "report.h"
-#include "stop_signal.h"
-#include "text.h"
+#include "model/generate.h"
+#include "model/model_folder.h"
+#include "model/model_weights.h"
+#include "run/hardware.h"
+#include "run/html_report.h"
+#include "run/report.h"
+#include "run/stop_signal.h"
+#include "text/inputs.h"
+#include "text/text.h"
 #include "trainer.h"
 
 namespace gpt {

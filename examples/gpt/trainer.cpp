@@ -1,6 +1,6 @@
 #include "trainer.h"
 
-#include "hardware.h"
+#include "run/hardware.h"
 
 namespace gpt {
 namespace {

@@ -2,10 +2,10 @@
 
 #include <ampengine/ampengine.h>
 
-#include "batches.h"
-#include "model.h"
-#include "report.h"
-#include "settings.h"
+#include "model/model.h"
+#include "run/report.h"
+#include "run/settings.h"
+#include "text/batches.h"
 
 namespace gpt {
 

@@ -2,9 +2,9 @@
 #include <atomic>
 
 #include "ampengine/amp/naive_amp.h"
-#include "diagnostics/log.h"
-#include "optim/devices.h"
-#include "tensor_values.h"
+#include "base/log.h"
+#include "runtime/devices.h"
+#include "runtime/tensor_values.h"
 
 namespace ampengine::detail {
 

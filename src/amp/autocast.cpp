@@ -2,9 +2,9 @@
 
 #include <ATen/autocast_mode.h>
 
-#include "amp/autocast_key.h"
-#include "amp/widening_scope.h"
-#include "diagnostics/require.h"
+#include "base/require.h"
+#include "hooks/dispatch.h"
+#include "hooks/widening_scope.h"
 
 namespace ampengine {
 

@@ -3,8 +3,8 @@
 #include <torch/nn/module.h>
 
 #include "ampengine/amp/forward_scope.h"
-#include "diagnostics/log.h"
-#include "optim/devices.h"
+#include "base/log.h"
+#include "runtime/devices.h"
 
 namespace ampengine::detail {
 

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "amp/widening_scope.h"
+#include "hooks/widening_scope.h"
 
 namespace ampengine::detail {
 namespace {

@@ -8,7 +8,7 @@
 #include <span>
 #include <vector>
 
-#include "amp/autocast_key.h"
+#include "hooks/dispatch.h"
 
 namespace ampengine::detail {
 namespace {

@@ -3,8 +3,8 @@
 // tests/amp/long_sums_test.cpp also goes through the operators that need no help.
 #include <algorithm>
 
-#include "amp/shared_gradients.h"
-#include "amp/widening.h"
+#include "hooks/shared_gradients.h"
+#include "hooks/widening.h"
 
 namespace ampengine::detail::widening {
 namespace {

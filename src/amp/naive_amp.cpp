@@ -9,7 +9,7 @@
 #include <unordered_set>
 
 #include "amp/optimizer_core.h"
-#include "tensor_values.h"
+#include "runtime/tensor_values.h"
 
 namespace ampengine {
 namespace detail {

@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "amp/autocast_key.h"
+#include "hooks/dispatch.h"
 
 namespace ampengine::detail {
 namespace {

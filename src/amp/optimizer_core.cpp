@@ -3,11 +3,11 @@
 #include <torch/nn/module.h>
 #include <torch/optim/lbfgs.h>
 
-#include "amp/shared_gradients.h"
 #include "ampengine/diagnostics/profiler.h"
 #include "distributed/placement.h"
-#include "optim/devices.h"
+#include "hooks/shared_gradients.h"
 #include "optim/fused_state.h"
+#include "runtime/devices.h"
 
 namespace ampengine::detail {
 namespace {

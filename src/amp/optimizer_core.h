@@ -5,13 +5,13 @@
 #include <optional>
 
 #include "amp/buffer_watch.h"
-#include "amp/gradient_watch.h"
-#include "amp/precision_watch.h"
 #include "amp/scaler.h"
-#include "amp/window.h"
 #include "ampengine/amp/amp_optimizer.h"
-#include "distributed/reducer.h"
+#include "distributed/gradient_sync.h"
 #include "optim/masters.h"
+#include "step/gradient_watch.h"
+#include "step/precision_watch.h"
+#include "step/window.h"
 
 namespace ampengine::detail {
 

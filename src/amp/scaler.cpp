@@ -7,8 +7,8 @@
 #include <iomanip>
 #include <utility>
 
-#include "diagnostics/log.h"
-#include "optim/devices.h"
+#include "base/log.h"
+#include "runtime/devices.h"
 
 namespace ampengine::detail {
 

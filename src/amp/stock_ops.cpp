@@ -11,12 +11,12 @@
 #include <numeric>
 #include <span>
 
-#include "amp/autocast_key.h"
 #include "ampengine/ops/dropout.h"
 #include "ampengine/ops/gelu.h"
+#include "hooks/dispatch.h"
 #include "ops/casts.h"
 #include "ops/stock_layers.h"
-#include "optim/devices.h"
+#include "runtime/devices.h"
 
 namespace ampengine::detail {
 namespace {

@@ -5,8 +5,8 @@
 #include <ATen/native/ConvUtils.h>
 #include <ATen/ops/empty.h>
 
-#include "amp/widening.h"
-#include "optim/cpu_product.h"
+#include "hooks/widening.h"
+#include "runtime/gemm.h"
 
 namespace ampengine::detail::widening {
 namespace {

@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "diagnostics/require.h"
+#include "base/require.h"
 
 namespace ampengine {
 

@@ -5,10 +5,10 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/cuda.h>
 
-#include "diagnostics/gpu_allocator.h"
+#include "base/log.h"
+#include "base/require.h"
 #include "diagnostics/host_memory.h"
-#include "diagnostics/log.h"
-#include "diagnostics/require.h"
+#include "hooks/gpu_allocator.h"
 
 namespace ampengine {
 namespace {

@@ -6,7 +6,7 @@
 #include <iomanip>
 #include <sstream>
 
-#include "diagnostics/require.h"
+#include "base/require.h"
 
 namespace ampengine::detail {
 namespace {

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <map>
 
-#include "diagnostics/allocations.h"
+#include "base/require.h"
 #include "diagnostics/host_memory.h"
-#include "diagnostics/require.h"
+#include "hooks/allocations.h"
 
 namespace ampengine {
 

@@ -5,7 +5,7 @@
 #include <functional>
 #include <iomanip>
 
-#include "diagnostics/require.h"
+#include "base/require.h"
 
 namespace ampengine {
 namespace detail {

@@ -12,10 +12,10 @@
 
 #include "ampengine/diagnostics/memory_monitor.h"
 #include "ampengine/diagnostics/timer.h"
+#include "base/log.h"
+#include "base/require.h"
 #include "diagnostics/host_memory.h"
-#include "diagnostics/log.h"
 #include "diagnostics/recording.h"
-#include "diagnostics/require.h"
 #include "diagnostics/trace_copies.h"
 
 namespace ampengine {

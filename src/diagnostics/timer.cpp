@@ -1,7 +1,7 @@
 #include "ampengine/diagnostics/timer.h"
 
 #include "ampengine/diagnostics/devices.h"
-#include "diagnostics/require.h"
+#include "base/require.h"
 
 namespace ampengine {
 

@@ -8,7 +8,7 @@
 #include <thread>
 #include <vector>
 
-#include "diagnostics/require.h"
+#include "base/require.h"
 #include "distributed/world.h"
 
 namespace ampengine::distributed {

@@ -1,6 +1,6 @@
 #include "ampengine/distributed/collectives.h"
 
-#include "diagnostics/require.h"
+#include "base/require.h"
 #include "distributed/group.h"
 
 namespace ampengine {

@@ -10,8 +10,8 @@
 #include <future>
 
 #include "ampengine/diagnostics/devices.h"
+#include "base/require.h"
 #include "diagnostics/recording.h"
-#include "diagnostics/require.h"
 #include "distributed/at_exit.h"
 
 namespace ampengine::distributed {

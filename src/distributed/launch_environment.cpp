@@ -3,7 +3,7 @@
 #include <array>
 #include <charconv>
 
-#include "diagnostics/require.h"
+#include "base/require.h"
 
 namespace ampengine::distributed {
 namespace {

@@ -5,7 +5,7 @@
 #include <unordered_map>
 
 #include "ampengine/distributed/replicas.h"
-#include "diagnostics/require.h"
+#include "base/require.h"
 
 namespace ampengine {
 namespace distributed {

@@ -7,8 +7,8 @@
 #include <algorithm>
 #include <iostream>
 
+#include "base/log.h"
 #include "diagnostics/host_memory.h"
-#include "diagnostics/log.h"
 #include "distributed/world.h"
 
 namespace ampengine {

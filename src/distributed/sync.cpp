@@ -8,10 +8,10 @@
 
 #include "ampengine/distributed/collectives.h"
 #include "ampengine/distributed/replicas.h"
-#include "diagnostics/require.h"
+#include "base/require.h"
 #include "distributed/placement.h"
 #include "distributed/sync_listener.h"
-#include "tensor_values.h"
+#include "runtime/tensor_values.h"
 
 namespace ampengine {
 namespace distributed {

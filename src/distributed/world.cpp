@@ -8,7 +8,7 @@
 #include <array>
 #include <thread>
 
-#include "diagnostics/require.h"
+#include "base/require.h"
 #include "distributed/group.h"
 #include "distributed/sockets.h"
 

@@ -3,7 +3,7 @@
 #include <array>
 #include <charconv>
 
-#include "diagnostics/require.h"
+#include "base/require.h"
 #include "optim/remainders.h"
 
 namespace ampengine::io {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ampengine/io/checkpoint_file.h"
-#include "diagnostics/require.h"
+#include "base/require.h"
 
 namespace ampengine::io {
 

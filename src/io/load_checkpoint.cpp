@@ -2,13 +2,13 @@
 #include <ATen/Context.h>
 
 #include "amp/optimizer_core.h"
-#include "amp/random_state.h"
 #include "ampengine/io/checkpoint_file.h"
-#include "diagnostics/log.h"
+#include "base/log.h"
 #include "io/checkpoint_format.h"
 #include "io/further_state.h"
 #include "io/named_state.h"
 #include "io/replica_files.h"
+#include "runtime/random_state.h"
 
 namespace ampengine {
 namespace io {

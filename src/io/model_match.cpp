@@ -6,9 +6,9 @@
 #include <cmath>
 #include <unordered_map>
 
-#include "diagnostics/require.h"
-#include "optim/layout.h"
-#include "tensor_values.h"
+#include "base/require.h"
+#include "runtime/layout.h"
+#include "runtime/tensor_values.h"
 
 namespace ampengine::io {
 namespace {

@@ -4,9 +4,9 @@
 #include <set>
 #include <sstream>
 
-#include "amp/window.h"
-#include "diagnostics/require.h"
+#include "base/require.h"
 #include "distributed/placement.h"
+#include "step/window.h"
 
 namespace ampengine::io {
 namespace {

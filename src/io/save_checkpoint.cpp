@@ -1,10 +1,10 @@
 #include "amp/optimizer_core.h"
-#include "amp/random_state.h"
 #include "ampengine/io/checkpoint_file.h"
 #include "io/checkpoint_format.h"
 #include "io/further_state.h"
 #include "io/named_state.h"
 #include "io/replica_files.h"
+#include "runtime/random_state.h"
 
 namespace ampengine {
 namespace io {

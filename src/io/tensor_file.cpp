@@ -7,8 +7,8 @@
 #include <algorithm>
 #include <array>
 
-#include "diagnostics/require.h"
-#include "optim/layout.h"
+#include "base/require.h"
+#include "runtime/layout.h"
 
 namespace ampengine::io {
 namespace {

@@ -3,10 +3,10 @@
 
 #include <cstdint>
 
-#include "kernels/adam_maths.h"
-#include "kernels/compact_pass.h"
-#include "kernels/muon_passes.h"
-#include "kernels/weights.h"
+#include "kernels/rules/adam.h"
+#include "kernels/rules/compact_adam.h"
+#include "kernels/rules/muon.h"
+#include "kernels/storage/weights.h"
 
 namespace ampengine::kernels {
 

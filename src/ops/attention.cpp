@@ -2,11 +2,11 @@
 
 #include <cmath>
 
-#include "diagnostics/require.h"
-#include "kernels/cpu/attention.h"
+#include "base/require.h"
+#include "kernels/layers/attention.h"
 #include "ops/cpu_op.h"
 #include "ops/stock_layers.h"
-#include "optim/cpu_product.h"
+#include "runtime/gemm.h"
 
 namespace ampengine {
 namespace detail {

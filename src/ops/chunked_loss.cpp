@@ -7,9 +7,9 @@
 
 #include "ops/casts.h"
 #include "ops/cpu_op.h"
-#include "optim/cpu_product.h"
-#include "optim/devices.h"
-#include "optim/layout.h"
+#include "runtime/devices.h"
+#include "runtime/gemm.h"
+#include "runtime/layout.h"
 
 namespace ampengine::detail {
 namespace {

@@ -11,8 +11,8 @@
 #include <optional>
 #include <vector>
 
-#include "optim/devices.h"
-#include "optim/layout.h"
+#include "runtime/devices.h"
+#include "runtime/layout.h"
 
 namespace ampengine::detail {
 

@@ -1,6 +1,6 @@
 #include "ampengine/ops/dropout.h"
 
-#include "diagnostics/require.h"
+#include "base/require.h"
 #include "ops/cpu_op.h"
 
 namespace ampengine {

@@ -1,5 +1,5 @@
+#include "hooks/direct_gradient.h"
 #include "ops/cpu_op.h"
-#include "ops/direct_gradient.h"
 #include "ops/stock_layers.h"
 
 namespace ampengine::detail {

@@ -1,8 +1,8 @@
+#include "hooks/direct_gradient.h"
 #include "ops/casts.h"
 #include "ops/cpu_op.h"
-#include "ops/direct_gradient.h"
 #include "ops/stock_layers.h"
-#include "optim/cpu_product.h"
+#include "runtime/gemm.h"
 
 namespace ampengine::detail {
 namespace {

@@ -4,10 +4,10 @@
 
 #include <span>
 
-#include "diagnostics/require.h"
+#include "base/require.h"
+#include "hooks/direct_gradient.h"
 #include "ops/chunked_loss.h"
 #include "ops/cpu_op.h"
-#include "ops/direct_gradient.h"
 
 namespace ampengine::detail {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "kernels/adam_maths.h"
+#include "kernels/rules/adam.h"
 #include "optim/compact_moments.h"
 #include "optim/device_batch.h"
 #include "optim/fused_state.h"

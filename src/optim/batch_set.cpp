@@ -6,10 +6,10 @@
 #include <mutex>
 #include <set>
 
-#include "diagnostics/log.h"
+#include "base/log.h"
 #include "distributed/group.h"
 #include "kernels/cpu/cpu_backend.h"
-#include "optim/devices.h"
+#include "runtime/devices.h"
 
 namespace ampengine::detail {
 namespace {

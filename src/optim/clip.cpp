@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "ampengine/distributed/collectives.h"
-#include "diagnostics/require.h"
+#include "base/require.h"
 #include "distributed/placement.h"
 #include "optim/batch_set.h"
 #include "optim/norm.h"

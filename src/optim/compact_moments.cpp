@@ -12,8 +12,8 @@
 
 #include <cmath>
 
-#include "kernels/compact_codes.h"
-#include "optim/layout.h"
+#include "kernels/storage/compact_codes.h"
+#include "runtime/layout.h"
 
 namespace ampengine::detail {
 namespace {

@@ -6,8 +6,8 @@
 
 #include "ampengine/optim/fused.h"
 #include "kernels/backend.h"
-#include "optim/device_memory.h"
 #include "optim/entries.h"
+#include "runtime/device_memory.h"
 
 namespace ampengine::detail {
 

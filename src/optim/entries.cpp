@@ -5,12 +5,12 @@
 
 #include <algorithm>
 
-#include "diagnostics/require.h"
+#include "base/require.h"
 #include "distributed/placement.h"
-#include "optim/devices.h"
 #include "optim/fused_param_state.h"
 #include "optim/fused_state.h"
 #include "optim/masters.h"
+#include "runtime/devices.h"
 
 namespace ampengine::detail {
 namespace {

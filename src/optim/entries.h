@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "kernels/tables.h"
-#include "optim/layout.h"
+#include "runtime/layout.h"
 
 namespace ampengine::detail {
 

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "ampengine/optim/fused.h"
-#include "diagnostics/require.h"
+#include "base/require.h"
 
 namespace ampengine {
 

@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "diagnostics/require.h"
+#include "base/require.h"
 #include "optim/fused_state.h"
 #include "optim/optimizer_state.h"
 #include "optim/param_groups.h"

@@ -11,7 +11,7 @@
 #include <numeric>
 #include <vector>
 
-#include "optim/layout.h"
+#include "runtime/layout.h"
 
 namespace ampengine::detail {
 namespace {

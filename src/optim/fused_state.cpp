@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "diagnostics/require.h"
+#include "base/require.h"
 
 namespace ampengine::detail {
 namespace {

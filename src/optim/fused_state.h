@@ -9,7 +9,7 @@
 #include "ampengine/optim/config.h"
 #include "ampengine/optim/fused.h"
 #include "kernels/tables.h"
-#include "optim/layout.h"
+#include "runtime/layout.h"
 
 namespace ampengine::detail {
 

@@ -2,8 +2,8 @@
 
 #include "kernels/chunk_plan.h"
 #include "optim/device_batch.h"
-#include "optim/devices.h"
 #include "optim/muon.h"
+#include "runtime/devices.h"
 
 namespace ampengine::detail {
 namespace {

@@ -6,10 +6,10 @@
 #include <c10/core/GradMode.h>
 
 #include "optim/fused_state.h"
-#include "optim/layout.h"
 #include "optim/optimizer_state.h"
 #include "optim/parameters.h"
 #include "optim/remainders.h"
+#include "runtime/layout.h"
 
 namespace ampengine::detail {
 namespace {

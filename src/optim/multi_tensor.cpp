@@ -4,10 +4,10 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/GradMode.h>
 
-#include "diagnostics/require.h"
+#include "base/require.h"
 #include "optim/batch_set.h"
-#include "optim/devices.h"
 #include "optim/parameters.h"
+#include "runtime/devices.h"
 
 namespace ampengine {
 namespace detail {

@@ -12,8 +12,8 @@
 #include <map>
 #include <tuple>
 
-#include "optim/cpu_product.h"
 #include "optim/fused_state.h"
+#include "runtime/gemm.h"
 
 namespace ampengine::detail {
 namespace {

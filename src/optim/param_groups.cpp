@@ -11,7 +11,7 @@
 #include <utility>
 
 #include "ampengine/optim/factory.h"
-#include "diagnostics/require.h"
+#include "base/require.h"
 #include "optim/entries.h"
 #include "optim/fused_state.h"
 #include "optim/parameters.h"

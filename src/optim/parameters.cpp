@@ -3,7 +3,7 @@
 #include <unordered_set>
 #include <utility>
 
-#include "diagnostics/require.h"
+#include "base/require.h"
 
 namespace ampengine::detail {
 

@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
-#include "diagnostics/require.h"
-#include "optim/devices.h"
+#include "base/require.h"
 #include "optim/fused_state.h"
+#include "runtime/devices.h"
 
 namespace ampengine {
 

@@ -5,7 +5,7 @@
 
 #include <cmath>
 
-#include "optim/layout.h"
+#include "runtime/layout.h"
 
 namespace ampengine::detail {
 namespace {

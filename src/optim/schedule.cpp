@@ -1,4 +1,4 @@
-#include "diagnostics/require.h"
+#include "base/require.h"
 #include "optim/schedule_rule.h"
 
 namespace ampengine {

@@ -7,7 +7,7 @@
 #include <string>
 
 #include "ampengine/optim/state_dict.h"
-#include "diagnostics/require.h"
+#include "base/require.h"
 
 namespace ampengine::detail {
 

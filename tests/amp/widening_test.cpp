@@ -4,8 +4,8 @@
 
 #include <thread>
 
-#include "amp/widening_scope.h"
-#include "optim/cpu_product.h"
+#include "hooks/widening_scope.h"
+#include "runtime/gemm.h"
 #include "support/fixtures.h"
 
 namespace ampengine::test {

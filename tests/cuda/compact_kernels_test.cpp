@@ -8,9 +8,9 @@
 #include "cuda/emulator/blocks.h"
 #include "kernels/chunk_plan.h"
 #include "kernels/cuda/cuda_backend.h"
-#include "kernels/pack.h"
-#include "kernels/scalar_lanes.h"
-#include "kernels/weights.h"
+#include "kernels/simd/pack.h"
+#include "kernels/simd/scalar_lanes.h"
+#include "kernels/storage/weights.h"
 
 namespace ampengine::test {
 namespace {

@@ -8,7 +8,7 @@
 #include <set>
 
 #include "cuda/support.h"
-#include "optim/devices.h"
+#include "runtime/devices.h"
 
 namespace ampengine::test {
 namespace {

@@ -7,7 +7,7 @@
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/utils.h>
 
-#include "model.h"
+#include "model/model.h"
 
 namespace {
 

@@ -1,7 +1,7 @@
 #include <random>
 
-#include "optim/cpu_product.h"
-#include "optim/devices.h"
+#include "runtime/devices.h"
+#include "runtime/gemm.h"
 #include "support/fixtures.h"
 
 namespace ampengine::test {

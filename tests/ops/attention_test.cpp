@@ -1,4 +1,4 @@
-#include "optim/devices.h"
+#include "runtime/devices.h"
 #include "support/fixtures.h"
 
 namespace ampengine::test {

@@ -1,8 +1,8 @@
 // `linear` under autocast: its results, its casts of the weight, and its way into `.grad`.
 #include <thread>
 
-#include "diagnostics/allocations.h"
-#include "optim/cpu_product.h"
+#include "hooks/allocations.h"
+#include "runtime/gemm.h"
 #include "support/fixtures.h"
 
 namespace ampengine::test {

@@ -1,5 +1,5 @@
 // Adam with compact state: each step against fp64, and the hazards of 8 bits over many steps.
-#include "optim/devices.h"
+#include "runtime/devices.h"
 #include "support/compact_reference.h"
 
 namespace ampengine::test {

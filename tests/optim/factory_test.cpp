@@ -2,7 +2,7 @@
 #include <sstream>
 #include <thread>
 
-#include "optim/devices.h"
+#include "runtime/devices.h"
 #include "support/fixtures.h"
 
 namespace ampengine::test {

@@ -8,11 +8,11 @@
 
 #include <iostream>
 
-#include "batches.h"
-#include "inputs.h"
-#include "model_folder.h"
-#include "model_weights.h"
-#include "text.h"
+#include "model/model_folder.h"
+#include "model/model_weights.h"
+#include "text/batches.h"
+#include "text/inputs.h"
+#include "text/text.h"
 
 namespace {
 

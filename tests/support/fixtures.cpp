@@ -5,8 +5,8 @@
 #include <map>
 
 #include "kernels/cpu/cpu_backend.h"
-#include "optim/devices.h"
 #include "optim/optimizer_state.h"
+#include "runtime/devices.h"
 #include "support/host_grid.h"
 #include "support/wide_vectors.h"
 

@@ -1,7 +1,7 @@
 #include "support/wide_vectors.h"
 
-#include "kernels/cpu/generic_vectors.h"
 #include "kernels/cpu/simd_kernels.h"
+#include "kernels/simd/generic_vectors.h"
 
 namespace ampengine::test {
 namespace {

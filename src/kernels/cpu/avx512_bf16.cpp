@@ -1,5 +1,5 @@
-#include "kernels/cpu/avx512_vectors.h"
 #include "kernels/cpu/simd_kernels.h"
+#include "kernels/simd/avx512_vectors.h"
 
 namespace ampengine::kernels::cpu {
 namespace {

@@ -1,9 +1,9 @@
 // How the CPU walks a `CompactPass` over a chunk.
 #pragma once
 
-#include "kernels/compact_pass.h"
-#include "kernels/cpu/simd_lanes.h"
-#include "kernels/pack.h"
+#include "kernels/rules/compact_adam.h"
+#include "kernels/simd/pack.h"
+#include "kernels/simd/simd_lanes.h"
 
 namespace ampengine::kernels::cpu {
 

@@ -3,10 +3,10 @@
 #include <cstdint>
 #include <vector>
 
-#include "kernels/cpu/attention.h"
-#include "kernels/cpu/dropout_mask.h"
-#include "kernels/cpu/layer_norm.h"
-#include "kernels/cpu/matmul.h"
+#include "kernels/layers/attention.h"
+#include "kernels/layers/dropout_mask.h"
+#include "kernels/layers/layer_norm.h"
+#include "kernels/layers/matmul.h"
 #include "kernels/passes.h"
 
 namespace ampengine::kernels::cpu {

@@ -1,5 +1,5 @@
-#include "kernels/cpu/generic_vectors.h"
 #include "kernels/cpu/simd_kernels.h"
+#include "kernels/simd/generic_vectors.h"
 
 namespace ampengine::kernels::cpu {
 namespace {

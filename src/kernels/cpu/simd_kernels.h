@@ -1,12 +1,12 @@
 #pragma once
 
 #include "kernels/cpu/instruction_set.h"
-#include "kernels/cpu/simd_activations.h"
-#include "kernels/cpu/simd_arrays.h"
-#include "kernels/cpu/simd_attention.h"
-#include "kernels/cpu/simd_layer_norm.h"
-#include "kernels/cpu/simd_matmul.h"
 #include "kernels/cpu/simd_passes.h"
+#include "kernels/layers/simd_activations.h"
+#include "kernels/layers/simd_arrays.h"
+#include "kernels/layers/simd_attention.h"
+#include "kernels/layers/simd_layer_norm.h"
+#include "kernels/layers/simd_matmul.h"
 
 namespace ampengine::kernels::cpu {
 

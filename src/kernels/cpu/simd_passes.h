@@ -3,8 +3,8 @@
 #include <type_traits>
 
 #include "kernels/cpu/group_walk.h"
-#include "kernels/cpu/simd_lanes.h"
 #include "kernels/passes.h"
+#include "kernels/simd/simd_lanes.h"
 
 namespace ampengine::kernels::cpu {
 

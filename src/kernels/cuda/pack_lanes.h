@@ -1,7 +1,7 @@
 #pragma once
 
-#include "kernels/pack.h"
-#include "kernels/scalar_lanes.h"
+#include "kernels/simd/pack.h"
+#include "kernels/simd/scalar_lanes.h"
 
 namespace ampengine::kernels::cuda {
 

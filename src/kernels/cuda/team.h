@@ -1,8 +1,8 @@
 // Four neighbouring threads update one group of compact state, and agree on its scales.
 #pragma once
 
-#include "kernels/compact_pass.h"
 #include "kernels/cuda/pack_lanes.h"
+#include "kernels/rules/compact_adam.h"
 
 namespace ampengine::kernels::cuda {
 

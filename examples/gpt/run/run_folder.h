@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "run/settings.h"
+
+namespace gpt {
+
+/// `--out` or, without it, the newest of runs/gpt, runs/gpt-2 and so on. With `unused`, the next.
+std::filesystem::path output_folder(const Settings& settings, bool unused);
+
+/// A run's folder, locked against other runs for as long as this lives.
+class RunFolder {
+ public:
+  /// Each flag that a resumed run must repeat, and its value.
+  using Identity = std::map<std::string, std::string>;
+
+  /// Throws if the folder holds a run, unless `--overwrite` is given, or `--resume` and that run
+  /// has the same identity.
+  RunFolder(const Settings& settings, const Identity& identity);
+  ~RunFolder();
+  RunFolder(const RunFolder&) = delete;
+  RunFolder& operator=(const RunFolder&) = delete;
+
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+  [[nodiscard]] std::filesystem::path checkpoint(std::int64_t step) const;
+  /// The newest first.
+  [[nodiscard]] std::vector<std::filesystem::path> checkpoints() const;
+  /// Removes all checkpoints but the newest two.
+  void prune() const;
+
+ private:
+  void claim(const Settings& settings, const Identity& identity) const;
+
+  std::filesystem::path path_;
+  int lock_ = -1;
+};
+
+}  // namespace gpt

@@ -1,0 +1,147 @@
+#include "run/settings.h"
+
+#include <CLI/CLI.hpp>
+
+#include <cmath>
+#include <iostream>
+
+namespace gpt {
+namespace {
+
+/// About a minute on two CPU cores.
+constexpr std::int64_t kDemoSteps = 1000;
+
+/// The flags that do not go into `Settings` as they are.
+struct Raw {
+  std::optional<std::string> preset;
+  std::optional<std::string> dtype;
+  std::optional<std::string> weights;
+  std::string tokens = "chars";
+  std::optional<std::int64_t> steps;
+  std::optional<std::int64_t> batch;
+  std::optional<std::int64_t> eval_batches;
+  std::optional<double> lr;
+  std::optional<double> dropout;
+  std::int64_t seed = 1337;
+};
+
+void add_flags(CLI::App& app, Settings& settings, Raw& raw) {
+  app.option_defaults()->take_last();
+  const auto count = [&](const char* flag, auto& value, const char* help) {
+    app.add_option(flag, value, help)
+        ->check(CLI::Range(std::int64_t{1}, std::int64_t{1'000'000'000}, "from 1"));
+  };
+  const auto choice = [&](const char* flag, auto& value, const char* help,
+                          const std::vector<std::string>& choices) {
+    return app.add_option(flag, value, help)->transform(CLI::IsMember(choices, CLI::ignore_case));
+  };
+  // An empty value is kept, to be refused, rather than taken for an absent flag.
+  const auto text = [&](const char* flag, auto& value, const char* kind, const char* help) {
+    return app
+        .add_option_function<std::string>(
+            flag, [&value](const std::string& given) { value = given; }, help)
+        ->type_name(kind);
+  };
+  auto* data =
+      text("--data", settings.data, "FILE", "A text file [this project's docs and sources]");
+  auto* init = text("--init-from", settings.init_from, "NAME|DIR",
+                    "Fine-tune a Hugging Face GPT-2, or the model in a folder");
+  choice("--tokens", raw.tokens, "What one token is [chars]", {"chars", "bytes"})->excludes(init);
+  choice("--preset", raw.preset, "The model and its recipe [tiny]", {"tiny", "small", "gpt2"});
+  choice("--dtype", raw.dtype, "The precision [that of --weights if given, or bf16]",
+         {"fp32", "bf16", "fp16"});
+  choice("--weights", raw.weights, "The weights' type [fp32]", {"fp32", "bf16", "fp16"});
+  choice("--states", settings.states,
+         "Adam's moments; with --weights bf16, also the masters [fp32]", {"fp32", "8bit"});
+  app.add_flag("--recompute", settings.recompute,
+               "Run each block again in backward, to save memory");
+  count("--accumulate", settings.accumulate,
+        "Work through each batch in this many pieces, to save memory");
+  choice("--optimizer", settings.optimizer, "The fused optimizer [adamw]",
+         {"adam", "adamw", "lamb", "muon"});
+  count("--steps", raw.steps, "The length of the run and of its schedule");
+  count("--batch", raw.batch, "Sequences in a step");
+  count("--context", settings.context, "Tokens in a sequence");
+  app.add_option("--lr", raw.lr, "The peak learning rate");
+  app.add_option("--dropout", raw.dropout, "The dropout probability");
+  count("--eval-batches", raw.eval_batches, "Batches in the last evaluation");
+  app.add_option("--seed", raw.seed, "Fixes weights, batches, dropout and samples [1337]");
+  app.add_option("--device", settings.device, "auto, cpu, cuda or cuda:N [auto]");
+  app.add_option("--nproc", settings.nproc,
+                 "Start this many ranks on this host; they share each batch")
+      ->check(CLI::Range(1, 1024));
+  count("--timeout", settings.timeout_s, "Seconds that a rank waits for the others [600]");
+  text("--out", settings.out, "DIR", "The run's folder [runs/gpt, then runs/gpt-2 and so on]");
+  auto* resume =
+      app.add_flag("--resume", settings.resume, "Go on from the folder's newest whole checkpoint");
+  auto* overwrite = app.add_flag("--overwrite", settings.overwrite, "Replace the run in the folder")
+                        ->excludes(resume);
+  count("--save-every", settings.save_every, "Steps between checkpoints [500]");
+  count("--log-every", settings.log_every, "Steps between lines of metrics.jsonl [10]");
+  app.add_flag("--profile", settings.profile, "Profile a few early steps, and write trace.json");
+  text("--prompt", settings.prompt, "TEXT",
+       "Do not train: continue TEXT with the model of --init-from or --out")
+      ->excludes(data)
+      ->excludes(resume)
+      ->excludes(overwrite);
+  count("--sample-length", settings.sample_length, "Tokens to generate [400, or 50 of GPT-2's]");
+}
+
+void choose_recipe(Settings& settings, const Raw& raw) {
+  Preset& recipe = settings.preset = raw.preset           ? preset_named(*raw.preset)
+                                     : settings.init_from ? fine_tuning()
+                                                          : preset_named("tiny");
+  const bool demo = !settings.data && !raw.preset && !settings.init_from;
+  recipe.steps = raw.steps.value_or(demo ? kDemoSteps : recipe.steps);
+  recipe.batch = raw.batch.value_or(recipe.batch);
+  recipe.eval_batches = raw.eval_batches.value_or(recipe.eval_batches);
+  // LAMB's rate is a share of each tensor's norm, not a distance, and so is larger than Adam's.
+  recipe.lr = raw.lr.value_or(settings.optimizer == "lamb" ? 10 * recipe.lr : recipe.lr);
+  recipe.shape.dropout = raw.dropout.value_or(recipe.shape.dropout);
+
+  if (recipe.lr <= 0 || !std::isfinite(recipe.lr))
+    throw std::invalid_argument("--lr must be above 0");
+  const bool is_probability = recipe.shape.dropout >= 0 && recipe.shape.dropout < 1;
+  if (!is_probability) throw std::invalid_argument("--dropout must be at least 0 and below 1");
+  require_enough_sequences(settings, settings.nproc);
+}
+
+}  // namespace
+
+void require_enough_sequences(const Settings& settings, int ranks) {
+  if (settings.accumulate * ranks <= settings.preset.batch) return;
+  throw std::invalid_argument("a batch of " + std::to_string(settings.preset.batch) +
+                              " sequences cannot be cut into " +
+                              std::to_string(settings.accumulate * ranks) +
+                              " pieces, for the ranks and --accumulate; raise --batch");
+}
+
+std::optional<Settings> parse_flags(int argc, const char* const* argv) {
+  Settings settings;
+  Raw raw;
+  CLI::App app("Trains a GPT in mixed precision with ampengine.", "gpt");
+  add_flags(app, settings, raw);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::CallForHelp&) {
+    std::cout << app.help();
+    return std::nullopt;
+  } catch (const CLI::ParseError& error) {
+    throw std::invalid_argument(std::string(error.what()) + "; --help lists the flags");
+  }
+  choose_recipe(settings, raw);
+  settings.weights = raw.weights.value_or("fp32");
+  settings.dtype = raw.dtype.value_or(raw.weights.value_or("bf16"));
+  if (settings.weights != "fp32" && settings.dtype != settings.weights) {
+    throw std::invalid_argument("--weights " + settings.weights + " computes in " +
+                                settings.weights + ", not in --dtype " + settings.dtype +
+                                "; leave one of them out");
+  }
+  if (settings.states == "8bit" && settings.optimizer == "lamb")
+    throw std::invalid_argument("--states 8bit is for Adam, not for --optimizer lamb");
+  settings.by_bytes = raw.tokens == "bytes";
+  settings.seed = static_cast<std::uint64_t>(raw.seed);
+  return settings;
+}
+
+}  // namespace gpt

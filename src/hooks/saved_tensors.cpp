@@ -1,0 +1,142 @@
+#include "hooks/saved_tensors.h"
+
+#include <ATen/ops/empty.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/Event.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <torch/csrc/autograd/engine.h>
+
+#include <mutex>
+
+namespace ampengine::detail {
+namespace {
+
+using torch::autograd::Engine;
+
+thread_local const KeeperScope* innermost = nullptr;
+
+/// Autograd asks the default engine for each saved tensor's hooks, and only Python's engine has
+/// any. This one adds ours, and hands all work to the engine that it replaces. It is a template
+/// because the parameters of `execute` differ between versions of LibTorch.
+template <class Execute = decltype(&Engine::execute)>
+class HookingEngine;
+
+template <class Result, class... Args>
+class HookingEngine<Result (Engine::*)(Args...)> final : public Engine {
+ public:
+  explicit HookingEngine(Engine& replaced) : replaced_(&replaced) {}
+
+  Result execute(Args... args) override { return replaced_->execute(std::forward<Args>(args)...); }
+
+  std::unique_ptr<torch::autograd::AnomalyMetadata> make_anomaly_metadata() override {
+    return replaced_->make_anomaly_metadata();
+  }
+
+  std::unique_ptr<Keeper> get_default_saved_variable_hooks() override {
+    if (auto keeper = KeeperScope::next()) return keeper;
+    return replaced_->get_default_saved_variable_hooks();
+  }
+
+ private:
+  Engine* replaced_;
+};
+
+void install_engine() {
+  static std::mutex mutex;
+  static std::atomic<Engine*> ours = nullptr;
+  const std::scoped_lock lock(mutex);
+  Engine& present = Engine::get_default_engine();
+  if (&present == ours) return;
+  ours = new HookingEngine<>(present);  // never destroyed: threads may outlive main
+  torch::autograd::set_default_engine_stub([]() -> Engine& { return *ours; });
+}
+
+c10::Stream current_stream_of(c10::Device device) {
+  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+}
+
+class KeptInPlace final : public Keeper {
+ public:
+  void call_pack_hook(const at::Tensor& tensor) override { tensor_ = tensor.tensor_data(); }
+  at::Tensor call_unpack_hook() override { return tensor_; }
+
+ private:
+  at::Tensor tensor_;
+};
+
+/// Both copies are queued on the device's current stream, and the host waits for neither. They move
+/// the tensor's whole span of memory, so that it comes back with its strides: other strides could
+/// lead a replay to other operators.
+class KeptOnHost final : public Keeper {
+ public:
+  void call_pack_hook(const at::Tensor& tensor) override {
+    const bool plain = tensor.is_cuda() && tensor.layout() == at::kStrided && !tensor.is_nested() &&
+                       !tensor.is_quantized() && !tensor.is_conj() && !tensor.is_neg() &&
+                       !tensor._is_zerotensor() && tensor.numel() > 0;
+    if (!plain) {
+      kept_ = tensor.tensor_data();
+      return;
+    }
+    device_ = tensor.device();
+    sizes_ = tensor.sizes();
+    strides_ = tensor.strides();
+    std::int64_t span = 1;
+    for (std::size_t i = 0; i < sizes_.size(); ++i) span += (sizes_[i] - 1) * strides_[i];
+    const c10::DeviceGuard guard(device_);
+    kept_ = at::empty({span}, at::TensorOptions(tensor.dtype()).pinned_memory(true));
+    kept_.copy_(tensor.tensor_data().as_strided({span}, {1}), /*non_blocking=*/true);
+    copied_.emplace(device_.type()).record(current_stream_of(device_));
+  }
+
+  at::Tensor call_unpack_hook() override {
+    if (!copied_) return kept_;
+    copied_->block(current_stream_of(device_));
+    return kept_.to(device_, kept_.scalar_type(), /*non_blocking=*/true)
+        .as_strided(sizes_, strides_);
+  }
+
+ private:
+  at::Tensor kept_;
+  c10::Device device_ = c10::kCPU;
+  at::DimVector sizes_;
+  at::DimVector strides_;
+  std::optional<c10::Event> copied_;
+};
+
+}  // namespace
+
+KeeperScope::KeeperScope(std::function<std::unique_ptr<Keeper>()> make)
+    : make_(std::move(make)), node_(torch::autograd::get_current_node().get()), outer_(innermost) {
+  install_engine();
+  innermost = this;
+}
+
+KeeperScope::~KeeperScope() { innermost = outer_; }
+
+std::unique_ptr<Keeper> KeeperScope::next() {
+  // A backward pass started inside a scope runs on this thread or another, depending on the device
+  // and on who started it. What it saves is therefore never ours.
+  if (innermost == nullptr || innermost->node_ != torch::autograd::get_current_node().get()) {
+    return nullptr;
+  }
+  return innermost->make_();
+}
+
+WriteWatch::WriteWatch(const at::Tensor& tensor)
+    : counter_(tensor.unsafeGetTensorImpl()->version_counter()),
+      version_(counter_.enabled() ? counter_.current_version() : 0) {}
+
+bool WriteWatch::written() const {
+  return counter_.enabled() && counter_.current_version() != version_;
+}
+
+void WriteWatch::rewind() {
+  if (counter_.enabled()) counter_.set_version(version_);
+}
+
+std::unique_ptr<Keeper> make_plain_keeper(bool offload) {
+  if (offload) return std::make_unique<KeptOnHost>();
+  return std::make_unique<KeptInPlace>();
+}
+
+}  // namespace ampengine::detail

@@ -1,0 +1,61 @@
+// Casts and sums of fp32, fp16 and bf16 arrays, with fp32 arithmetic.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cpu/instruction_set.h"
+#include "kernels/simd/simd_lanes.h"
+
+namespace ampengine::kernels::cpu {
+
+template <class Isa>
+class Arrays {
+ public:
+  __attribute__((flatten)) static void cast(Array from, Array to, std::int64_t size) {
+    with_type(from.data, from.dtype, [&](const auto* source) {
+      with_type(to.data, to.dtype, [&](auto* target) {
+        Lanes::over_vectors(size, [&](std::int64_t i, auto count) {
+          Lanes::store(target + i, count, Lanes::load(source + i, count, 0));
+        });
+      });
+    });
+  }
+
+  __attribute__((flatten)) static bool is_cast_of(const float* wide, Array cast,
+                                                  std::int64_t size) {
+    typename Isa::Words differences = {};
+    with_type(cast.data, cast.dtype, [&]<class S>(const S* stored) {
+      Lanes::over_vectors(size, [&](std::int64_t i, auto count) {
+        S rounded[Lanes::kWidth];
+        Lanes::store(rounded, count, Lanes::load(wide + i, count, 0));
+        differences |= Lanes::bits(Lanes::load(rounded, count, 0)) ^
+                       Lanes::bits(Lanes::load(stored + i, count, 0));
+      });
+    });
+    std::uint32_t any = 0;
+    for (int i = 0; i < Lanes::kWidth; ++i) any |= differences[i];
+    return any == 0;
+  }
+
+  __attribute__((flatten)) static void add_rows(Array rows, std::int64_t count, std::int64_t stride,
+                                                float* sums, std::int64_t width) {
+    constexpr std::int64_t kTogether = 8;  // rows, each a stream that the processor prefetches
+    with_type(rows.data, rows.dtype, [&](const auto* data) {
+      for (std::int64_t first = 0; first < count; first += kTogether) {
+        const std::int64_t last = first + kTogether < count ? first + kTogether : count;
+        Lanes::over_vectors(width, [&](std::int64_t i, auto lanes) {
+          Floats sum = {};
+          for (std::int64_t row = first; row < last; ++row)
+            sum += Lanes::load(data + row * stride + i, lanes, 0);
+          Lanes::store(sums + i, lanes, Lanes::load(sums + i, lanes, 0) + sum);
+        });
+      }
+    });
+  }
+
+ private:
+  using Lanes = SimdLanes<Isa>;
+  using Floats = typename Isa::Floats;
+};
+
+}  // namespace ampengine::kernels::cpu

@@ -1,0 +1,203 @@
+#pragma once
+
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+#include "kernels/simd/scalar_lanes.h"
+
+namespace ampengine::kernels::cpu {
+
+/// Calls `use(pointer)` with the address as the type that is stored there, which is not fp64.
+template <class Use>
+AMPENGINE_INLINE void with_type(void* data, Dtype dtype, const Use& use) {
+  if (dtype == Dtype::kF32) return use(static_cast<float*>(data));
+  if (dtype == Dtype::kF16) return use(static_cast<F16*>(data));
+  return use(static_cast<BF16*>(data));
+}
+
+/// An instruction set that multiplies bf16 pairs and rounds to bf16 in hardware. Both take
+/// subnormal numbers for 0.
+template <class Isa>
+concept HasBf16Unit = requires { &Isa::dot_bf16; };
+
+/// Lanes over one instruction set's fp32 vectors. `Isa` gives the vector types `Floats`, `Words`
+/// and `Doubles`, all one register wide, and the few operations that have no generic spelling.
+template <class Isa>
+class SimdLanes {
+ public:
+  using Floats = typename Isa::Floats;
+  using Words = typename Isa::Words;
+  static constexpr int kWidth = sizeof(Floats) / sizeof(float);
+
+  static AMPENGINE_INLINE Floats load(const float* from) {
+    Floats values;
+    memcpy(&values, from, sizeof(values));
+    return values;
+  }
+  static AMPENGINE_INLINE Floats load(const F16* from) { return Isa::load_f16(from); }
+  static AMPENGINE_INLINE Floats load(const BF16* from) {
+    return same_bits<Floats>(Isa::load_halfwords(from) << 16U);
+  }
+
+  static AMPENGINE_INLINE void store(float* to, Floats values) {
+    memcpy(to, &values, sizeof(values));
+  }
+  static AMPENGINE_INLINE void store(F16* to, Floats values) { Isa::store_f16(to, values); }
+  static AMPENGINE_INLINE void store(BF16* to, Floats values) {
+    if constexpr (HasBf16Unit<Isa>) {
+      Isa::store_bf16(to, values);
+    } else {
+      const auto bits = same_bits<Words>(values);
+      const Words rounded = (bits + 0x7fffU + ((bits >> 16U) & 1U)) >> 16U;
+      // NOLINTNEXTLINE(misc-redundant-expression): false in the lanes that hold NaN
+      Isa::store_halfwords(to, values == values ? rounded : Words{} + 0x7fc0U);
+    }
+  }
+
+  /// `body(index, count)`: the count is `Whole` but for a last, short vector. The loads and stores
+  /// below take either.
+  using Whole = std::integral_constant<int, kWidth>;
+  static AMPENGINE_INLINE void over_vectors(std::int64_t size, const auto& body) {
+    std::int64_t i = 0;
+    for (; i + kWidth <= size; i += kWidth) body(i, Whole{});
+    if (i < size) body(i, static_cast<int>(size - i));
+  }
+  static AMPENGINE_INLINE Floats load(const auto* from, Whole /*count*/, float /*padding*/) {
+    return load(from);
+  }
+  template <class S>
+  __attribute__((noinline)) static Floats load(const S* from, int count, float padding) {
+    S some[kWidth] = {};
+    memcpy(some, from, sizeof(S) * static_cast<std::size_t>(count));
+    return lane_numbers() < static_cast<std::uint32_t>(count) ? load(some) : Floats{} + padding;
+  }
+  static AMPENGINE_INLINE void store(auto* to, Whole /*count*/, Floats values) {
+    store(to, values);
+  }
+  template <class S>
+  __attribute__((noinline)) static void store(S* to, int count, Floats values) {
+    S all[kWidth];
+    store(all, values);
+    memcpy(to, all, sizeof(S) * static_cast<std::size_t>(count));
+  }
+
+  static AMPENGINE_INLINE void transpose(Floats (&square)[kWidth]) {
+    swap_blocks<kWidth / 2>(square, std::make_index_sequence<kWidth>());
+  }
+
+  template <class Stored>
+  static AMPENGINE_INLINE Floats refine(Floats coarse, Floats fine) {
+    Stored rounded[kWidth];
+    store(rounded, fine);
+    return load(rounded) == coarse ? fine : coarse;
+  }
+
+  static AMPENGINE_INLINE Floats root(Floats values) { return Isa::root(values); }
+  static AMPENGINE_INLINE Floats magnitude(Floats values) {
+    return same_bits<Floats>(same_bits<Words>(values) & 0x7fffffffU);
+  }
+
+  static AMPENGINE_INLINE Words lane_numbers() {
+    Words numbers = {};
+    for (int i = 0; i < kWidth; ++i) numbers[i] = static_cast<std::uint32_t>(i);
+    return numbers;
+  }
+  static AMPENGINE_INLINE Words bits(Floats values) { return same_bits<Words>(values); }
+  static AMPENGINE_INLINE Floats from_bits(Words words) { return same_bits<Floats>(words); }
+  static AMPENGINE_INLINE Floats to_floats(Words words) {
+    return __builtin_convertvector(same_bits<Integers>(words), Floats);
+  }
+  static AMPENGINE_INLINE Words to_whole(Floats values) {
+    return same_bits<Words>(__builtin_convertvector(values, Integers));
+  }
+  static AMPENGINE_INLINE Floats at_most(Floats values, float bound) {
+    return Isa::min(values, bound - Floats{});
+  }
+  static AMPENGINE_INLINE Floats at_least(Floats values, float bound) {
+    return Isa::max(values, bound - Floats{});
+  }
+  static AMPENGINE_INLINE Floats unless_nan(Floats values, Floats otherwise) {
+    return values == values ? values : otherwise;  // NOLINT(misc-redundant-expression)
+  }
+
+  AMPENGINE_INLINE void add_squares(Floats values) { squares_ += square(values); }
+  AMPENGINE_INLINE void add_direction_squares(Floats values) {
+    direction_squares_ += square(values);
+  }
+  AMPENGINE_INLINE void add_peak(Floats values) {
+    const Floats size = magnitude(values);
+    peak_ = size > peak_ ? size : peak_;
+  }
+
+  [[nodiscard]] AMPENGINE_INLINE Partial sums() const {
+    Partial sum;
+    for (int i = 0; i < kWidth / 2; ++i) {
+      sum.squares += squares_[i];
+      sum.direction_squares += direction_squares_[i];
+    }
+    for (int i = 0; i < kWidth; ++i) sum.peak = peak_[i] > sum.peak ? peak_[i] : sum.peak;
+    return sum;
+  }
+
+ private:
+  using Doubles = typename Isa::Doubles;
+  using Integers = decltype(Floats{} < 0);
+
+  /// Swaps the off-diagonal blocks of size `Block`, then of half that size, down to single values.
+  template <std::size_t Block, std::size_t... I>
+  static AMPENGINE_INLINE void swap_blocks(Floats (&rows)[kWidth],
+                                           std::index_sequence<I...> lanes) {
+#pragma GCC unroll 16
+    for (std::size_t row = 0; row < sizeof...(I); ++row) {
+      if ((row & Block) != 0) continue;
+      const Floats upper = rows[row];
+      const Floats lower = rows[row + Block];
+      rows[row] =
+          __builtin_shufflevector(upper, lower, ((I & Block) != 0 ? kWidth + I - Block : I)...);
+      rows[row + Block] =
+          __builtin_shufflevector(upper, lower, ((I & Block) != 0 ? kWidth + I : I + Block)...);
+    }
+    if constexpr (Block > 1) swap_blocks<Block / 2>(rows, lanes);
+  }
+
+  static AMPENGINE_INLINE Doubles square(Floats values) {
+    const Doubles low = Isa::low_half(values);
+    const Doubles high = Isa::high_half(values);
+    return low * low + high * high;
+  }
+
+  Doubles squares_ = {};
+  Doubles direction_squares_ = {};
+  Floats peak_ = {};
+};
+
+/// Keeps the sums of squares in fp32, at a sixth of the instructions. They can overflow or vanish.
+template <class Isa>
+class QuickLanes : public SimdLanes<Isa> {
+ public:
+  using Floats = typename Isa::Floats;
+
+  AMPENGINE_INLINE void add_squares(Floats values) { squares_ += values * values; }
+  AMPENGINE_INLINE void add_direction_squares(Floats values) {
+    direction_squares_ += values * values;
+  }
+
+  [[nodiscard]] AMPENGINE_INLINE Partial sums() const {
+    Partial sum;
+    for (int i = 0; i < SimdLanes<Isa>::kWidth; ++i) {
+      sum.squares += squares_[i];
+      sum.direction_squares += direction_squares_[i];
+    }
+    return sum;
+  }
+
+  /// Whether no square overflowed, and those that vanished do not matter.
+  static AMPENGINE_INLINE bool in_range(double sum) { return sum > 1e-25 && sum < HUGE_VAL; }
+
+ private:
+  Floats squares_ = {};
+  Floats direction_squares_ = {};
+};
+
+}  // namespace ampengine::kernels::cpu

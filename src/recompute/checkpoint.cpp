@@ -1,0 +1,213 @@
+// The forward builds its usual graph, but each tensor that an operator saves is dropped and leaves
+// a numbered gap. The first gap that backward meets runs the function again, which fills them all.
+// Backward so runs the same nodes in the same order as without a checkpoint.
+#include "ampengine/amp/checkpoint.h"
+
+#include <algorithm>
+#include <mutex>
+
+#include "base/require.h"
+#include "recompute/replay_state.h"
+
+namespace ampengine::detail {
+namespace {
+
+struct Gap {
+  c10::TensorOptions options;
+  at::DimVector sizes;  ///< Empty for a nested tensor, which has none.
+  at::Tensor value = {};
+
+  explicit Gap(const at::Tensor& tensor)
+      : options(tensor.options()), sizes(tensor.is_nested() ? at::IntArrayRef() : tensor.sizes()) {}
+  [[nodiscard]] std::string describe() const {
+    return c10::str(options.dtype(), " ", at::IntArrayRef(sizes), " on ", options.device());
+  }
+};
+
+constexpr const char* kSameOperators =
+    "; it must run the same operators each time, and what it refers to must not change";
+
+/// One call of `checkpoint`. The keepers of its gaps own it.
+class Frame {
+ public:
+  Frame(CheckpointScope::Replay replay, const std::vector<at::Tensor>& arguments, bool offload,
+        const std::shared_ptr<const torch::nn::Module>& module)
+      : replay_(std::move(replay)), module_(module) {
+    for (auto tensor = arguments.begin(); tensor != arguments.end(); ++tensor) {
+      const auto first = std::find_if(arguments.begin(), tensor, [&](const at::Tensor& other) {
+        return other.is_same(*tensor);
+      });
+      Argument& argument = arguments_.emplace_back();
+      if (first != tensor) {
+        argument.same_as = static_cast<std::size_t>(first - arguments.begin());
+      } else if (tensor->defined()) {
+        // Inside another checkpoint, that one recomputes the argument.
+        argument.keeper = KeeperScope::next();
+        if (!argument.keeper) argument.keeper = make_plain_keeper(offload);
+        argument.keeper->call_pack_hook(*tensor);
+        argument.watch.emplace(*tensor);
+        argument.requires_grad = tensor->requires_grad();
+      }
+    }
+  }
+
+  std::shared_ptr<Gap> add_gap(const at::Tensor& tensor) {
+    auto gap = std::make_shared<Gap>(tensor);
+    gaps_.push_back(gap);
+    return gap;
+  }
+
+  void finish_forward() {
+    require(gaps_.empty() || !arguments_written(),
+            "checkpoint: the function changed one of its arguments in place, so it cannot be run "
+            "again; give it a clone, or use the operator that is not in place");
+    module_.drop_unwritten();
+    thread_.drop_unused_generators();
+    finished_ = true;
+  }
+
+  /// A value is handed out once, so that backward frees it as it goes.
+  at::Tensor take(Gap& gap) {
+    const std::scoped_lock lock(mutex_);
+    if (!gap.value.defined()) fill_gaps();
+    return std::exchange(gap.value, {});
+  }
+
+ private:
+  struct Argument {
+    std::unique_ptr<Keeper> keeper;
+    std::optional<WriteWatch> watch;
+    std::optional<std::size_t> same_as;
+    bool requires_grad = false;
+  };
+
+  /// Keeps a tensor of the replay for the replay's own graph, and passes it to its gap.
+  class Filler final : public Keeper {
+   public:
+    Filler(Frame& frame, std::size_t& filled) : frame_(&frame), filled_(&filled) {}
+    void call_pack_hook(const at::Tensor& tensor) override {
+      tensor_ = tensor.tensor_data();
+      frame_->fill((*filled_)++, tensor_);
+    }
+    at::Tensor call_unpack_hook() override { return tensor_; }
+
+   private:
+    Frame* frame_;
+    std::size_t* filled_;
+    at::Tensor tensor_;
+  };
+
+  [[nodiscard]] bool arguments_written() const {
+    return std::ranges::any_of(arguments_, [](const Argument& argument) {
+      return argument.watch && argument.watch->written();
+    });
+  }
+
+  void fill(std::size_t place, const at::Tensor& tensor) {
+    const auto gap = place < gaps_.size() ? gaps_[place].lock() : nullptr;
+    if (!gap) return;
+    const Gap found(tensor);
+    if (found.sizes != gap->sizes || found.options.dtype() != gap->options.dtype() ||
+        found.options.device() != gap->options.device()) {
+      throw std::logic_error(c10::str("checkpoint: the function first saved ", gap->describe(),
+                                      ", and in its place, when run again, ", found.describe(),
+                                      kSameOperators));
+    }
+    gap->value = tensor;
+  }
+
+  std::vector<at::Tensor> unpack_arguments() {
+    require<std::logic_error>(!arguments_written(),
+                              "checkpoint: an argument was changed in place after the forward; run "
+                              "backward first, or pass a clone");
+    std::vector<at::Tensor> tensors;
+    for (const Argument& argument : arguments_) {
+      at::Tensor tensor = argument.same_as ? tensors[*argument.same_as] : at::Tensor();
+      if (argument.keeper) {
+        tensor = argument.keeper->call_unpack_hook().tensor_data();
+        if (argument.requires_grad) tensor.requires_grad_();
+      }
+      tensors.push_back(std::move(tensor));
+    }
+    return tensors;
+  }
+
+  // The replay runs to its end, even past the last gap. An operator may save a tensor before it has
+  // written it, as rrelu does, and only the full count shows that the same operators ran.
+  void fill_gaps() {
+    const std::vector<at::Tensor> arguments = unpack_arguments();
+    std::size_t filled = 0;
+    try {
+      thread_.replay([&] {
+        module_.replay([&] {
+          const KeeperScope scope([&] { return std::make_unique<Filler>(*this, filled); });
+          replay_(arguments);
+        });
+      });
+      // A function that differentiates needs its first gaps before it has made the rest.
+      require<std::logic_error>(finished_ ? filled == gaps_.size() : filled >= gaps_.size(),
+                                "checkpoint: the function first saved ", gaps_.size(),
+                                " tensors for backward, and ", filled, " when run again",
+                                kSameOperators);
+    } catch (...) {
+      for (const auto& weak : gaps_) {
+        if (const auto gap = weak.lock()) gap->value.reset();
+      }
+      throw;
+    }
+  }
+
+  CheckpointScope::Replay replay_;
+  ThreadState thread_;
+  ModuleState module_;
+  std::vector<Argument> arguments_;
+  std::vector<std::weak_ptr<Gap>> gaps_;
+  bool finished_ = false;
+  std::mutex mutex_;  ///< Backward has a thread for each device.
+};
+
+class GapKeeper final : public Keeper {
+ public:
+  explicit GapKeeper(std::shared_ptr<Frame> frame) : frame_(std::move(frame)) {}
+
+  void call_pack_hook(const at::Tensor& tensor) override {
+    gap_ = frame_->add_gap(tensor);
+    watch_.emplace(tensor);
+  }
+
+  at::Tensor call_unpack_hook() override {
+    if (watch_ && watch_->written()) {
+      throw std::logic_error("checkpoint: a tensor that backward needs, " + gap_->describe() +
+                             ", was changed in place after it was used; change a clone of it");
+    }
+    return frame_->take(*gap_);
+  }
+
+ private:
+  std::shared_ptr<Frame> frame_;
+  std::shared_ptr<Gap> gap_;
+  std::optional<WriteWatch> watch_;
+};
+
+}  // namespace
+
+struct CheckpointScope::State {
+  explicit State(const std::shared_ptr<Frame>& frame)
+      : finish([frame] { frame->finish_forward(); }),
+        scope([frame] { return std::make_unique<GapKeeper>(frame); }) {}
+
+  std::function<void()> finish;
+  KeeperScope scope;
+};
+
+CheckpointScope::CheckpointScope(Replay replay, const std::vector<at::Tensor>& arguments,
+                                 bool offload,
+                                 const std::shared_ptr<const torch::nn::Module>& module)
+    : state_(std::make_unique<State>(
+          std::make_shared<Frame>(std::move(replay), arguments, offload, module))) {}
+
+CheckpointScope::~CheckpointScope() = default;
+
+void CheckpointScope::finish() { state_->finish(); }
+
+}  // namespace ampengine::detail

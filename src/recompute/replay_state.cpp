@@ -1,0 +1,149 @@
+#include "recompute/replay_state.h"
+
+#include <ATen/autocast_mode.h>
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+#include <mutex>
+
+#include "base/require.h"
+#include "hooks/widening_scope.h"
+
+namespace ampengine::detail {
+namespace {
+
+/// Buffers up to this size are always kept: batch_norm writes its statistics without counting it
+/// as a write. Masks and tables, which no forward changes, can be far larger.
+constexpr std::size_t kAlwaysKeptBytes = std::size_t{1} << 16U;
+
+const void* storage_of(const at::Tensor& tensor) {
+  return tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr;
+}
+
+/// Held while a replay has the device's generator rewound.
+std::recursive_mutex& replay_mutex(c10::Device device) {
+  static std::array<std::recursive_mutex, 1 + 128> mutexes;
+  return mutexes.at(device.is_cpu() ? 0 : 1 + static_cast<unsigned char>(device.index()));
+}
+
+void set_trainable(const std::vector<std::pair<at::Tensor, bool>>& parameters) {
+  for (const auto& [parameter, trainable] : parameters) {
+    if (parameter.requires_grad() != trainable) parameter.set_requires_grad(trainable);
+  }
+}
+
+void set_modes(const std::vector<std::pair<torch::nn::Module*, bool>>& modes) {
+  for (const auto& [module, training] : modes) {
+    if (module->is_training() != training) module->train(training);
+  }
+}
+
+}  // namespace
+
+ThreadState::Settings::Settings()
+    : keys(c10::impl::tls_local_dispatch_key_set()),
+      caching(at::autocast::is_autocast_cache_enabled()) {
+  std::ranges::transform(kDevices, dtypes.begin(), at::autocast::get_autocast_dtype);
+}
+
+void ThreadState::Settings::restore() const {
+  c10::impl::_force_tls_local_dispatch_key_set(keys);
+  for (std::size_t i = 0; i < kDevices.size(); ++i)
+    at::autocast::set_autocast_dtype(kDevices[i], dtypes[i]);
+  at::autocast::set_autocast_cache_enabled(caching);
+}
+
+ThreadState::ThreadState() : widening_(in_widening_scope(false)), random_(RandomState::now()) {
+  // cuDNN's recurrent layers draw a new dropout seed after each restore. The replay will, so the
+  // forward must too.
+  RandomState gpus = random_;
+  std::erase_if(gpus.states, [](const auto& item) { return item.first.is_cpu(); });
+  gpus.restore();
+}
+
+void ThreadState::drop_unused_generators() {
+  std::erase_if(random_.states,
+                [](const auto& item) { return RandomState::of(item.first).equal(item.second); });
+}
+
+void ThreadState::replay(const std::function<void()>& work) const {
+  std::vector<std::unique_lock<std::recursive_mutex>> locks;
+  RandomState present_random;
+  for (const auto& [device, state] : random_.states) {
+    locks.emplace_back(replay_mutex(device));
+    present_random.states.emplace_back(device, RandomState::of(device));
+  }
+  const Settings present;
+  const WideningScope outer = enter_widening(widening_);
+  const auto go_back = c10::make_scope_exit([&] {
+    leave_widening(outer);
+    present.restore();
+    present_random.restore();
+  });
+  settings_.restore();
+  random_.restore();
+  at::autocast::set_autocast_cache_enabled(false);  // no one would clear the cache afterwards
+  const c10::AutoGradMode enable_grad(true);
+  work();
+}
+
+ModuleState::ModuleState(const std::shared_ptr<const torch::nn::Module>& module) : root_(module) {
+  if (module) add(const_cast<torch::nn::Module&>(*module));  // a replay leaves it as it was
+}
+
+// Not `buffers()` and `modules()`, which join a name for each item.
+void ModuleState::add(torch::nn::Module& module) {
+  modes_.emplace_back(&module, module.is_training());
+  for (const at::Tensor& parameter : module.parameters(/*recurse=*/false)) {
+    unkept_.emplace_back(parameter);
+    trainable_.emplace_back(parameter, parameter.requires_grad());
+  }
+  for (const at::Tensor& buffer : module.buffers(/*recurse=*/false)) {
+    const auto same = [&](const Buffer& known) { return known.buffer.is_same(buffer); };
+    if (buffer.is_inference() || std::ranges::any_of(buffers_, same)) continue;
+    buffers_.push_back({.buffer = buffer,
+                        .copy = buffer.tensor_data().clone(),
+                        .watch = WriteWatch(buffer),
+                        .storage = storage_of(buffer)});
+  }
+  for (const auto& child : module.children()) add(*child);
+}
+
+void ModuleState::drop_unwritten() {
+  std::erase_if(buffers_, [&](const Buffer& kept) {
+    const bool large = kept.buffer.dim() > 1 && kept.buffer.layout() == at::kStrided &&
+                       kept.buffer.nbytes() > kAlwaysKeptBytes;
+    if (!large || kept.watch.written() || kept.storage != storage_of(kept.buffer)) return false;
+    unkept_.push_back(kept.watch);
+    return true;
+  });
+}
+
+void ModuleState::replay(const std::function<void()>& work) const {
+  require<std::logic_error>(std::ranges::none_of(unkept_, &WriteWatch::written),
+                            "checkpoint: a parameter or large buffer of the module was changed in "
+                            "place since the forward began; run backward before changing it");
+  auto present_modes = modes_;
+  for (auto& [module, training] : present_modes) training = module->is_training();
+  auto present_trainable = trainable_;
+  for (auto& [parameter, trainable] : present_trainable) trainable = parameter.requires_grad();
+  std::vector<std::pair<at::Tensor, WriteWatch>> present;
+  present.reserve(buffers_.size());
+  const auto go_back = c10::make_scope_exit([&] {
+    set_modes(present_modes);
+    set_trainable(present_trainable);
+    for (std::size_t i = 0; i < present.size(); ++i) {
+      buffers_[i].buffer.set_data(present[i].first);
+      present[i].second.rewind();
+    }
+  });
+  set_modes(modes_);
+  set_trainable(trainable_);
+  for (const Buffer& kept : buffers_) {
+    present.emplace_back(kept.buffer.tensor_data(), WriteWatch(kept.buffer));
+    kept.buffer.set_data(kept.copy.clone());
+  }
+  work();
+}
+
+}  // namespace ampengine::detail

@@ -1,0 +1,69 @@
+// What a function sees besides its arguments, kept so that it can be run again.
+#pragma once
+
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <torch/nn/module.h>
+
+#include <array>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "hooks/saved_tensors.h"
+#include "runtime/random_state.h"
+
+namespace ampengine::detail {
+
+/// This thread's autocast settings and the random state.
+class ThreadState {
+ public:
+  ThreadState();
+  /// Call after the forward. Backward replays on several threads at once, and they must not rewind
+  /// one another's generators.
+  void drop_unused_generators();
+  /// Runs `work` in the kept state, with gradients on, then goes back to the present one.
+  void replay(const std::function<void()>& work) const;
+
+ private:
+  struct Settings {
+    static constexpr std::array kDevices = {c10::kCPU, c10::kCUDA, c10::kXPU, c10::kMPS};
+    Settings();
+    void restore() const;
+
+    c10::impl::LocalDispatchKeySet keys;  ///< They hold whether autocast is on.
+    std::array<c10::ScalarType, kDevices.size()> dtypes{};
+    bool caching;
+  };
+
+  Settings settings_;
+  bool widening_;
+  RandomState random_;
+};
+
+/// A module's buffers, training modes and frozen parameters. Parameters' values are only watched.
+class ModuleState {
+ public:
+  /// `module` may be null.
+  explicit ModuleState(const std::shared_ptr<const torch::nn::Module>& module);
+  /// Call after the forward: frees the copies of large buffers that it did not write to.
+  void drop_unwritten();
+  /// Runs `work` on the kept state, then puts the present one back.
+  void replay(const std::function<void()>& work) const;
+
+ private:
+  struct Buffer {
+    at::Tensor buffer;
+    at::Tensor copy;
+    WriteWatch watch;
+    const void* storage;
+  };
+  void add(torch::nn::Module& module);
+
+  std::shared_ptr<const torch::nn::Module> root_;
+  std::vector<std::pair<torch::nn::Module*, bool>> modes_;  ///< Parents before children.
+  std::vector<Buffer> buffers_;
+  std::vector<std::pair<at::Tensor, bool>> trainable_;
+  std::vector<WriteWatch> unkept_;
+};
+
+}  // namespace ampengine::detail

@@ -1,0 +1,83 @@
+#include "runtime/devices.h"
+
+#include <ATen/Parallel.h>
+#include <ATen/TensorSubclassLikeUtils.h>
+#include <c10/util/env.h>
+
+#include <string>
+
+#include "base/require.h"
+#include "kernels/cpu/cpu_backend.h"
+
+namespace ampengine::detail {
+namespace {
+
+std::optional<const kernels::Backend*> backend_override;
+const kernels::cpu::InstructionSet* set_override = nullptr;
+
+const kernels::cpu::InstructionSet& choose_instruction_set() {
+  const std::string wanted = c10::utils::get_env("AMPENGINE_CPU_KERNELS").value_or("");
+  std::string names;
+  for (const auto* set : kernels::cpu::supported_instruction_sets()) {
+    const bool shunned = set->has_bf16_unit && forced_16_bit_mode() == Forced16Bit::kWiden;
+    if (wanted.empty() ? !shunned : wanted == set->name) return *set;
+    names += c10::str(names.empty() ? "" : ", ", set->name);
+  }
+  throw std::invalid_argument(c10::str("ampengine: AMPENGINE_CPU_KERNELS is \"", wanted,
+                                       "\"; this processor runs ", names));
+}
+
+const kernels::cpu::InstructionSet& chosen_set() {
+  static const kernels::cpu::InstructionSet& set = choose_instruction_set();
+  return set;
+}
+
+void run_copies(int copies, void (*work)(const void*, int), const void* context) {
+  at::parallel_for(0, copies, 1, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t i = begin; i < end; ++i) work(context, static_cast<int>(i));
+  });
+}
+
+}  // namespace
+
+Forced16Bit forced_16_bit_mode() {
+  static const Forced16Bit mode = [] {
+    const std::string wanted = c10::utils::get_env("AMPENGINE_CPU_16BIT").value_or("");
+    if (wanted.empty()) return Forced16Bit::kNo;
+    require(wanted == "widen" || wanted == "native", "ampengine: AMPENGINE_CPU_16BIT is \"", wanted,
+            "\"; choose widen or native");
+    return wanted == "widen" ? Forced16Bit::kWiden : Forced16Bit::kNative;
+  }();
+  return mode;
+}
+
+const kernels::cpu::InstructionSet& cpu_instruction_set() {
+  return set_override != nullptr ? *set_override : chosen_set();
+}
+
+kernels::cpu::Threads libtorch_threads() {
+  return {.count = at::get_num_threads, .run = run_copies};
+}
+
+const kernels::Backend* backend_for(c10::Device device) {
+  if (device.is_cuda()) return cuda_backend(device);
+  if (!device.is_cpu()) return nullptr;
+  static const kernels::cpu::CpuBackend backend(chosen_set(), libtorch_threads());
+  return backend_override.value_or(&backend);
+}
+
+bool is_ordinary_cpu_tensor(const at::Tensor& tensor) {
+  const c10::ScalarType type = tensor.scalar_type();
+  return tensor.is_cpu() && tensor.layout() == at::kStrided && !tensor.is_nested() &&
+         !at::isTensorSubclassLike(tensor) && !tensor._is_zerotensor() &&
+         (type == at::kFloat || type == at::kHalf || type == at::kBFloat16) &&
+         backend_for(at::kCPU) != nullptr;
+}
+
+void override_cpu_backend(std::optional<const kernels::Backend*> backend,
+                          const kernels::cpu::InstructionSet* set) {
+  backend_override = backend;
+  set_override = set;
+}
+
+}  // namespace ampengine::detail

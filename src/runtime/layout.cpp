@@ -1,0 +1,42 @@
+#include "runtime/layout.h"
+
+#include <ATen/ops/empty_like.h>
+
+namespace ampengine::detail {
+std::optional<kernels::Dtype> kernel_dtype(c10::ScalarType type) {
+  switch (type) {
+    case at::kFloat:
+      return kernels::Dtype::kF32;
+    case at::kHalf:
+      return kernels::Dtype::kF16;
+    case at::kBFloat16:
+      return kernels::Dtype::kBF16;
+    case at::kDouble:
+      return kernels::Dtype::kF64;
+    default:
+      return std::nullopt;
+  }
+}
+
+bool same_order(const at::Tensor& a, const at::Tensor& b) {
+  // The stride of a dimension of size 1 is never used, and may differ.
+  if (a.is_contiguous() && b.is_contiguous()) return true;
+  for (std::int64_t dim = 0; dim < a.dim(); ++dim) {
+    if (a.size(dim) > 1 && a.stride(dim) != b.stride(dim)) return false;
+  }
+  return true;
+}
+
+at::Tensor laid_out_like(const at::Tensor& model, const at::Tensor& tensor, c10::ScalarType type) {
+  if (tensor.scalar_type() == type && tensor.device() == model.device() && is_plain(tensor) &&
+      same_order(model, tensor)) {
+    return tensor;
+  }
+  return at::empty_like(model, type).copy_(tensor);
+}
+
+at::Tensor plain_copy(const at::Tensor& tensor, c10::ScalarType type) {
+  return at::empty_like(tensor, type, at::MemoryFormat::Contiguous).copy_(tensor);
+}
+
+}  // namespace ampengine::detail

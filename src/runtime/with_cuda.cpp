@@ -1,0 +1,34 @@
+#include <c10/cuda/CUDAGuard.h>
+#include <c10/cuda/CUDAStream.h>
+
+#include <map>
+#include <mutex>
+
+#include "kernels/cuda/cuda_backend.h"
+#include "runtime/devices.h"
+
+namespace ampengine::detail {
+
+const kernels::Backend* cuda_backend(c10::Device device) {
+  static std::mutex mutex;
+  static std::map<c10::DeviceIndex, bool> usable;
+  const c10::DeviceIndex index = device.has_index() ? device.index() : c10::cuda::current_device();
+  const std::scoped_lock lock(mutex);
+  if (!usable.contains(index)) {
+    const c10::cuda::CUDAGuard guard(index);
+    usable[index] = kernels::cuda::can_run();
+  }
+  return usable[index] ? &kernels::cuda::backend() : nullptr;
+}
+
+kernels::Stream current_stream(c10::Device device) {
+  return device.is_cuda() ? c10::cuda::getCurrentCUDAStream(device.index()).stream() : nullptr;
+}
+
+std::uint64_t capture_id(c10::Device device) {
+  if (!device.is_cuda() || cuda_backend(device) == nullptr) return 0;
+  const c10::cuda::CUDAGuard guard(device);
+  return kernels::cuda::capture_id(current_stream(device));
+}
+
+}  // namespace ampengine::detail

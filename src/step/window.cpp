@@ -1,0 +1,157 @@
+#include "step/window.h"
+
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "optim/entries.h"
+#include "optim/masters.h"
+#include "optim/parameters.h"
+
+namespace ampengine::detail {
+namespace {
+
+std::string gradient_name(std::size_t index) { return joined("window.grad.", index); }
+std::string sparse_name(std::size_t index) { return joined("window.sparse_dims.", index); }
+
+bool has_gradient(const at::Tensor& parameter) { return parameter.grad().defined(); }
+
+void multiply_gradients(const std::vector<at::Tensor>& parameters, double factor) {
+  const c10::NoGradGuard no_grad;
+  const Entries entries = gather_gradients(parameters, Access::kWrite, "backward");
+  for (const Entry& entry : entries.entries) entry.grad.mul_(factor);
+  entries.finish_writing();
+}
+
+}  // namespace
+
+double Window::unit_for(double weight) {
+  return weight > 0 ? std::exp2(std::ceil(std::log2(weight))) : 0;
+}
+
+void Window::join_capture(std::uint64_t capture, bool with_weight, const char* call) {
+  require<std::logic_error>(
+      capture == 0 || !with_weight || (length_ == 1 && !started()), call,
+      ": a CUDA graph would replay with this weight whatever the batch; multiply the loss by a "
+      "tensor instead, or leave the weight out");
+  if (batches_ == 0 && !weighted_.value_or(false)) capture_ = capture;
+  require<std::logic_error>(
+      capture == capture_ || (length_ == 1 && !weighted_.value_or(false)), call,
+      ": a CUDA graph holds only some of the calls of one accumulated or weighted update, and "
+      "its replays would not be counted; capture all of them together, or none");
+}
+
+double Window::begin_backward(std::optional<double> weight) {
+  const double value = weight.value_or(1);
+  require(value == 0 || (value >= 0x1p-50 && value <= 0x1p50), "backward: the weight is ", value,
+          "; it must be the count that the loss is the mean of: 0, or from 2^-50 to 2^50");
+  require<std::logic_error>(weighted_.value_or(weight.has_value()) == weight.has_value(),
+                            "backward: called both with and without a weight for one update; give "
+                            "a weight to every call or to none");
+  require<std::logic_error>(
+      !open() || std::ranges::all_of(with_gradients_, has_gradient),
+      "backward: gradients were cleared in the middle of an accumulation "
+      "window; call zero_grad() on ampengine's optimizer, which waits for the "
+      "window's end, not on the model or the wrapped optimizer");
+  if (length_ > 1 && started()) widen_gradients(all_parameters(*optimizer_));
+  if (!weight || value == 0) return value;
+  if (value > unit_) {
+    const double unit = unit_for(value);
+    if (unit_ > 0) multiply_gradients(all_parameters(*optimizer_), unit_ / unit);
+    unit_ = unit;
+  }
+  return value / unit_;
+}
+
+void Window::end_backward(std::optional<double> weight) {
+  weighted_ = weight.has_value();
+  weight_ += weight.value_or(0);
+  in_batch_ = true;
+}
+
+void Window::end_batch() {
+  with_gradients_ = all_parameters(*optimizer_);
+  widen_gradients(with_gradients_);
+  std::erase_if(with_gradients_, std::not_fn(has_gradient));
+  ++batches_;
+  in_batch_ = false;
+}
+
+double Window::begin_update(bool with_batch) {
+  closing_ = true;
+  if (weighted_.value_or(false)) return weight_ > 0 ? weight_ / unit_ : 0;
+  return static_cast<double>(batches_ + (with_batch ? 1 : 0));
+}
+
+void Window::clear() { *this = Window(*optimizer_, length_); }
+
+void Window::save(double scale, Copy copy, const char* call, StateDict& to) const {
+  if (batches_ == 0) return;
+  require<std::logic_error>(
+      !in_batch_ && !closing_, call,
+      ": called between backward() or unscale_() and step() in an accumulation "
+      "window; save after step()");
+  to.scalars["window.batches"] = static_cast<double>(batches_);
+  to.scalars["window.scale"] = scale;
+  if (weighted_.value_or(false)) {
+    to.scalars["window.weight"] = weight_;
+    to.scalars["window.unit"] = unit_;
+  }
+  const std::vector<at::Tensor> parameters = all_parameters(*optimizer_);
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    const at::Tensor& grad = parameters[i].grad();
+    if (!grad.defined()) continue;
+    if (grad.is_sparse()) to.scalars[sparse_name(i)] = static_cast<double>(grad.sparse_dim());
+    to.tensors[gradient_name(i)] = saved_form(grad.to_dense(), copy);
+  }
+}
+
+Window::Saved Window::read(double scale, StateReader& from) const {
+  Saved saved;
+  if (!from.has_prefix("window.")) return saved;
+  double saved_scale = 0;
+  from.read("window.batches", saved.batches);
+  from.read("window.scale", saved_scale);
+  if (from.has_prefix("window.weight")) {
+    saved.weighted = true;
+    from.read("window.weight", saved.weight);
+    from.read("window.unit", saved.unit);
+  }
+  require(saved.batches > 0 && saved.batches < INT32_MAX && saved_scale > 0 &&
+              std::isfinite(saved_scale + saved.weight + saved.unit) &&
+              (saved.unit > 0) == (saved.weight > 0),
+          from.call(), ": the accumulation window's counts are out of range");
+  for (const at::Tensor& parameter : all_parameters(*optimizer_)) {
+    const std::size_t index = saved.gradients.size();
+    at::Tensor& grad = saved.gradients.emplace_back();
+    if (!from.has_tensor(gradient_name(index))) continue;
+    const c10::ScalarType type = is_narrow(parameter) ? at::kFloat : parameter.scalar_type();
+    grad = from.copy_for(gradient_name(index), parameter, type);
+    if (scale != saved_scale) grad.mul_(scale / saved_scale);
+    if (!from.has_scalar(sparse_name(index))) continue;
+    std::int64_t dims = 0;
+    from.read(sparse_name(index), dims);
+    require(dims >= 1 && dims <= grad.dim(), from.call(), ": \"", sparse_name(index), "\" is ",
+            dims, "; it must be from 1 to ", grad.dim());
+    grad = grad.to_sparse(dims);
+  }
+  return saved;
+}
+
+void Window::restore(const Saved& saved) {
+  if (started() || saved.batches > 0) optimizer_->zero_grad();
+  clear();
+  if (saved.batches == 0) return;
+  const std::vector<at::Tensor> parameters = all_parameters(*optimizer_);
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    parameters[i].mutable_grad() = saved.gradients[i];
+  }
+  end_batch();
+  batches_ = saved.batches;
+  weight_ = saved.weight;
+  unit_ = saved.unit;
+  weighted_ = saved.weighted;
+}
+
+}  // namespace ampengine::detail
