@@ -35,7 +35,7 @@ target_sources(ampengine_format INTERFACE io/header.cpp io/safetensors.cpp)
 target_include_directories(ampengine_format INTERFACE . ../include)
 target_link_libraries(ampengine_format INTERFACE ampengine::json ampengine::xxhash)
 
-add_library(ampengine_files OBJECT diagnostics/trace_copies.cpp io/bytes.cpp)
+add_library(ampengine_files OBJECT base/checksum.cpp diagnostics/trace_copies.cpp io/bytes.cpp)
 target_link_libraries(ampengine_files PRIVATE ampengine_format)
 target_compile_options(ampengine_files PRIVATE -O3)  # the checksum is twice as fast as at -O2
 ampengine_warnings(ampengine_files)
@@ -82,10 +82,12 @@ add_library(ampengine SHARED
   distributed/world.cpp
   hooks/allocations.cpp
   hooks/direct_gradient.cpp
+  hooks/dispatch.cpp
   hooks/gradient_hooks.cpp
   hooks/saved_tensors.cpp
   hooks/shared_gradients.cpp
   hooks/widening_scope.cpp
+  hooks/write_watch.cpp
   io/checkpoint_format.cpp
   io/load_checkpoint.cpp
   io/model_match.cpp

@@ -3,6 +3,7 @@
 
 #include "ampengine/amp/naive_amp.h"
 #include "base/log.h"
+#include "hooks/dispatch.h"
 #include "runtime/devices.h"
 #include "runtime/tensor_values.h"
 
@@ -17,7 +18,7 @@ class ArgumentWatch {
     constexpr std::int64_t kGpuChecks = 16;
     if (!argument.is_cpu() && (is_capturing(argument.device()) || gpu_checks_++ >= kGpuChecks))
       return;
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const NoAutocast no_autocast;
     const char* change = change_of_meaning(argument.detach(), cast.detach());
     if (change == nullptr || warned_.exchange(true)) return;
     log(LogLevel::kWarning,

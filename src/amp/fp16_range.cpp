@@ -63,7 +63,7 @@ void match_types(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
 }
 
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization,cert-err58-cpp)
-TORCH_LIBRARY_IMPL(aten, AutocastIPU, library) {
+AMPENGINE_BEFORE_AUTOCAST(library) {
   for (const char* name : {"pow.Tensor_Scalar",
                            "pow.Tensor_Tensor",
                            "pow.Scalar",

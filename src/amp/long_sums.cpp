@@ -3,6 +3,7 @@
 // tests/amp/long_sums_test.cpp also goes through the operators that need no help.
 #include <algorithm>
 
+#include "hooks/dispatch.h"
 #include "hooks/shared_gradients.h"
 #include "hooks/widening.h"
 
@@ -80,7 +81,7 @@ struct FlashAttention : Always {
 };
 
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization,cert-err58-cpp)
-TORCH_LIBRARY_IMPL(aten, BackendSelect, library) {
+AMPENGINE_BELOW_AUTOGRAD(library) {
   namespace ops = at::_ops;
   add<Always, ops::embedding_dense_backward>(library);
   add<Always, ops::_embedding_bag_dense_backward>(library);

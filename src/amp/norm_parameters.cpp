@@ -34,7 +34,7 @@ void widen_norm_parameters(const c10::OperatorHandle& op, c10::DispatchKeySet ke
 }
 
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization,cert-err58-cpp)
-TORCH_LIBRARY_IMPL(aten, AutocastIPU, library) {
+AMPENGINE_BEFORE_AUTOCAST(library) {
   for (const char* name : {"batch_norm", "instance_norm", "group_norm"})
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<widen_norm_parameters>());
 }

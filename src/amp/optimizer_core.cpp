@@ -1,19 +1,18 @@
 #include "amp/optimizer_core.h"
 
+#include <c10/util/ScopeExit.h>
 #include <torch/nn/module.h>
 #include <torch/optim/lbfgs.h>
 
 #include "ampengine/diagnostics/profiler.h"
 #include "distributed/placement.h"
+#include "hooks/dispatch.h"
 #include "hooks/shared_gradients.h"
 #include "optim/fused_state.h"
 #include "runtime/devices.h"
 
 namespace ampengine::detail {
 namespace {
-
-/// Backward and the update never run under autocast, even inside the user's own scope.
-using NoAutocast = c10::impl::ExcludeDispatchKeyGuard;
 
 GradScalerOptions scaler_options(const OptimizerCore::Settings& settings) {
   GradScalerOptions scaler = settings.options.scaler;
@@ -59,8 +58,8 @@ OptimizerCore::OptimizerCore(OptimizerRef optimizer, const Settings& settings,
     const std::string shared = c10::str("accumulation_steps ", window_.length(), "\nloss scale ",
                                         scaler_.get_scale(), "\nmax_norm ", max_norm_.value_or(0),
                                         "\ndtype ", settings.dtype.value_or(at::kFloat));
-    reducer_ = std::make_unique<distributed::Reducer>(all_parameters(*optimizer_), model, parallel,
-                                                      shared, call);
+    sync_ = std::make_unique<distributed::GradientSync>(all_parameters(*optimizer_), model,
+                                                        parallel, shared, call);
   }
   if (settings.with_masters) masters_.emplace(all_parameters(*optimizer_));
   engine().set_owner(*optimizer_);
@@ -104,7 +103,7 @@ void OptimizerCore::backward(const at::Tensor& loss, std::optional<double> weigh
   require<std::logic_error>(!engine().in_round(*optimizer_),
                             "backward: called after unscale_(), which would mix scaled and "
                             "unscaled gradients; call step() or zero_grad() first");
-  const NoAutocast no_autocast(c10::autocast_dispatch_keyset);
+  const NoAutocast no_autocast;
   const ProfileScope phase("backward");
   if (divisor_) clear_window();  // the last update failed
   const std::uint64_t capture = capture_id(loss.device());
@@ -123,15 +122,15 @@ void OptimizerCore::backward(const at::Tensor& loss, std::optional<double> weigh
       sum_shared_gradients_in_fp32(scaled);
     }
     // A graph cannot hold sums that only the step waits for, so there the step also starts them.
-    if (reducer_ && window_.next_step_updates() && capture == 0) {
-      reducer_->overlap(all_parameters(*optimizer_), window_.unit(), [&] { scaled.backward(); });
+    if (sync_ && window_.next_step_updates() && capture == 0) {
+      sync_->overlap(all_parameters(*optimizer_), window_.unit(), [&] { scaled.backward(); });
     } else {
       scaled.backward();
     }
   }
   window_.end_backward(weight);
   // With several ranks, the reducer has its own warning about edits.
-  if (factor != 0) gradients_.after_backward(*optimizer_, engine().enabled() && !reducer_);
+  if (factor != 0) gradients_.after_backward(*optimizer_, engine().enabled() && !sync_);
   engine().set_in_window(weight || window_.length() > 1);
 }
 
@@ -150,7 +149,7 @@ void OptimizerCore::unscale() {
 }
 
 StepSettings OptimizerCore::begin_update(bool with_batch) {
-  const NoAutocast no_autocast(c10::autocast_dispatch_keyset);
+  const NoAutocast no_autocast;
   if (!divisor_) {
     window_.join_capture(engine().capture_id(), /*with_weight=*/false, "step");
     require<std::logic_error>(!with_other_ranks_ || engine().capture_id() == 0,
@@ -161,11 +160,11 @@ StepSettings OptimizerCore::begin_update(bool with_batch) {
     // A rank with no batch left must not add its last update's gradients.
     if (!with_batch && !window_.started()) optimizer_->zero_grad();
     double divisor = window_.begin_update(with_batch);
-    if (reducer_) {
-      const distributed::Reducer::Contribution own{.factor = window_.unit(),
-                                                   .count = divisor * window_.unit(),
-                                                   .weighted = window_.weighted()};
-      divisor = reducer_->average(all_parameters(*optimizer_), own, window_.length() > 1) ? 1 : 0;
+    if (sync_) {
+      const distributed::GradientSync::Contribution own{.factor = window_.unit(),
+                                                        .count = divisor * window_.unit(),
+                                                        .weighted = window_.weighted()};
+      divisor = sync_->average(all_parameters(*optimizer_), own, window_.length() > 1) ? 1 : 0;
     }
     divisor_ = divisor;
     if (precision_ && divisor > 0 && engine().capture_id() == 0 && precision_->is_due())
@@ -178,12 +177,11 @@ StepSettings OptimizerCore::begin_update(bool with_batch) {
 
 StepResult OptimizerCore::step(const std::function<at::Tensor()>& closure) {
   require(closure || !is_lbfgs(), "step: LBFGS needs a closure; call step(closure)");
-  const auto excluded = c10::impl::tls_local_dispatch_key_set().excluded_;
+  const AutocastState callers;
   const auto evaluate = [&] {
     // Later evaluations come from inside the update, but get the caller's autocast state too.
-    auto keys = c10::impl::tls_local_dispatch_key_set();
-    keys.excluded_ = excluded;
-    const c10::impl::ForceDispatchKeyGuard callers_keys(keys);
+    const auto go_back = c10::make_scope_exit([present = AutocastState()] { present.restore(); });
+    callers.restore();
     const c10::AutoGradMode enable_grad(true);
     return closure();
   };
@@ -207,13 +205,13 @@ StepResult OptimizerCore::step(const std::function<at::Tensor()>& closure) {
 }
 
 StepResult OptimizerCore::flush() {
-  if ((!window_.started() && !reducer_) || is_lbfgs()) return {};
+  if ((!window_.started() && !sync_) || is_lbfgs()) return {};
   const ProfileScope phase("step");
   return update(begin_update(window_.in_batch()));
 }
 
 StepResult OptimizerCore::update(StepSettings settings) {
-  const NoAutocast no_autocast(c10::autocast_dispatch_keyset);
+  const NoAutocast no_autocast;
   if (settings.divisor == 0) {
     zero_grad(/*set_to_none=*/false);
     return {};

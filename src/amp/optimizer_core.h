@@ -76,8 +76,8 @@ class OptimizerCore {
   std::unique_ptr<PrecisionWatch> precision_;
   std::shared_ptr<torch::nn::Module> model_;  ///< May be null.
   bool with_other_ranks_;
-  std::unique_ptr<distributed::Reducer> reducer_;  ///< Null with one DATA rank.
-  std::optional<double> divisor_;                  ///< Set by `begin_update`.
+  std::unique_ptr<distributed::GradientSync> sync_;  ///< Null with one DATA rank.
+  std::optional<double> divisor_;                    ///< Set by `begin_update`.
 };
 
 }  // namespace ampengine::detail

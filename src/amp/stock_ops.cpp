@@ -3,6 +3,7 @@
 // for its error.
 #include <ATen/ATen.h>
 #include <ATen/ExpandUtils.h>
+#include <ATen/TracerMode.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/strides.h>
 #include <torch/library.h>
@@ -36,8 +37,8 @@ bool is_absent_or(const MaybeTensor& tensor, at::IntArrayRef sizes) {
 // Each `serve` function takes autocast's type and the operator's arguments. It returns an undefined
 // tensor for a call that it leaves to LibTorch.
 
-at::Tensor serve_product(c10::ScalarType type, const at::Tensor& input, const at::Tensor& matrix,
-                         const MaybeTensor& bias) {
+at::Tensor serve_gemm(c10::ScalarType type, const at::Tensor& input, const at::Tensor& matrix,
+                      const MaybeTensor& bias) {
   if (!is_served(input) || !is_served(matrix) || input.dim() < 1 || matrix.dim() != 2 ||
       input.size(-1) != matrix.size(0) || !is_absent_or(bias, matrix.size(1))) {
     return {};
@@ -48,11 +49,11 @@ at::Tensor serve_product(c10::ScalarType type, const at::Tensor& input, const at
 at::Tensor serve_linear(c10::ScalarType type, const at::Tensor& input, const at::Tensor& weight,
                         const MaybeTensor& bias) {
   if (!is_served(weight) || weight.dim() != 2) return {};
-  return serve_product(type, input, weight.t(), bias);
+  return serve_gemm(type, input, weight.t(), bias);
 }
 
 at::Tensor serve_matmul(c10::ScalarType type, const at::Tensor& a, const at::Tensor& b) {
-  return serve_product(type, a, b, std::nullopt);
+  return serve_gemm(type, a, b, std::nullopt);
 }
 
 at::Tensor serve_mm(c10::ScalarType type, const at::Tensor& a, const at::Tensor& b) {
@@ -63,7 +64,7 @@ at::Tensor serve_addmm(c10::ScalarType type, const at::Tensor& bias, const at::T
                        const at::Tensor& b, const at::Scalar& beta, const at::Scalar& alpha) {
   const bool plain =
       is_served(bias) && is_served(a) && a.dim() == 2 && beta.equal(1) && alpha.equal(1);
-  return plain ? serve_product(type, a, b, bias) : at::Tensor();
+  return plain ? serve_gemm(type, a, b, bias) : at::Tensor();
 }
 
 at::Tensor serve_embedding(c10::ScalarType /*type*/, const at::Tensor& weight,
@@ -188,11 +189,7 @@ void share_weight_casts(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
 }
 
 // NOLINTBEGIN(bugprone-throwing-static-initialization,cert-err58-cpp): LibTorch's way to register
-TORCH_LIBRARY_IMPL(_, AutocastIPU, library) {
-  library.fallback(torch::CppFunction::makeFallthrough());
-}
-
-TORCH_LIBRARY_IMPL(aten, AutocastIPU, library) {
+AMPENGINE_BEFORE_AUTOCAST(library) {
   namespace ops = at::_ops;
   serve_op<ops::linear, serve_linear>(library);
   serve_op<ops::matmul, serve_matmul>(library);

@@ -1,10 +1,11 @@
 // Gives the matrix multiplications and convolutions of an `Autocast` scope the fastest kernel:
 // ours, or on a CPU without a 16-bit unit, where LibTorch's 16-bit code is up to 100 times slower
-// than its fp32 code, the latter. Sparse products, and some convolutions, are also widened because
+// than its fp32 code, the latter. Sparse matmuls, and some convolutions, are also widened because
 // LibTorch would add them up in 16 bits.
 #include <ATen/native/ConvUtils.h>
 #include <ATen/ops/empty.h>
 
+#include "hooks/dispatch.h"
 #include "hooks/widening.h"
 #include "runtime/gemm.h"
 
@@ -21,27 +22,27 @@ struct WithoutUnit : Always {
 /// `Dimensions` is 2 for matrices, and 3 for batches of them. With `fast_cpu_matmul`, fp32 operands
 /// come here too.
 template <int Dimensions>
-struct MatrixProduct : Always {
+struct MatmulRule : Always {
   static bool applies(const Operands& operands, const auto&... arguments) {
     if (!operands.have_one_type()) return false;
     if (operands.has_sparse) return operands.narrow.has_value();
-    return choose_gemm(product_of(arguments...), Dimensions) != Gemm::kLibTorch;
+    return choose_gemm(operands_of(arguments...), Dimensions) != Gemm::kLibTorch;
   }
 
   static at::Tensor shortcut(const auto&... arguments) {
-    const ProductOperands product = product_of(arguments...);
-    if (choose_gemm(product, Dimensions) != Gemm::kOwn) return {};
-    at::Tensor out = at::empty(product.out_shape(), product.a.options());
-    cpu_product(product, out);
+    const GemmOperands gemm = operands_of(arguments...);
+    if (choose_gemm(gemm, Dimensions) != Gemm::kOwn) return {};
+    at::Tensor out = at::empty(gemm.out_shape(), gemm.a.options());
+    cpu_gemm(gemm, out);
     return out;
   }
 
-  static ProductOperands product_of(const at::Tensor& a, const at::Tensor& b) {
+  static GemmOperands operands_of(const at::Tensor& a, const at::Tensor& b) {
     return {.a = a, .b = b};
   }
-  static ProductOperands product_of(const at::Tensor& addend, const at::Tensor& a,
-                                    const at::Tensor& b, const at::Scalar& beta,
-                                    const at::Scalar& alpha) {
+  static GemmOperands operands_of(const at::Tensor& addend, const at::Tensor& a,
+                                  const at::Tensor& b, const at::Scalar& beta,
+                                  const at::Scalar& alpha) {
     return {.a = a, .b = b, .addend = addend, .alpha = alpha.toDouble(), .beta = beta.toDouble()};
   }
 };
@@ -71,12 +72,12 @@ struct ConvolutionBackward : Always {
 };
 
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization,cert-err58-cpp)
-TORCH_LIBRARY_IMPL(aten, BackendSelect, library) {
+AMPENGINE_BELOW_AUTOGRAD(library) {
   namespace ops = at::_ops;
-  add<MatrixProduct<2>, ops::mm, void, ops::mm_out>(library);
-  add<MatrixProduct<3>, ops::bmm, void, ops::bmm_out>(library);
-  add<MatrixProduct<2>, ops::addmm, ops::addmm_, ops::addmm_out>(library);
-  add<MatrixProduct<3>, ops::baddbmm, ops::baddbmm_, ops::baddbmm_out>(library);
+  add<MatmulRule<2>, ops::mm, void, ops::mm_out>(library);
+  add<MatmulRule<3>, ops::bmm, void, ops::bmm_out>(library);
+  add<MatmulRule<2>, ops::addmm, ops::addmm_, ops::addmm_out>(library);
+  add<MatmulRule<3>, ops::baddbmm, ops::baddbmm_, ops::baddbmm_out>(library);
   add<WithoutUnit, ops::mv>(library);
   add<WithoutUnit, ops::addmv>(library);
   add<WithoutUnit, ops::_addmm_activation>(library);

@@ -4,7 +4,6 @@
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/mul.h>
 #include <c10/core/GradMode.h>
-#include <c10/core/impl/COW.h>
 
 #include <cmath>
 
@@ -12,20 +11,6 @@ namespace ampengine::distributed {
 namespace {
 
 constexpr const char* kAveraging = "averaging gradients";
-
-std::int64_t version_of(const at::Tensor& grad) { return grad.defined() ? grad._version() : 0; }
-
-// Writes through `data()`, such as those of LibTorch's clip_grad_norm_, leave the version alone.
-// Copy-on-write memory with no other owner shows them: the first write makes it plain again, for
-// free.
-bool watch_for_writes(const at::Tensor& grad) {
-  return grad.defined() && grad.has_storage() &&
-         c10::impl::cow::lazy_clone_storage(*grad.storage().unsafeGetStorageImpl());
-}
-
-bool is_unwritten(const at::Tensor& watched) {
-  return c10::impl::cow::is_cow_data_ptr(watched.storage().data_ptr());
-}
 
 /// to = from x factor, worked out in the wider of their types.
 void scale_into(at::Tensor to, const at::Tensor& from, double factor) {
@@ -73,10 +58,8 @@ void Bucket::send(double factor) {
     }
   }
   send_as_is();
-  for (const at::Tensor& parameter : parameters_) {
-    const at::Tensor& grad = parameter.grad();
-    sent_.push_back({.grad = grad, .version = version_of(grad), .watched = watch_for_writes(grad)});
-  }
+  for (const at::Tensor& parameter : parameters_)
+    sent_.push_back(std::make_unique<detail::WriteWatch>(parameter.grad()));
   sent_factor_ = factor;
 }
 
@@ -87,19 +70,12 @@ void Bucket::send_as_is() {
 
 bool Bucket::outdated(double factor) const {
   for (std::size_t i = 0; i < sent_.size(); ++i) {
-    const at::Tensor& grad = parameters_[i].grad();
-    const Sent& sent = sent_[i];
-    if (factor != sent_factor_ || !grad.is_same(sent.grad) || version_of(grad) != sent.version ||
-        (sent.watched && !is_unwritten(grad)))
-      return true;
+    if (factor != sent_factor_ || sent_[i]->differs_from(parameters_[i].grad())) return true;
   }
   return false;
 }
 
 void Bucket::finish() {
-  for (const Sent& sent : sent_) {
-    if (sent.watched) static_cast<void>(sent.grad.storage().mutable_data());  // ends the watch
-  }
   sent_.clear();
   started_ = false;
   pending_.wait();

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "distributed/group.h"
+#include "hooks/write_watch.h"
 
 namespace ampengine::distributed {
 
@@ -39,17 +40,11 @@ class Bucket {
   void store(std::size_t i, double factor, bool wide) const;
 
  private:
-  struct Sent {
-    at::Tensor grad;
-    std::int64_t version;
-    bool watched;
-  };
-
   std::vector<at::Tensor> parameters_;
   std::shared_ptr<Group> group_;
   at::Tensor flat_;
   std::vector<at::Tensor> views_;
-  std::vector<Sent> sent_;
+  std::vector<std::unique_ptr<detail::WriteWatch>> sent_;  ///< On each gradient that was sent.
   bool started_ = false;
   double sent_factor_ = 1;
   Pending pending_;

@@ -44,9 +44,10 @@ double count_in(const Group& group, const double* counts) {
 
 }  // namespace
 
-Reducer::Reducer(const std::vector<at::Tensor>& parameters,
-                 std::shared_ptr<torch::nn::Module> model, const DataParallelOptions& options,
-                 const std::string& settings, const char* call)
+GradientSync::GradientSync(const std::vector<at::Tensor>& parameters,
+                           std::shared_ptr<torch::nn::Module> model,
+                           const DataParallelOptions& options, const std::string& settings,
+                           const char* call)
     : model_(std::move(model)), options_(options) {
   data_group().meet(call);
   plan(parameters,
@@ -55,14 +56,14 @@ Reducer::Reducer(const std::vector<at::Tensor>& parameters,
        call);
 }
 
-Reducer::~Reducer() {
+GradientSync::~GradientSync() {
   // A sum that the other ranks never start would keep its connection from closing.
   if (std::ranges::none_of(buckets_, &Bucket::in_flight)) return;
   for (const auto& [ranks, group] : groups_) group->abandon();
 }
 
 // The model's order comes first: backward runs through it in reverse.
-Named Reducer::named(const std::vector<at::Tensor>& parameters) const {
+Named GradientSync::named(const std::vector<at::Tensor>& parameters) const {
   Named all = model_ ? parameters_of(*model_) : Named();
   std::unordered_set<const void*> seen;
   for (const auto& [name, tensor] : all) seen.insert(tensor.unsafeGetTensorImpl());
@@ -73,7 +74,7 @@ Named Reducer::named(const std::vector<at::Tensor>& parameters) const {
   return all;
 }
 
-bool Reducer::is_planned(const std::vector<at::Tensor>& parameters) const {
+bool GradientSync::is_planned(const std::vector<at::Tensor>& parameters) const {
   auto next = planned_.begin();
   for (const at::Tensor& parameter : parameters) {
     // A parameter that was frozen since stays in the plan: it may still have a gradient.
@@ -89,8 +90,8 @@ bool Reducer::is_planned(const std::vector<at::Tensor>& parameters) const {
   return next == planned_.end();
 }
 
-void Reducer::plan(const std::vector<at::Tensor>& parameters, const std::string& settings,
-                   const char* call) {
+void GradientSync::plan(const std::vector<at::Tensor>& parameters, const std::string& settings,
+                        const char* call) {
   std::unordered_set<const void*> trained;
   for (const at::Tensor& parameter : parameters) {
     if (is_trained(parameter) || places_.contains(parameter.unsafeGetTensorImpl()))
@@ -118,7 +119,7 @@ void Reducer::plan(const std::vector<at::Tensor>& parameters, const std::string&
   planned_.clear();
   buckets_.clear();
   places_.clear();
-  listener_ = std::make_shared<GradientListener>(
+  listener_ = std::make_shared<detail::GradientListener>(
       [this](const at::Tensor& parameter) { on_gradient(parameter); });
   for (const at::Tensor& parameter : parameters) {
     if (!trained.contains(parameter.unsafeGetTensorImpl())) continue;
@@ -126,7 +127,7 @@ void Reducer::plan(const std::vector<at::Tensor>& parameters, const std::string&
                         .type = parameter.scalar_type(),
                         .device = parameter.device(),
                         .sizes = at::DimVector(parameter.sizes())});
-    listen_for_gradient(parameter, listener_);
+    detail::listen_for_gradient(parameter, listener_);
   }
   // Parameters of each kind fill a bucket of their own.
   using Kind = std::tuple<c10::ScalarType, c10::DeviceType, c10::DeviceIndex, int>;
@@ -146,7 +147,7 @@ void Reducer::plan(const std::vector<at::Tensor>& parameters, const std::string&
   }
 }
 
-void Reducer::add_bucket(std::vector<at::Tensor> parameters, const char* call) {
+void GradientSync::add_bucket(std::vector<at::Tensor> parameters, const char* call) {
   const Ranks ranks = holders(parameters.front(), ParallelMode::DATA);
   std::shared_ptr<Group>& group = groups_[ranks];
   if (!group) group = std::make_shared<Group>(ranks);
@@ -159,8 +160,8 @@ void Reducer::add_bucket(std::vector<at::Tensor> parameters, const char* call) {
   buckets_.emplace_back(std::move(parameters), type, group);
 }
 
-void Reducer::overlap(const std::vector<at::Tensor>& parameters, double factor,
-                      const std::function<void()>& backward) {
+void GradientSync::overlap(const std::vector<at::Tensor>& parameters, double factor,
+                           const std::function<void()>& backward) {
   // A loop that calls backward several times a batch will probably do so again.
   const bool more_expected =
       ++passes_ < passes_last_update_ && std::ranges::none_of(buckets_, &Bucket::on_gpu);
@@ -180,13 +181,13 @@ void Reducer::overlap(const std::vector<at::Tensor>& parameters, double factor,
 
 // A sum that waits for another rank occupies the GPU, and any wait for that GPU would keep this
 // rank from the meeting at which the other learns of it. So every rank sends these unasked.
-void Reducer::send_gpu_buckets(double factor, bool stale) {
+void GradientSync::send_gpu_buckets(double factor, bool stale) {
   for (Bucket& bucket : buckets_) {
     if (bucket.on_gpu() && !bucket.sent()) stale ? bucket.send_as_is() : bucket.send(factor);
   }
 }
 
-void Reducer::on_gradient(const at::Tensor& parameter) {
+void GradientSync::on_gradient(const at::Tensor& parameter) {
   const std::scoped_lock lock(mutex_);
   if (awaited_.empty()) return;
   Place& place = places_.at(parameter.unsafeGetTensorImpl());
@@ -200,33 +201,35 @@ void Reducer::on_gradient(const at::Tensor& parameter) {
   }
 }
 
-at::Tensor Reducer::report(const Contribution& own, bool stale) const {
+at::Tensor GradientSync::report(const Contribution& own, bool stale,
+                                const std::vector<bool>& edited) const {
   std::vector<double> fields(kCounts + data_group().ranks().size());
   fields[kStale] = stale ? 1 : 0;
   if (own.weighted) fields[*own.weighted ? kWeighted : kUnweighted] = 1;
   fields[kCounts + static_cast<std::size_t>(data_group().rank())] = own.count;
-  for (const Bucket& bucket : buckets_) {
-    fields.push_back(bucket.sent() ? 1 : 0);
-    fields.push_back(bucket.outdated(own.factor) ? 1 : 0);
-    for (const at::Tensor& parameter : bucket.parameters())
+  for (std::size_t i = 0; i < buckets_.size(); ++i) {
+    fields.push_back(buckets_[i].sent() ? 1 : 0);
+    fields.push_back(edited[i] ? 1 : 0);
+    for (const at::Tensor& parameter : buckets_[i].parameters())
       fields.push_back(parameter.grad().defined() ? 1 : 0);
   }
   return at::tensor(fields, at::kDouble);
 }
 
-bool Reducer::average(const std::vector<at::Tensor>& parameters, const Contribution& own,
-                      bool wide) {
+bool GradientSync::average(const std::vector<at::Tensor>& parameters, const Contribution& own,
+                           bool wide) {
   const bool planned = is_planned(parameters);
   send_gpu_buckets(own.factor, !planned);
-  const auto edited = [&](const Bucket& bucket) { return bucket.outdated(own.factor); };
-  if (planned && passes_ == 1 && !warned_ && std::ranges::any_of(buckets_, edited)) {
+  const std::vector<bool> edited =
+      c10::fmap(buckets_, [&](const Bucket& bucket) { return bucket.outdated(own.factor); });
+  if (planned && passes_ == 1 && !warned_ && std::ranges::count(edited, true) > 0) {
     warned_ = true;
     detail::log(LogLevel::kWarning,
                 "step: gradients were changed after backward(), when each rank still has its own. "
                 "To read, clip or edit their mean, call unscale_() first");
   }
   data_group().meet(kStep, c10::str(" with ", planned_.size(), " parameters"));
-  const at::Tensor summed = report(own, !planned);
+  const at::Tensor summed = report(own, !planned, edited);
   data_group().all_reduce(summed, ReduceOp::kSum, kStep).wait();
   const auto* fields = summed.const_data_ptr<double>();
   const double* counts = fields + kCounts;
@@ -285,7 +288,7 @@ bool Reducer::average(const std::vector<at::Tensor>& parameters, const Contribut
   return wanted;
 }
 
-void Reducer::broadcast_buffers() const {
+void GradientSync::broadcast_buffers() const {
   const Named buffers = buffers_of(*model_);
   std::size_t bytes = 0;
   for (const auto& [name, buffer] : buffers) bytes += buffer.nbytes();

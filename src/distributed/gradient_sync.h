@@ -23,7 +23,7 @@ namespace ampengine::distributed {
 /// Ranks may get differently far. In `average` they first tell each other how far, and which sent
 /// gradients have changed since; then they send the rest, and those again. The buckets have
 /// connections of their own, so that the user's collectives can come in between.
-class Reducer {
+class GradientSync {
  public:
   /// What a rank's gradients are: `gradient x factor` is a sum of `count` batches or tokens.
   struct Contribution {
@@ -34,11 +34,11 @@ class Reducer {
 
   /// Checks that the ranks have the same model and `settings`, and gives all the first's values.
   /// `model` may be null.
-  Reducer(const std::vector<at::Tensor>& parameters, std::shared_ptr<torch::nn::Module> model,
-          const DataParallelOptions& options, const std::string& settings, const char* call);
-  ~Reducer();
-  Reducer(const Reducer&) = delete;
-  Reducer& operator=(const Reducer&) = delete;
+  GradientSync(const std::vector<at::Tensor>& parameters, std::shared_ptr<torch::nn::Module> model,
+               const DataParallelOptions& options, const std::string& settings, const char* call);
+  ~GradientSync();
+  GradientSync(const GradientSync&) = delete;
+  GradientSync& operator=(const GradientSync&) = delete;
 
   /// Runs a backward pass of the update's last batch, sending gradients as they come.
   void overlap(const std::vector<at::Tensor>& parameters, double factor,
@@ -68,7 +68,8 @@ class Reducer {
   void on_gradient(const at::Tensor& parameter);
   void broadcast_buffers() const;
   void send_gpu_buckets(double factor, bool stale);
-  [[nodiscard]] at::Tensor report(const Contribution& own, bool stale) const;
+  [[nodiscard]] at::Tensor report(const Contribution& own, bool stale,
+                                  const std::vector<bool>& edited) const;
 
   std::shared_ptr<torch::nn::Module> model_;
   DataParallelOptions options_;
@@ -76,7 +77,7 @@ class Reducer {
   std::vector<at::Tensor> synced_;
   std::vector<Planned> planned_;
   std::vector<Bucket> buckets_;
-  std::shared_ptr<GradientListener> listener_;
+  std::shared_ptr<detail::GradientListener> listener_;
 
   std::mutex mutex_;  ///< Backward has a thread for each device.
   std::unordered_map<const void*, Place> places_;

@@ -1,3 +1,4 @@
+// Listens to LibTorch's allocators. Checked on LibTorch 2.11 and 2.16.
 #pragma once
 
 #include <c10/core/Device.h>

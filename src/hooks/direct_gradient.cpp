@@ -1,4 +1,3 @@
-// This relies on autograd's internals, as of LibTorch 2.11 to 2.16.
 #include "hooks/direct_gradient.h"
 
 #include <torch/csrc/autograd/anomaly_mode.h>

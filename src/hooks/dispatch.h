@@ -1,20 +1,25 @@
-// How ampengine sees a model's operators before LibTorch's CPU autocast does.
-//
-// A dispatch key holds one kernel for each operator, and AutocastCPU has LibTorch's. AutocastIPU
-// has none, as no IPU back end is in use, and comes before it. So an `Autocast` scope on the CPU
-// turns that key on for its thread, and the kernels in stock_ops.cpp, fp16_range.cpp and
-// norm_parameters.cpp sit there. It is one of `c10::autocast_dispatch_keyset`, so whatever suspends
-// all autocast suspends them too. Checked on LibTorch 2.11 and 2.16.
+// The dispatch keys at which ampengine sees LibTorch's operators, and a thread's autocast state.
+// Checked on LibTorch 2.11 and 2.16.
 #pragma once
 
-#include <ATen/TracerMode.h>
 #include <ATen/autocast_mode.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
+#include <torch/library.h>
 
+#include <array>
 #include <optional>
 
-#include "ampengine/amp/autocast.h"
+#include "ampengine/detail/thread_state.h"
+
+/// Opens a block that registers kernels which see a model's calls before CPU autocast does.
+///
+/// A dispatch key holds one kernel for each operator, and AutocastCPU has LibTorch's. AutocastIPU
+/// has none, as no IPU back end is in use, and comes before it. So an `Autocast` scope on the CPU
+/// turns that key on for its thread. Whatever suspends all autocast suspends it too.
+#define AMPENGINE_BEFORE_AUTOCAST(library) TORCH_LIBRARY_IMPL(aten, AutocastIPU, library)
+/// The same for kernels that autograd calls, in forward and in backward, on any device.
+#define AMPENGINE_BELOW_AUTOGRAD(library) TORCH_LIBRARY_IMPL(aten, BackendSelect, library)
 
 namespace ampengine::detail {
 
@@ -29,9 +34,33 @@ inline KeyState exchange_autocast_key(KeyState state) {
   return earlier;
 }
 
+/// The keys with which a kernel of either kind passes its call on.
 inline c10::DispatchKeySet after_autocast_key(c10::DispatchKeySet keys) {
   return keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kAutocastKey);
 }
+inline c10::DispatchKeySet after_backend_select(c10::DispatchKeySet keys) {
+  return keys &
+         c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
+}
+
+/// Suspends autocast on all devices until the end of the scope.
+struct NoAutocast {
+  c10::impl::ExcludeDispatchKeyGuard guard{c10::autocast_dispatch_keyset};
+};
+
+/// This thread's autocast settings at the time of construction.
+class AutocastState {
+ public:
+  AutocastState();
+  void restore() const;
+
+ private:
+  static constexpr std::array kDevices = {c10::kCPU, c10::kCUDA, c10::kXPU, c10::kMPS};
+
+  c10::impl::LocalDispatchKeySet keys_;  ///< They hold whether autocast is on.
+  std::array<c10::ScalarType, kDevices.size()> dtypes_{};
+  bool caching_;
+};
 
 /// CPU autocast's type, if it is on and the call comes from the model. Calls from inside one of
 /// LibTorch's kernels, which run below autograd, count on LibTorch's own behaviour.

@@ -1,4 +1,5 @@
 // What only LibTorch's CUDA allocator offers. The build picks with_cuda.cpp or without_cuda.cpp.
+// Checked on LibTorch 2.11.
 #pragma once
 
 #include <c10/core/Device.h>

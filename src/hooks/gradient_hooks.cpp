@@ -5,7 +5,7 @@
 
 #include <vector>
 
-namespace ampengine::distributed {
+namespace ampengine::detail {
 namespace {
 
 using torch::autograd::PostAccumulateGradHook;
@@ -40,4 +40,4 @@ void listen_for_gradient(const at::Tensor& parameter,
   listeners.push_back(listener);
 }
 
-}  // namespace ampengine::distributed
+}  // namespace ampengine::detail

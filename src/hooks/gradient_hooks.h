@@ -1,3 +1,4 @@
+// Hooks on autograd's accumulation of gradients. Checked on LibTorch 2.11 and 2.16.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -5,7 +6,7 @@
 #include <functional>
 #include <memory>
 
-namespace ampengine::distributed {
+namespace ampengine::detail {
 
 using GradientListener = std::function<void(const at::Tensor& parameter)>;
 
@@ -14,4 +15,4 @@ using GradientListener = std::function<void(const at::Tensor& parameter)>;
 void listen_for_gradient(const at::Tensor& parameter,
                          const std::shared_ptr<GradientListener>& listener);
 
-}  // namespace ampengine::distributed
+}  // namespace ampengine::detail

@@ -13,7 +13,7 @@ namespace {
 
 using torch::autograd::Engine;
 
-thread_local const KeeperScope* innermost = nullptr;
+thread_local const SavedTensorHooksScope* innermost = nullptr;
 
 /// Autograd asks the default engine for each saved tensor's hooks, and only Python's engine has
 /// any. This one adds ours, and hands all work to the engine that it replaces. It is a template
@@ -32,8 +32,8 @@ class HookingEngine<Result (Engine::*)(Args...)> final : public Engine {
     return replaced_->make_anomaly_metadata();
   }
 
-  std::unique_ptr<Keeper> get_default_saved_variable_hooks() override {
-    if (auto keeper = KeeperScope::next()) return keeper;
+  std::unique_ptr<SavedTensorHooks> get_default_saved_variable_hooks() override {
+    if (auto hooks = SavedTensorHooksScope::next()) return hooks;
     return replaced_->get_default_saved_variable_hooks();
   }
 
@@ -55,7 +55,7 @@ c10::Stream current_stream_of(c10::Device device) {
   return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
 }
 
-class KeptInPlace final : public Keeper {
+class KeepOnDevice final : public SavedTensorHooks {
  public:
   void call_pack_hook(const at::Tensor& tensor) override { tensor_ = tensor.tensor_data(); }
   at::Tensor call_unpack_hook() override { return tensor_; }
@@ -67,7 +67,7 @@ class KeptInPlace final : public Keeper {
 /// Both copies are queued on the device's current stream, and the host waits for neither. They move
 /// the tensor's whole span of memory, so that it comes back with its strides: other strides could
 /// lead a replay to other operators.
-class KeptOnHost final : public Keeper {
+class OffloadToHost final : public SavedTensorHooks {
  public:
   void call_pack_hook(const at::Tensor& tensor) override {
     const bool plain = tensor.is_cuda() && tensor.layout() == at::kStrided && !tensor.is_nested() &&
@@ -105,15 +105,16 @@ class KeptOnHost final : public Keeper {
 
 }  // namespace
 
-KeeperScope::KeeperScope(std::function<std::unique_ptr<Keeper>()> make)
+SavedTensorHooksScope::SavedTensorHooksScope(
+    std::function<std::unique_ptr<SavedTensorHooks>()> make)
     : make_(std::move(make)), node_(torch::autograd::get_current_node().get()), outer_(innermost) {
   install_engine();
   innermost = this;
 }
 
-KeeperScope::~KeeperScope() { innermost = outer_; }
+SavedTensorHooksScope::~SavedTensorHooksScope() { innermost = outer_; }
 
-std::unique_ptr<Keeper> KeeperScope::next() {
+std::unique_ptr<SavedTensorHooks> SavedTensorHooksScope::next() {
   // A backward pass started inside a scope runs on this thread or another, depending on the device
   // and on who started it. What it saves is therefore never ours.
   if (innermost == nullptr || innermost->node_ != torch::autograd::get_current_node().get()) {
@@ -122,21 +123,9 @@ std::unique_ptr<Keeper> KeeperScope::next() {
   return innermost->make_();
 }
 
-WriteWatch::WriteWatch(const at::Tensor& tensor)
-    : counter_(tensor.unsafeGetTensorImpl()->version_counter()),
-      version_(counter_.enabled() ? counter_.current_version() : 0) {}
-
-bool WriteWatch::written() const {
-  return counter_.enabled() && counter_.current_version() != version_;
-}
-
-void WriteWatch::rewind() {
-  if (counter_.enabled()) counter_.set_version(version_);
-}
-
-std::unique_ptr<Keeper> make_plain_keeper(bool offload) {
-  if (offload) return std::make_unique<KeptOnHost>();
-  return std::make_unique<KeptInPlace>();
+std::unique_ptr<SavedTensorHooks> make_plain_hooks(bool offload) {
+  if (offload) return std::make_unique<OffloadToHost>();
+  return std::make_unique<KeepOnDevice>();
 }
 
 }  // namespace ampengine::detail

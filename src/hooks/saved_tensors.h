@@ -1,4 +1,4 @@
-// Takes over how autograd keeps the tensors that backward needs.
+// Takes over how autograd keeps the tensors that backward needs. Checked on LibTorch 2.11 and 2.16.
 #pragma once
 
 #include <torch/csrc/autograd/saved_variable_hooks.h>
@@ -9,39 +9,26 @@
 namespace ampengine::detail {
 
 /// Keeps one tensor: autograd calls `call_pack_hook` once, and `call_unpack_hook` for each use.
-using Keeper = torch::autograd::SavedVariableHooks;
+using SavedTensorHooks = torch::autograd::SavedVariableHooks;
 
-/// While it lives, each tensor that this thread's forward code saves goes to a keeper from `make`.
-class KeeperScope {
+/// While it lives, each tensor that this thread's forward code saves gets hooks from `make`.
+class SavedTensorHooksScope {
  public:
-  explicit KeeperScope(std::function<std::unique_ptr<Keeper>()> make);
-  ~KeeperScope();
-  KeeperScope(const KeeperScope&) = delete;
-  KeeperScope& operator=(const KeeperScope&) = delete;
+  explicit SavedTensorHooksScope(std::function<std::unique_ptr<SavedTensorHooks>()> make);
+  ~SavedTensorHooksScope();
+  SavedTensorHooksScope(const SavedTensorHooksScope&) = delete;
+  SavedTensorHooksScope& operator=(const SavedTensorHooksScope&) = delete;
 
-  /// A keeper from this thread's innermost scope, or null.
-  static std::unique_ptr<Keeper> next();
+  /// Hooks from this thread's innermost scope, or null.
+  static std::unique_ptr<SavedTensorHooks> next();
 
  private:
-  std::function<std::unique_ptr<Keeper>()> make_;
+  std::function<std::unique_ptr<SavedTensorHooks>()> make_;
   const void* node_;
-  const KeeperScope* outer_;
-};
-
-/// Notices writes to a tensor without keeping its memory. Autograd leaves that check to keepers.
-class WriteWatch {
- public:
-  explicit WriteWatch(const at::Tensor& tensor);
-  [[nodiscard]] bool written() const;
-  /// Hides the writes since construction, for a caller that has undone them.
-  void rewind();
-
- private:
-  c10::VariableVersion counter_;
-  std::uint32_t version_;
+  const SavedTensorHooksScope* outer_;
 };
 
 /// Keeps the tensor as it is or, with `offload`, in pinned host memory if it is on a GPU.
-std::unique_ptr<Keeper> make_plain_keeper(bool offload);
+std::unique_ptr<SavedTensorHooks> make_plain_hooks(bool offload);
 
 }  // namespace ampengine::detail

@@ -1,3 +1,4 @@
+// Rewires autograd's graph. Checked on LibTorch 2.11 and 2.16.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -1,8 +1,10 @@
 // Runs one of LibTorch's CPU operators on fp32 copies of its 16-bit operands, and rounds the result
-// once, as tensor cores do. widened_ops.cpp does so for speed, and long_sums.cpp for accuracy.
+// once, as tensor cores do. amp/widened_ops.cpp does so for speed, and amp/long_sums.cpp for
+// accuracy.
 //
 // Their kernels sit at the BackendSelect key, below autograd, which so keeps its own formulas and
 // saves the 16-bit tensors. They act only on what an `Autocast` scope runs or has recorded.
+// Checked on LibTorch 2.11 and 2.16.
 #pragma once
 
 #include <ATen/Operators.h>
@@ -14,6 +16,7 @@
 #include <string>
 #include <tuple>
 
+#include "hooks/dispatch.h"
 #include "hooks/widening_scope.h"
 #include "runtime/tensor_values.h"
 
@@ -100,14 +103,14 @@ template <class Op, class Rule, class Result, class First, class... Rest>
 struct Widened<Op, Rule, Result(First, Rest...)> {
   static Result call(c10::DispatchKeySet keys, First first, Rest... rest) {
     if (auto result = attempt(keys, first, rest...)) return std::move(*result);
-    return Op::redispatch(next(keys), first, rest...);
+    return Op::redispatch(after_backend_select(keys), first, rest...);
   }
 
   template <class InPlace>
   static at::Tensor& in_place(c10::DispatchKeySet keys, at::Tensor& self, Rest... rest) {
     const auto result = attempt(keys, self, rest...);
     if (result && result->sizes() == self.sizes()) return self.copy_(*result);
-    return InPlace::redispatch(next(keys), self, rest...);
+    return InPlace::redispatch(after_backend_select(keys), self, rest...);
   }
 
   template <class Out>
@@ -116,17 +119,12 @@ struct Widened<Op, Rule, Result(First, Rest...)> {
     const bool fits = all.all_on_cpu && all.narrow && all.have_one_type() &&
                       !all.has_both_16_bit_types && !all.has_sparse;
     const auto result = fits ? attempt(keys, first, rest...) : std::nullopt;
-    if (!result) return Out::redispatch(next(keys), first, rest..., to);
+    if (!result) return Out::redispatch(after_backend_select(keys), first, rest..., to);
     at::native::resize_output(to, result->sizes());
     return to.copy_(*result);
   }
 
  private:
-  static c10::DispatchKeySet next(c10::DispatchKeySet keys) {
-    return keys &
-           c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::BackendSelect);
-  }
-
   static std::optional<Result> attempt(c10::DispatchKeySet keys, First first, Rest... rest) {
     if (keys.highestBackendKey() != c10::BackendComponent::CPUBit) return std::nullopt;
     const Operands operands(first, rest...);
@@ -138,8 +136,8 @@ struct Widened<Op, Rule, Result(First, Rest...)> {
       if (at::Tensor result = Rule::shortcut(first, rest...); result.defined()) return result;
     }
     if (!operands.narrow) return std::nullopt;
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    Result result = Op::redispatch(next(keys), widen(first), widen(rest)...);
+    const NoAutocast no_autocast;
+    Result result = Op::redispatch(after_backend_select(keys), widen(first), widen(rest)...);
     Rule::round(result, *operands.narrow, operands);
     return result;
   }

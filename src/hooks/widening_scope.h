@@ -1,8 +1,8 @@
 // Decides which CPU operations take the fast 16-bit path: those run under an `Autocast` scope, and
-// in backward those that were recorded under one.
+// in backward those that were recorded under one. Checked on LibTorch 2.11 and 2.16.
 #pragma once
 
-#include "ampengine/amp/autocast.h"
+#include "ampengine/detail/thread_state.h"
 
 namespace ampengine::detail {
 

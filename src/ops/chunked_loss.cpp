@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "hooks/dispatch.h"
 #include "ops/casts.h"
 #include "ops/cpu_op.h"
 #include "runtime/devices.h"
@@ -29,20 +30,20 @@ void multiply(at::Tensor out, const at::Tensor& a, const at::Tensor& b, const at
               bool with_kernels) {
   const c10::ScalarType type = a.scalar_type();
   const bool wider = out.scalar_type() != type;
-  const ProductOperands operands{.a = a, .b = b, .addend = addend};
+  const GemmOperands operands{.a = a, .b = b, .addend = addend};
   // On the CPU only our kernel gives fp16 operands an fp32 result without widened copies.
   if (with_kernels && (choose_gemm(operands) == Gemm::kOwn ||
                        (wider && type == at::kHalf && operands.fit_kernel(2)))) {
-    cpu_product(operands, out);
+    cpu_gemm(operands, out);
   } else if (!wider) {
     addend.defined() ? at::addmm_out(out, addend, a, b) : at::mm_out(out, a, b);
   } else {
     // A scaled sum would overflow fp16. bf16 has the range, and is rounded once a chunk.
-    const bool has_wide_product = a.is_cuda() && !at::globalContext().allowFP16AccumulationCuBLAS();
-    const at::Tensor product = type == at::kBFloat16 ? at::mm(a, b)
-                               : has_wide_product    ? at::mm(a, b, at::kFloat)
-                                                     : at::mm(a.to(at::kFloat), b.to(at::kFloat));
-    addend.defined() ? at::add_out(out, addend, product) : out.copy_(product);
+    const bool has_wide_gemm = a.is_cuda() && !at::globalContext().allowFP16AccumulationCuBLAS();
+    const at::Tensor gemm = type == at::kBFloat16 ? at::mm(a, b)
+                            : has_wide_gemm       ? at::mm(a, b, at::kFloat)
+                                                  : at::mm(a.to(at::kFloat), b.to(at::kFloat));
+    addend.defined() ? at::add_out(out, addend, gemm) : out.copy_(gemm);
   }
 }
 
@@ -57,8 +58,8 @@ struct Rows {
 
 void softmax_by_kernel(const Rows& rows) {
   const auto dtype = dtype_of(rows.logits);
-  const std::int64_t words = rows.logits.size(1);
-  const std::int64_t row_bytes = words * rows.logits.element_size();
+  const std::int64_t vocab_size = rows.logits.size(1);
+  const std::int64_t row_bytes = vocab_size * rows.logits.element_size();
   auto* logits = static_cast<std::byte*>(rows.logits.mutable_data_ptr());
   auto* losses = rows.losses.mutable_data_ptr<float>();
   const auto* targets = rows.target.const_data_ptr<std::int64_t>();
@@ -71,21 +72,21 @@ void softmax_by_kernel(const Rows& rows) {
         losses[i] = 0;
       } else {
         losses[i] =
-            set.cross_entropy(dtype, row, words, targets[i], static_cast<float>(rows.scale));
+            set.cross_entropy(dtype, row, vocab_size, targets[i], static_cast<float>(rows.scale));
       }
     }
   };
-  kernels::cpu::share_out(libtorch_threads(), rows.logits.size(0), 1 + kernels::kChunkSize / words,
-                          some_rows);
+  kernels::cpu::share_out(libtorch_threads(), rows.logits.size(0),
+                          1 + kernels::kChunkSize / vocab_size, some_rows);
 }
 
-/// The twin in ATen operators. Columns from `words` on are padding.
-void softmax_of_slice(Rows rows, std::int64_t words) {
-  rows.logits.slice(1, words).fill_(-HUGE_VAL);
+/// The twin in ATen operators. Columns from `vocab_size` on are padding.
+void softmax_of_slice(Rows rows, std::int64_t vocab_size) {
+  rows.logits.slice(1, vocab_size).fill_(-HUGE_VAL);
   const at::Tensor ignored = rows.target.eq(rows.ignore_index).unsqueeze(1);
   const at::Tensor target = rows.target.unsqueeze(1).masked_fill(ignored, 0);
   const at::Tensor log_chances = at::log_softmax(rows.logits, 1, rows.losses.scalar_type());
-  const at::Tensor picked = log_chances.slice(1, 0, words).gather(1, target);
+  const at::Tensor picked = log_chances.slice(1, 0, vocab_size).gather(1, target);
   rows.losses.copy_(picked.neg().masked_fill_(ignored, 0).squeeze(1));
   if (rows.scale == 0) return;
   const at::Tensor scales = at::full_like(picked, rows.scale).masked_fill_(ignored, 0);
@@ -93,13 +94,13 @@ void softmax_of_slice(Rows rows, std::int64_t words) {
 }
 
 /// In slices, as it takes up to two fp32 copies of what it works on.
-void softmax_by_aten(const Rows& rows, std::int64_t words) {
+void softmax_by_aten(const Rows& rows, std::int64_t vocab_size) {
   const std::int64_t step = std::max<std::int64_t>(128, (rows.logits.size(0) + 3) / 4);
   for (std::int64_t first = 0; first < rows.logits.size(0); first += step) {
     Rows slice = rows;
     for (at::Tensor* tensor : {&slice.logits, &slice.target, &slice.losses})
       *tensor = tensor->slice(0, first, first + step);
-    softmax_of_slice(std::move(slice), words);
+    softmax_of_slice(std::move(slice), vocab_size);
   }
 }
 
@@ -118,14 +119,15 @@ at::Tensor padded(const at::Tensor& tensor, std::int64_t rows, c10::ScalarType t
 }  // namespace
 
 LossAndGradients chunked_loss(const LossProblem& problem) {
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const NoAutocast no_autocast;
   const c10::ScalarType type = problem.compute_type;
   const bool with_kernels = is_ordinary_cpu_tensor(problem.input);
   const std::int64_t tokens = problem.input.size(0);
-  const std::int64_t words = problem.weight.size(0);
+  const std::int64_t vocab_size = problem.weight.size(0);
   const bool pads = !with_kernels && c10::isReducedFloatingType(type);
   const std::int64_t columns =
-      pads ? (words + kVocabularyMultiple - 1) / kVocabularyMultiple * kVocabularyMultiple : words;
+      pads ? (vocab_size + kVocabularyMultiple - 1) / kVocabularyMultiple * kVocabularyMultiple
+           : vocab_size;
   const auto cast = [&](const at::Tensor& tensor) {
     return with_kernels && is_ordinary_cpu_tensor(tensor) ? cast_operand(tensor, type)
                                                           : tensor.to(type);
@@ -158,7 +160,7 @@ LossAndGradients chunked_loss(const LossProblem& problem) {
                     .ignore_index = problem.ignore_index,
                     .scale = wants_input || wants_weight || wants_bias ? kLogitGradientScale : 0};
     multiply(rows.logits, input, weight.t(), bias, with_kernels);
-    with_kernels ? softmax_by_kernel(rows) : softmax_by_aten(rows, words);
+    with_kernels ? softmax_by_kernel(rows) : softmax_by_aten(rows, vocab_size);
 
     if (wants_input) multiply(chunk(grad_input), rows.logits, weight, {}, with_kernels);
     if (wants_weight) {
@@ -170,8 +172,8 @@ LossAndGradients chunked_loss(const LossProblem& problem) {
       multiply(sums, input.new_ones({1, input.size(0)}), rows.logits, sums, with_kernels);
     }
   }
-  if (wants_weight && pads) grad_weight = grad_weight.slice(0, 0, words);
-  if (wants_bias && pads) grad_bias = grad_bias.slice(0, 0, words);
+  if (wants_weight && pads) grad_weight = grad_weight.slice(0, 0, vocab_size);
+  if (wants_bias && pads) grad_bias = grad_bias.slice(0, 0, vocab_size);
   return {.loss_sum = losses.sum(), .gradients = {grad_input, grad_weight, grad_bias}};
 }
 

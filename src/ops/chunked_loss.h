@@ -8,7 +8,7 @@
 
 namespace ampengine::detail {
 
-/// The gradient of a logit is at most 1, and that of a rare word far below fp16's range. The loss
+/// The gradient of a logit is at most 1, and that of a rare token far below fp16's range. The loss
 /// scale is not known in the forward, so gradients are made times this, the most that fp16 holds.
 inline constexpr double kLogitGradientScale = 32768;
 

@@ -6,6 +6,8 @@
 
 #include <memory>
 
+#include "hooks/dispatch.h"
+
 namespace ampengine::detail {
 namespace {
 
@@ -66,7 +68,7 @@ at::Tensor sum_of_rows(const at::Tensor& matrix) {
 
 std::vector<at::Tensor> differentiate(std::vector<at::Tensor> inputs, const at::Tensor& grad_output,
                                       PlainForm plain_form) {
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const NoAutocast no_autocast;
   const bool create_graph = at::GradMode::is_enabled();
   const c10::AutoGradMode enable_grad(true);
   std::vector<at::Tensor> wanted;

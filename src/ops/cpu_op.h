@@ -16,7 +16,7 @@
 
 namespace ampengine::detail {
 
-/// The type that a floating tensor has once autocast has had its say on a matrix product.
+/// The type that a floating tensor has once autocast has had its say on a matmul.
 inline c10::ScalarType type_under_autocast(const at::Tensor& tensor) {
   const c10::DeviceType device = tensor.device().type();
   const bool casts = tensor.scalar_type() != at::kDouble &&

@@ -1,4 +1,5 @@
 #include "hooks/direct_gradient.h"
+#include "hooks/dispatch.h"
 #include "ops/cpu_op.h"
 #include "ops/stock_layers.h"
 
@@ -43,7 +44,7 @@ struct EmbeddingFunction {
 
 at::Tensor own_embedding(const at::Tensor& weight, const at::Tensor& indices,
                          std::int64_t padding_index) {
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const NoAutocast no_autocast;
   return LikeBuiltIn<EmbeddingFunction>::apply(weight, indices, padding_index);
 }
 

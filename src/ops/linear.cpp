@@ -1,4 +1,5 @@
 #include "hooks/direct_gradient.h"
+#include "hooks/dispatch.h"
 #include "ops/casts.h"
 #include "ops/cpu_op.h"
 #include "ops/stock_layers.h"
@@ -19,13 +20,13 @@ void multiply_into(at::Tensor out, const at::Tensor& a, const at::Tensor& b,
     return multiply_into(out.t(), b.t(), a.t(), addend.defined() ? addend.t() : addend);
   // An fp16 gradient overflows where it would with any other kernel or device, so that the loss
   // scale and the precision report mean the same everywhere.
-  const ProductOperands operands{
+  const GemmOperands operands{
       .a = a,
       .b = b,
       .addend = addend,
       .overflows_as_fp16 = a.scalar_type() == at::kHalf && out.scalar_type() != at::kHalf};
   if (choose_gemm(operands) == Gemm::kOwn) {
-    cpu_product(operands, out);
+    cpu_gemm(operands, out);
     out.unsafeGetTensorImpl()->bump_version();
   } else if (out.dtype() == a.dtype()) {
     addend.defined() ? at::addmm_out(out, addend, a, b) : at::mm_out(out, a, b);
@@ -55,7 +56,7 @@ struct CastAndMultiply {
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    const NoAutocast no_autocast;
     const variable_list saved = context->get_saved_variables();
     const bool by_kernels = !at::GradMode::is_enabled() && is_ordinary_cpu_tensor(grads[0]);
     const at::Tensor grad = as_rows(grads[0].to_dense().resolve_neg());
@@ -79,7 +80,7 @@ struct CastAndMultiply {
     if (context->saved_data["has_bias"].toBool() && context->needs_input_grad(kBias)) {
       result[kBias] = by_kernels ? sum_of_rows(grad) : grad.sum(0, /*keepdim=*/false, at::kFloat);
       if (grad.scalar_type() == at::kHalf)
-        result[kBias] = result[kBias].to(at::kHalf);  // may overflow, as the products do
+        result[kBias] = result[kBias].to(at::kHalf);  // may overflow, as the matmuls do
     }
     return result;
   }
@@ -114,7 +115,7 @@ struct SharedCast {
 
 at::Tensor cast_and_multiply(const at::Tensor& input, const at::Tensor& matrix,
                              const at::Tensor& bias, c10::ScalarType type) {
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const NoAutocast no_autocast;
   return LikeBuiltIn<CastAndMultiply>::apply(input, matrix, if_defined(bias), type);
 }
 

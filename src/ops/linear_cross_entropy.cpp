@@ -105,11 +105,12 @@ void check_shapes(const at::Tensor& input, const at::Tensor& weight, const at::T
 }
 
 /// On a GPU this would wait, so there the kernels' own assertion reports it, as in LibTorch.
-void check_targets(const at::Tensor& target, std::int64_t words, std::int64_t ignore_index) {
+void check_targets(const at::Tensor& target, std::int64_t vocab_size, std::int64_t ignore_index) {
   if (!target.is_cpu()) return;
-  for (const std::int64_t word : std::span(target.const_data_ptr<std::int64_t>(), target.numel())) {
-    require((word >= 0 && word < words) || word == ignore_index, kCall, ": a target is ", word,
-            "; it must be from 0 to ", words - 1, ", or ignore_index");
+  for (const std::int64_t token :
+       std::span(target.const_data_ptr<std::int64_t>(), target.numel())) {
+    require((token >= 0 && token < vocab_size) || token == ignore_index, kCall, ": a target is ",
+            token, "; it must be from 0 to ", vocab_size - 1, ", or ignore_index");
   }
 }
 

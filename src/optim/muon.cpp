@@ -5,13 +5,13 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/stack.h>
-#include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <algorithm>
 #include <cmath>
 #include <map>
 #include <tuple>
 
+#include "hooks/dispatch.h"
 #include "optim/fused_state.h"
 #include "runtime/gemm.h"
 
@@ -22,11 +22,11 @@ namespace {
 constexpr std::int64_t kStackElements = std::int64_t{1} << 24;
 
 /// For stacks of bf16 matrices. It sums in fp32 and rounds once.
-at::Tensor stack_product(const ProductOperands& in) {
+at::Tensor batched_gemm(const GemmOperands& in) {
   const Gemm gemm = in.a.is_cpu() ? choose_gemm(in, 3) : Gemm::kLibTorch;
   if (gemm == Gemm::kOwn) {
     at::Tensor out = at::empty(in.out_shape(), in.a.options());
-    cpu_product(in, out);
+    cpu_gemm(in, out);
     return out;
   }
   const auto type = gemm == Gemm::kLibTorchInFp32 ? at::kFloat : at::kBFloat16;
@@ -46,10 +46,10 @@ at::Tensor newton_schulz(at::Tensor x, const FusedOptions& options) {
   const auto [a, b, c] = options.ns_coefficients;
   for (std::int64_t step = 0; step < options.ns_steps; ++step) {
     const at::Tensor transposed = x.transpose(1, 2);
-    const at::Tensor gram = stack_product({.a = x, .b = transposed});
+    const at::Tensor gram = batched_gemm({.a = x, .b = transposed});
     const at::Tensor polynomial =
-        stack_product({.a = gram, .b = gram, .addend = gram, .alpha = c, .beta = b});
-    x = stack_product({.a = polynomial, .b = x, .addend = x, .beta = a});
+        batched_gemm({.a = gram, .b = gram, .addend = gram, .alpha = c, .beta = b});
+    x = batched_gemm({.a = polynomial, .b = x, .addend = x, .beta = a});
   }
   return x;
 }
@@ -65,7 +65,7 @@ double muon_lr_scale(const Entry& entry) {
 
 void orthogonalise(const std::vector<const Entry*>& entries) {
   // An optimizer on its own may be called under the user's autocast.
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const NoAutocast no_autocast;
   struct Alike {
     const FusedOptions* options = nullptr;
     std::vector<at::Tensor> matrices;

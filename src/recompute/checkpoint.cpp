@@ -1,6 +1,6 @@
 // The forward builds its usual graph, but each tensor that an operator saves is dropped and leaves
-// a numbered gap. The first gap that backward meets runs the function again, which fills them all.
-// Backward so runs the same nodes in the same order as without a checkpoint.
+// a numbered dropped. The first dropped that backward meets runs the function again, which fills
+// them all. Backward so runs the same nodes in the same order as without a checkpoint.
 #include "ampengine/amp/checkpoint.h"
 
 #include <algorithm>
@@ -12,12 +12,12 @@
 namespace ampengine::detail {
 namespace {
 
-struct Gap {
+struct DroppedTensor {
   c10::TensorOptions options;
   at::DimVector sizes;  ///< Empty for a nested tensor, which has none.
   at::Tensor value = {};
 
-  explicit Gap(const at::Tensor& tensor)
+  explicit DroppedTensor(const at::Tensor& tensor)
       : options(tensor.options()), sizes(tensor.is_nested() ? at::IntArrayRef() : tensor.sizes()) {}
   [[nodiscard]] std::string describe() const {
     return c10::str(options.dtype(), " ", at::IntArrayRef(sizes), " on ", options.device());
@@ -27,7 +27,7 @@ struct Gap {
 constexpr const char* kSameOperators =
     "; it must run the same operators each time, and what it refers to must not change";
 
-/// One call of `checkpoint`. The keepers of its gaps own it.
+/// One call of `checkpoint`. The hooks of the tensors that it did not save own it.
 class Frame {
  public:
   Frame(CheckpointScope::Replay replay, const std::vector<at::Tensor>& arguments, bool offload,
@@ -42,23 +42,23 @@ class Frame {
         argument.same_as = static_cast<std::size_t>(first - arguments.begin());
       } else if (tensor->defined()) {
         // Inside another checkpoint, that one recomputes the argument.
-        argument.keeper = KeeperScope::next();
-        if (!argument.keeper) argument.keeper = make_plain_keeper(offload);
-        argument.keeper->call_pack_hook(*tensor);
+        argument.hooks = SavedTensorHooksScope::next();
+        if (!argument.hooks) argument.hooks = make_plain_hooks(offload);
+        argument.hooks->call_pack_hook(*tensor);
         argument.watch.emplace(*tensor);
         argument.requires_grad = tensor->requires_grad();
       }
     }
   }
 
-  std::shared_ptr<Gap> add_gap(const at::Tensor& tensor) {
-    auto gap = std::make_shared<Gap>(tensor);
-    gaps_.push_back(gap);
-    return gap;
+  std::shared_ptr<DroppedTensor> drop(const at::Tensor& tensor) {
+    auto dropped = std::make_shared<DroppedTensor>(tensor);
+    dropped_.push_back(dropped);
+    return dropped;
   }
 
   void finish_forward() {
-    require(gaps_.empty() || !arguments_written(),
+    require(dropped_.empty() || !arguments_written(),
             "checkpoint: the function changed one of its arguments in place, so it cannot be run "
             "again; give it a clone, or use the operator that is not in place");
     module_.drop_unwritten();
@@ -67,24 +67,25 @@ class Frame {
   }
 
   /// A value is handed out once, so that backward frees it as it goes.
-  at::Tensor take(Gap& gap) {
+  at::Tensor take(DroppedTensor& dropped) {
     const std::scoped_lock lock(mutex_);
-    if (!gap.value.defined()) fill_gaps();
-    return std::exchange(gap.value, {});
+    if (!dropped.value.defined()) recompute();
+    return std::exchange(dropped.value, {});
   }
 
  private:
   struct Argument {
-    std::unique_ptr<Keeper> keeper;
-    std::optional<WriteWatch> watch;
+    std::unique_ptr<SavedTensorHooks> hooks;
+    std::optional<VersionWatch> watch;
     std::optional<std::size_t> same_as;
     bool requires_grad = false;
   };
 
-  /// Keeps a tensor of the replay for the replay's own graph, and passes it to its gap.
-  class Filler final : public Keeper {
+  /// Keeps a tensor of the replay for the replay's own graph, and hands it to the forward that
+  /// dropped it.
+  class ReplayHooks final : public SavedTensorHooks {
    public:
-    Filler(Frame& frame, std::size_t& filled) : frame_(&frame), filled_(&filled) {}
+    ReplayHooks(Frame& frame, std::size_t& filled) : frame_(&frame), filled_(&filled) {}
     void call_pack_hook(const at::Tensor& tensor) override {
       tensor_ = tensor.tensor_data();
       frame_->fill((*filled_)++, tensor_);
@@ -104,16 +105,16 @@ class Frame {
   }
 
   void fill(std::size_t place, const at::Tensor& tensor) {
-    const auto gap = place < gaps_.size() ? gaps_[place].lock() : nullptr;
-    if (!gap) return;
-    const Gap found(tensor);
-    if (found.sizes != gap->sizes || found.options.dtype() != gap->options.dtype() ||
-        found.options.device() != gap->options.device()) {
-      throw std::logic_error(c10::str("checkpoint: the function first saved ", gap->describe(),
+    const auto dropped = place < dropped_.size() ? dropped_[place].lock() : nullptr;
+    if (!dropped) return;
+    const DroppedTensor found(tensor);
+    if (found.sizes != dropped->sizes || found.options.dtype() != dropped->options.dtype() ||
+        found.options.device() != dropped->options.device()) {
+      throw std::logic_error(c10::str("checkpoint: the function first saved ", dropped->describe(),
                                       ", and in its place, when run again, ", found.describe(),
                                       kSameOperators));
     }
-    gap->value = tensor;
+    dropped->value = tensor;
   }
 
   std::vector<at::Tensor> unpack_arguments() {
@@ -123,8 +124,8 @@ class Frame {
     std::vector<at::Tensor> tensors;
     for (const Argument& argument : arguments_) {
       at::Tensor tensor = argument.same_as ? tensors[*argument.same_as] : at::Tensor();
-      if (argument.keeper) {
-        tensor = argument.keeper->call_unpack_hook().tensor_data();
+      if (argument.hooks) {
+        tensor = argument.hooks->call_unpack_hook().tensor_data();
         if (argument.requires_grad) tensor.requires_grad_();
       }
       tensors.push_back(std::move(tensor));
@@ -132,26 +133,27 @@ class Frame {
     return tensors;
   }
 
-  // The replay runs to its end, even past the last gap. An operator may save a tensor before it has
-  // written it, as rrelu does, and only the full count shows that the same operators ran.
-  void fill_gaps() {
+  // The replay runs to its end, even past the last dropped. An operator may save a tensor before it
+  // has written it, as rrelu does, and only the full count shows that the same operators ran.
+  void recompute() {
     const std::vector<at::Tensor> arguments = unpack_arguments();
     std::size_t filled = 0;
     try {
       thread_.replay([&] {
         module_.replay([&] {
-          const KeeperScope scope([&] { return std::make_unique<Filler>(*this, filled); });
+          const SavedTensorHooksScope scope(
+              [&] { return std::make_unique<ReplayHooks>(*this, filled); });
           replay_(arguments);
         });
       });
-      // A function that differentiates needs its first gaps before it has made the rest.
-      require<std::logic_error>(finished_ ? filled == gaps_.size() : filled >= gaps_.size(),
-                                "checkpoint: the function first saved ", gaps_.size(),
+      // A function that differentiates needs its first saved tensors before it has made the rest.
+      require<std::logic_error>(finished_ ? filled == dropped_.size() : filled >= dropped_.size(),
+                                "checkpoint: the function first saved ", dropped_.size(),
                                 " tensors for backward, and ", filled, " when run again",
                                 kSameOperators);
     } catch (...) {
-      for (const auto& weak : gaps_) {
-        if (const auto gap = weak.lock()) gap->value.reset();
+      for (const auto& weak : dropped_) {
+        if (const auto dropped = weak.lock()) dropped->value.reset();
       }
       throw;
     }
@@ -161,17 +163,17 @@ class Frame {
   ThreadState thread_;
   ModuleState module_;
   std::vector<Argument> arguments_;
-  std::vector<std::weak_ptr<Gap>> gaps_;
+  std::vector<std::weak_ptr<DroppedTensor>> dropped_;
   bool finished_ = false;
   std::mutex mutex_;  ///< Backward has a thread for each device.
 };
 
-class GapKeeper final : public Keeper {
+class RecomputeHooks final : public SavedTensorHooks {
  public:
-  explicit GapKeeper(std::shared_ptr<Frame> frame) : frame_(std::move(frame)) {}
+  explicit RecomputeHooks(std::shared_ptr<Frame> frame) : frame_(std::move(frame)) {}
 
   void call_pack_hook(const at::Tensor& tensor) override {
-    gap_ = frame_->add_gap(tensor);
+    gap_ = frame_->drop(tensor);
     watch_.emplace(tensor);
   }
 
@@ -185,8 +187,8 @@ class GapKeeper final : public Keeper {
 
  private:
   std::shared_ptr<Frame> frame_;
-  std::shared_ptr<Gap> gap_;
-  std::optional<WriteWatch> watch_;
+  std::shared_ptr<DroppedTensor> gap_;
+  std::optional<VersionWatch> watch_;
 };
 
 }  // namespace
@@ -194,10 +196,10 @@ class GapKeeper final : public Keeper {
 struct CheckpointScope::State {
   explicit State(const std::shared_ptr<Frame>& frame)
       : finish([frame] { frame->finish_forward(); }),
-        scope([frame] { return std::make_unique<GapKeeper>(frame); }) {}
+        scope([frame] { return std::make_unique<RecomputeHooks>(frame); }) {}
 
   std::function<void()> finish;
-  KeeperScope scope;
+  SavedTensorHooksScope scope;
 };
 
 CheckpointScope::CheckpointScope(Replay replay, const std::vector<at::Tensor>& arguments,

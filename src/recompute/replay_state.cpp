@@ -4,6 +4,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <array>
 #include <mutex>
 
 #include "base/require.h"
@@ -40,19 +41,6 @@ void set_modes(const std::vector<std::pair<torch::nn::Module*, bool>>& modes) {
 
 }  // namespace
 
-ThreadState::Settings::Settings()
-    : keys(c10::impl::tls_local_dispatch_key_set()),
-      caching(at::autocast::is_autocast_cache_enabled()) {
-  std::ranges::transform(kDevices, dtypes.begin(), at::autocast::get_autocast_dtype);
-}
-
-void ThreadState::Settings::restore() const {
-  c10::impl::_force_tls_local_dispatch_key_set(keys);
-  for (std::size_t i = 0; i < kDevices.size(); ++i)
-    at::autocast::set_autocast_dtype(kDevices[i], dtypes[i]);
-  at::autocast::set_autocast_cache_enabled(caching);
-}
-
 ThreadState::ThreadState() : widening_(in_widening_scope(false)), random_(RandomState::now()) {
   // cuDNN's recurrent layers draw a new dropout seed after each restore. The replay will, so the
   // forward must too.
@@ -73,14 +61,14 @@ void ThreadState::replay(const std::function<void()>& work) const {
     locks.emplace_back(replay_mutex(device));
     present_random.states.emplace_back(device, RandomState::of(device));
   }
-  const Settings present;
+  const AutocastState present;
   const WideningScope outer = enter_widening(widening_);
   const auto go_back = c10::make_scope_exit([&] {
     leave_widening(outer);
     present.restore();
     present_random.restore();
   });
-  settings_.restore();
+  autocast_.restore();
   random_.restore();
   at::autocast::set_autocast_cache_enabled(false);  // no one would clear the cache afterwards
   const c10::AutoGradMode enable_grad(true);
@@ -103,7 +91,7 @@ void ModuleState::add(torch::nn::Module& module) {
     if (buffer.is_inference() || std::ranges::any_of(buffers_, same)) continue;
     buffers_.push_back({.buffer = buffer,
                         .copy = buffer.tensor_data().clone(),
-                        .watch = WriteWatch(buffer),
+                        .watch = VersionWatch(buffer),
                         .storage = storage_of(buffer)});
   }
   for (const auto& child : module.children()) add(*child);
@@ -120,14 +108,14 @@ void ModuleState::drop_unwritten() {
 }
 
 void ModuleState::replay(const std::function<void()>& work) const {
-  require<std::logic_error>(std::ranges::none_of(unkept_, &WriteWatch::written),
+  require<std::logic_error>(std::ranges::none_of(unkept_, &VersionWatch::written),
                             "checkpoint: a parameter or large buffer of the module was changed in "
                             "place since the forward began; run backward before changing it");
   auto present_modes = modes_;
   for (auto& [module, training] : present_modes) training = module->is_training();
   auto present_trainable = trainable_;
   for (auto& [parameter, trainable] : present_trainable) trainable = parameter.requires_grad();
-  std::vector<std::pair<at::Tensor, WriteWatch>> present;
+  std::vector<std::pair<at::Tensor, VersionWatch>> present;
   present.reserve(buffers_.size());
   const auto go_back = c10::make_scope_exit([&] {
     set_modes(present_modes);
@@ -140,7 +128,7 @@ void ModuleState::replay(const std::function<void()>& work) const {
   set_modes(modes_);
   set_trainable(trainable_);
   for (const Buffer& kept : buffers_) {
-    present.emplace_back(kept.buffer.tensor_data(), WriteWatch(kept.buffer));
+    present.emplace_back(kept.buffer.tensor_data(), VersionWatch(kept.buffer));
     kept.buffer.set_data(kept.copy.clone());
   }
   work();

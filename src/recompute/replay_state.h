@@ -1,15 +1,15 @@
 // What a function sees besides its arguments, kept so that it can be run again.
 #pragma once
 
-#include <c10/core/impl/LocalDispatchKeySet.h>
 #include <torch/nn/module.h>
 
-#include <array>
 #include <functional>
 #include <memory>
 #include <vector>
 
+#include "hooks/dispatch.h"
 #include "hooks/saved_tensors.h"
+#include "hooks/write_watch.h"
 #include "runtime/random_state.h"
 
 namespace ampengine::detail {
@@ -25,17 +25,7 @@ class ThreadState {
   void replay(const std::function<void()>& work) const;
 
  private:
-  struct Settings {
-    static constexpr std::array kDevices = {c10::kCPU, c10::kCUDA, c10::kXPU, c10::kMPS};
-    Settings();
-    void restore() const;
-
-    c10::impl::LocalDispatchKeySet keys;  ///< They hold whether autocast is on.
-    std::array<c10::ScalarType, kDevices.size()> dtypes{};
-    bool caching;
-  };
-
-  Settings settings_;
+  AutocastState autocast_;
   bool widening_;
   RandomState random_;
 };
@@ -54,7 +44,7 @@ class ModuleState {
   struct Buffer {
     at::Tensor buffer;
     at::Tensor copy;
-    WriteWatch watch;
+    VersionWatch watch;
     const void* storage;
   };
   void add(torch::nn::Module& module);
@@ -63,7 +53,7 @@ class ModuleState {
   std::vector<std::pair<torch::nn::Module*, bool>> modes_;  ///< Parents before children.
   std::vector<Buffer> buffers_;
   std::vector<std::pair<at::Tensor, bool>> trainable_;
-  std::vector<WriteWatch> unkept_;
+  std::vector<VersionWatch> unkept_;
 };
 
 }  // namespace ampengine::detail

@@ -14,8 +14,8 @@ namespace ampengine::detail {
 /// Null where the ATen twin must run.
 const kernels::Backend* backend_for(c10::Device device);
 
-/// AMPENGINE_CPU_16BIT. "widen": work as on a processor without a 16-bit unit, with our matrix
-/// products. "native": leave all matrix products to LibTorch.
+/// AMPENGINE_CPU_16BIT. "widen": work as on a processor without a 16-bit unit, with our own
+/// matmuls. "native": leave all matmuls to LibTorch.
 enum class Forced16Bit : std::uint8_t { kNo, kWiden, kNative };
 Forced16Bit forced_16_bit_mode();
 
@@ -27,7 +27,7 @@ kernels::cpu::Threads libtorch_threads();
 bool is_ordinary_cpu_tensor(const at::Tensor& tensor);
 
 /// For tests: CPU tensors get this back end, null being the ATen twins, until `std::nullopt`. The
-/// layers and the matrix product get `set`, if there is one.
+/// layers and the matmul get `set`, if there is one.
 void override_cpu_backend(std::optional<const kernels::Backend*> backend,
                           const kernels::cpu::InstructionSet* set = nullptr);
 

@@ -48,7 +48,7 @@ Gemm choose_gemm(c10::ScalarType dtype, std::int64_t rows, std::int64_t depth,
                  std::int64_t columns) {
   const kernels::cpu::InstructionSet& set = cpu_instruction_set();
   const bool has_wide_vectors = &set != &kernels::cpu::kPortable;
-  // Without a unit, LibTorch's 16-bit products are up to 100 times slower than its fp32 ones.
+  // Without a unit, LibTorch's 16-bit matmuls are up to 100 times slower than its fp32 ones.
   if (cpu_needs_widening(dtype)) return has_wide_vectors ? Gemm::kOwn : Gemm::kLibTorchInFp32;
   // On Intel's processors MKL, and oneDNN with AMX, are at home. On AMD's we are faster.
   const bool contested = forced_16_bit_mode() == Forced16Bit::kNo
@@ -61,7 +61,7 @@ Gemm choose_gemm(c10::ScalarType dtype, std::int64_t rows, std::int64_t depth,
   return dtype == at::kFloat || on_unit ? Gemm::kOwn : Gemm::kLibTorch;
 }
 
-Gemm choose_gemm(const ProductOperands& operands, std::int64_t dimensions) {
+Gemm choose_gemm(const GemmOperands& operands, std::int64_t dimensions) {
   const at::Tensor& a = operands.a;
   if (operands.fit_kernel(dimensions))
     return choose_gemm(a.scalar_type(), a.size(-2), a.size(-1), operands.b.size(-1));
@@ -76,13 +76,13 @@ kernels::cpu::Matrix matrix_of(const at::Tensor& tensor) {
           .batch_stride = tensor.dim() == 3 ? tensor.stride(0) : 0};
 }
 
-at::DimVector ProductOperands::out_shape() const {
+at::DimVector GemmOperands::out_shape() const {
   at::DimVector shape(a.sizes());
   shape.back() = b.size(-1);
   return shape;
 }
 
-bool ProductOperands::fit_kernel(std::int64_t dimensions) const {
+bool GemmOperands::fit_kernel(std::int64_t dimensions) const {
   return a.dim() == dimensions && b.dim() == dimensions && a.size(-1) == b.size(-2) &&
          (dimensions == 2 || a.size(0) == b.size(0)) && is_readable(a) && is_readable(b) &&
          alpha != 0 &&  // then BLAS does not read a and b, and so ignores their NaNs
@@ -90,22 +90,22 @@ bool ProductOperands::fit_kernel(std::int64_t dimensions) const {
           (is_readable(addend) && at::is_expandable_to(addend.sizes(), out_shape())));
 }
 
-void cpu_product(const ProductOperands& operands, const at::Tensor& out) {
-  kernels::cpu::Product product{.a = matrix_of(operands.a),
-                                .b = matrix_of(operands.b),
-                                .out = matrix_of(out),
-                                .rows = out.size(-2),
-                                .columns = out.size(-1),
-                                .depth = operands.a.size(-1),
-                                .batches = out.dim() == 3 ? out.size(0) : 1,
-                                .alpha = static_cast<float>(operands.alpha),
-                                .beta = static_cast<float>(operands.beta),
-                                .overflows_as_fp16 = operands.overflows_as_fp16};
-  product.out.data = out.mutable_data_ptr();
+void cpu_gemm(const GemmOperands& operands, const at::Tensor& out) {
+  kernels::cpu::GemmProblem gemm{.a = matrix_of(operands.a),
+                                 .b = matrix_of(operands.b),
+                                 .out = matrix_of(out),
+                                 .rows = out.size(-2),
+                                 .columns = out.size(-1),
+                                 .depth = operands.a.size(-1),
+                                 .batches = out.dim() == 3 ? out.size(0) : 1,
+                                 .alpha = static_cast<float>(operands.alpha),
+                                 .beta = static_cast<float>(operands.beta),
+                                 .overflows_as_fp16 = operands.overflows_as_fp16};
+  gemm.out.data = out.mutable_data_ptr();
   if (operands.addend.defined() && operands.beta != 0) {
-    product.addend = matrix_of(operands.addend.expand(out.sizes()));
+    gemm.addend = matrix_of(operands.addend.expand(out.sizes()));
   }
-  kernels::cpu::matmul(cpu_instruction_set(), libtorch_threads(), product);
+  kernels::cpu::matmul(cpu_instruction_set(), libtorch_threads(), gemm);
 }
 
 }  // namespace ampengine::detail

@@ -11,13 +11,13 @@ namespace ampengine::detail {
 kernels::cpu::Matrix matrix_of(const at::Tensor& tensor);
 
 /// out = alpha a b + beta addend, for matrices or for batches of them.
-struct ProductOperands {
+struct GemmOperands {
   const at::Tensor& a;
   const at::Tensor& b;
   at::Tensor addend = {};  ///< Optional, and broadcast. It may be the output.
   double alpha = 1;
   double beta = 1;
-  bool overflows_as_fp16 = false;  ///< See `Product`.
+  bool overflows_as_fp16 = false;  ///< See `GemmProblem`.
 
   /// Whether the shapes agree, nothing is empty, and the memory holds the values as they are.
   [[nodiscard]] bool fit_kernel(std::int64_t dimensions) const;
@@ -35,12 +35,12 @@ enum class Gemm : std::uint8_t {
 Gemm choose_gemm(c10::ScalarType dtype, std::int64_t rows, std::int64_t depth,
                  std::int64_t columns);
 /// The same; never `kOwn` for operands that our kernel cannot take.
-Gemm choose_gemm(const ProductOperands& operands, std::int64_t dimensions = 2);
+Gemm choose_gemm(const GemmOperands& operands, std::int64_t dimensions = 2);
 
 /// Whether LibTorch multiplies `dtype` in fp32 faster than as it is, for want of a unit for it.
 bool cpu_needs_widening(c10::ScalarType dtype);
 
 /// The operands must fit. Each tensor may be fp32, fp16 or bf16; `out` has dense rows.
-void cpu_product(const ProductOperands& operands, const at::Tensor& out);
+void cpu_gemm(const GemmOperands& operands, const at::Tensor& out);
 
 }  // namespace ampengine::detail

@@ -4,10 +4,12 @@
 #include <ATen/record_function.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/util/ScopeExit.h>
+#include <c10/util/env.h>
 
 #include <set>
 
 #include "cuda/support.h"
+#include "hooks/write_watch.h"
 #include "runtime/devices.h"
 
 namespace ampengine::test {
@@ -15,6 +17,28 @@ namespace {
 
 class Gpu : public OnGpu {};
 AMPENGINE_TEST_ON(Gpu, "cuda");
+
+// Data parallelism watches each rank's gradients from backward until the step.
+TEST_P(Gpu, RecordStreamWorksOnAWatchedTensorAndIsNoWrite) {
+  if (c10::utils::has_env("PYTORCH_NO_CUDA_MEMORY_CACHING")) GTEST_SKIP() << "no cache of blocks";
+  const c10::cuda::CUDAStream side = c10::cuda::getStreamFromPool();
+  torch::Tensor grad = torch::zeros({(1 << 22) + 7}, device());
+  const void* address = grad.const_data_ptr();
+  {
+    const detail::WriteWatch watch(grad);
+    grad.record_stream(side);
+    EXPECT_FALSE(watch.differs_from(grad));
+    grad.data().fill_(1);
+    EXPECT_TRUE(watch.differs_from(grad));
+  }
+  {
+    const c10::cuda::CUDAStreamGuard guard(side);
+    at::cuda::sleep(kLongSleep);
+  }
+  grad.reset();
+  EXPECT_NE(torch::empty({(1 << 22) + 7}, device()).const_data_ptr(), address);
+  side.synchronize();
+}
 
 TEST_P(Gpu, KernelsRunOnTheCurrentStream) {
   const torch::Tensor weight = parameter({0}, {0});

@@ -189,6 +189,10 @@ TEST_P(DataRanks, AnEditThatAutogradDoesNotSeeIsKeptAndWarnedOf) {
     optimizer.backward(loss(0, 5) + loss(1, 1));
     EXPECT_EQ(net_->p[0].grad().norm().item<double>(), 5);
     EXPECT_EQ(multi_tensor_l2norm({net_->p[0].grad()}), 5);
+    // Reading is no edit, even through a mutable pointer and on LibTorch's threads.
+    at::parallel_for(0, 2, 1, [&](std::int64_t first, std::int64_t /*end*/) {
+      EXPECT_TRUE(device().is_cuda() || net_->p[first].grad().data_ptr() != nullptr);
+    });
     if (edit) nn::utils::clip_grad_value_(net_->p, 2);
     optimizer.step();
     EXPECT_TRUE(close(weights(), {edit ? -2.0 : -5.0, -1}));

@@ -31,7 +31,7 @@ class Matmul : public OnKernels {
     const bool bf16 = detail::cpu_instruction_set().has_bf16_unit && pick({true, true, false});
     const torch::Tensor a = draw(batches, rows, depth, pick({0, 0, 1, 1, 2}), bf16);
     const torch::Tensor b = draw(batches, depth, columns, pick({0, 0, 1, 1, 2}), bf16);
-    detail::ProductOperands operands{
+    detail::GemmOperands operands{
         .a = a, .b = b, .alpha = pick({1.0, -0.5}), .beta = pick({1.0, 2.0})};
     torch::Tensor exact = operands.alpha * a.to(torch::kFloat64).bmm(b.to(torch::kFloat64));
     if (pick({true, false})) {
@@ -41,7 +41,7 @@ class Matmul : public OnKernels {
     const torch::Tensor frame = torch::full({batches, rows + 1, columns + 1}, 7, any_type());
     const torch::Tensor out = frame.slice(1, 0, rows).slice(2, 0, columns);
     ASSERT_TRUE(operands.fit_kernel(3));
-    detail::cpu_product(operands, out);
+    detail::cpu_gemm(operands, out);
     SCOPED_TRACE(
         c10::str(a.dtype(), a.sizes(), a.strides(), " x ", b.dtype(), b.sizes(), b.strides()));
     const double summing = 1e-6 * (4 + 3 * std::sqrt(static_cast<double>(depth)));
@@ -80,7 +80,7 @@ TEST_P(Matmul, AddsIntoItsOutputAlikeOnAnyThreadCount) {
   for (const int threads : {1, 2, 7}) {
     torch::set_num_threads(threads);
     results.push_back(torch::ones({2, 300, 750}));
-    detail::cpu_product({.a = a, .b = b, .addend = results.back()}, results.back());
+    detail::cpu_gemm({.a = a, .b = b, .addend = results.back()}, results.back());
   }
   torch::set_num_threads(threads_before);
   EXPECT_TRUE(close(results[0], a.to(torch::kFloat64).bmm(b.to(torch::kFloat64)) + 1, 0, 1e-4));

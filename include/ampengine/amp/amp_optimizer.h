@@ -28,7 +28,7 @@ struct AMPOptions {
   /// Batches in one update: every so many calls of `step()` update as the joined batch would.
   std::int64_t accumulation_steps = 1;
   GradScalerOptions scaler = {};
-  /// For `initialize` with AMP off: on the CPU, matrix products use ampengine's kernel where it is
+  /// For `initialize` with AMP off: on the CPU, matmuls use ampengine's kernel where it is
   /// the faster one. Results then differ from LibTorch's by rounding. In 16 bits it is always used.
   bool fast_cpu_matmul = false;
   DataParallelOptions data_parallel = {};

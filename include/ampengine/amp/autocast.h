@@ -5,21 +5,10 @@
 
 #include <optional>
 
+#include "ampengine/detail/thread_state.h"
+
 namespace ampengine {
 namespace detail {
-
-/// Whether this thread's forward code takes the CPU's fast 16-bit path, and inside which autograd
-/// node, if any, that was decided.
-struct WideningScope {
-  bool on = false;
-  const void* node = nullptr;
-};
-
-/// A dispatch key's place in this thread's two sets of keys.
-struct KeyState {
-  bool included = false;
-  bool excluded = false;
-};
 
 /// kFloat16 or kBFloat16 as they are, and nothing for kFloat32. Throws for other types.
 std::optional<c10::ScalarType> checked_precision(std::optional<c10::ScalarType> dtype,

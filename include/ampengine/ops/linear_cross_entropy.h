@@ -25,7 +25,7 @@ struct LinearCrossEntropy {
 /// `linear_cross_entropy(input, weight, target, options = {})` is the cross-entropy of
 /// `linear(input, weight, bias)`, worked out a few hundred tokens at a time, so that the logits
 /// never exist whole. `input` is [..., width], `weight` [vocabulary, width], and `target` [...] of
-/// int64. The products follow autocast; the loss is fp32, or fp64. It can be differentiated once.
+/// int64. The matmuls follow autocast; the loss is fp32, or fp64. It can be differentiated once.
 ///
 /// It is an object, so that it can be given to `initialize` as the criterion.
 inline constexpr detail::LinearCrossEntropy linear_cross_entropy{};

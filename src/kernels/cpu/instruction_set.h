@@ -26,10 +26,10 @@ struct InstructionSet {
   void (*run_pass)(Pass pass, const Batch& batch, const Verdict* verdict, std::int64_t begin,
                    std::int64_t end);
 
-  /// The matrix product works fastest on multiples of these.
+  /// The matmul works fastest on multiples of these.
   int block_rows;
   int block_columns;
-  void (*multiply_tile)(const Product& product, const Tile& tile, TileScratch& scratch);
+  void (*multiply_tile)(const GemmProblem& gemm, const Tile& tile, TileScratch& scratch);
 
   /// One head, counted over the batches too; forward for its queries from `begin` up to `end`.
   void (*attend_head)(const Attention& attention, std::int64_t head, std::int64_t begin,

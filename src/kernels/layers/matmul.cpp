@@ -39,15 +39,15 @@ TileScratch& thread_scratch() {
 
 }  // namespace
 
-void matmul(const InstructionSet& set, const Threads& threads, const Product& product) {
-  if (product.rows == 0 || product.columns == 0 || product.batches == 0) return;
-  Cut rows(product.rows, set.block_rows, kMostTileRows);
-  Cut columns(product.columns, set.block_columns, kMostTileColumns);
-  const auto tiles = [&] { return product.batches * rows.pieces * columns.pieces; };
+void matmul(const InstructionSet& set, const Threads& threads, const GemmProblem& gemm) {
+  if (gemm.rows == 0 || gemm.columns == 0 || gemm.batches == 0) return;
+  Cut rows(gemm.rows, set.block_rows, kMostTileRows);
+  Cut columns(gemm.columns, set.block_columns, kMostTileColumns);
+  const auto tiles = [&] { return gemm.batches * rows.pieces * columns.pieces; };
 
   // Each tile packs its own operands, which takes no barrier but favours few, square tiles. So cut
   // only until the threads get equal shares.
-  const std::int64_t work = product.batches * product.rows * product.columns * product.depth;
+  const std::int64_t work = gemm.batches * gemm.rows * gemm.columns * gemm.depth;
   const auto workers =
       static_cast<int>(std::clamp<std::int64_t>(work / kLeastWork, 1, threads.count()));
   while (divide_up(tiles(), workers) * workers * 10 > tiles() * 11) {
@@ -59,9 +59,9 @@ void matmul(const InstructionSet& set, const Threads& threads, const Product& pr
   // Where a thread can keep its columns of `b` packed, more tiles cost nothing. Short ones keep
   // their sums in the cache, and let the threads finish together.
   const bool in_pairs =
-      set.has_bf16_unit && product.a.dtype == Dtype::kBF16 && product.b.dtype == Dtype::kBF16;
+      set.has_bf16_unit && gemm.a.dtype == Dtype::kBF16 && gemm.b.dtype == Dtype::kBF16;
   const bool keeps_b =
-      columns.largest_padded_size() * divide_up(product.depth, in_pairs ? 2 : 1) <= kPackedBWords;
+      columns.largest_padded_size() * divide_up(gemm.depth, in_pairs ? 2 : 1) <= kPackedBWords;
   if (keeps_b) {
     const std::int64_t parts = divide_up(rows.largest_padded_size(), kRowBlock);
     rows.pieces = std::min(rows.units, rows.pieces * parts);
@@ -76,7 +76,7 @@ void matmul(const InstructionSet& set, const Threads& threads, const Product& pr
       const std::int64_t column = panel % columns.pieces;
       const PackedB kept = panel == last_panel ? PackedB::kKept : PackedB::kPackAndKeep;
       last_panel = panel;
-      set.multiply_tile(product,
+      set.multiply_tile(gemm,
                         {.batch = panel / columns.pieces,
                          .first_row = rows.start(row),
                          .first_column = columns.start(column),

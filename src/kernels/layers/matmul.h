@@ -1,4 +1,4 @@
-// A matrix product that reads fp32, fp16 or bf16, sums in fp32 and rounds once. BLAS libraries
+// A matmul that reads fp32, fp16 or bf16, sums in fp32 and rounds once. BLAS libraries
 // would need whole fp32 copies of 16-bit operands; this converts while it packs cache blocks.
 #pragma once
 
@@ -21,7 +21,7 @@ struct Matrix {
 };
 
 /// out = alpha a b + beta addend, where a is rows x depth and b is depth x columns.
-struct Product {
+struct GemmProblem {
   Matrix a = {};
   Matrix b = {};
   Matrix addend = {};  ///< Optional. It may be `out` itself.
@@ -74,6 +74,6 @@ struct alignas(64) TileScratch {
 };
 
 /// Each element's sum is formed in one order, so the result does not depend on the thread count.
-void matmul(const InstructionSet& set, const Threads& threads, const Product& product);
+void matmul(const InstructionSet& set, const Threads& threads, const GemmProblem& gemm);
 
 }  // namespace ampengine::kernels::cpu

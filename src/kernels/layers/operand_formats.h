@@ -100,7 +100,7 @@ AMPENGINE_INLINE void with_format(Dtype a, Dtype b, const auto& use) {
   return use(Fp32Format<Isa>{});
 }
 
-/// `Rows` by two vectors of sums, which stay in registers: the inner loop of every product.
+/// `Rows` by two vectors of sums, which stay in registers: the inner loop of every matmul.
 template <class Format, int Rows>
 struct RegisterBlock {
   using Lanes = typename Format::Lanes;

@@ -2,7 +2,7 @@
 //
 // The scores are held transposed, with a row for each key and a vector lane for each query. The
 // softmax then needs no sums across lanes, and its results are already in the order in which the
-// next product reads them. Keys and values are packed once for all of the head's blocks.
+// next matmul reads them. Keys and values are packed once for all of the head's blocks.
 #pragma once
 
 #include <cmath>
@@ -86,7 +86,7 @@ class HeadAttention {
   using Pack = Packing<Format>;
   static constexpr int kWidth = Lanes::kWidth;
   static constexpr int kPerWord = Format::kPerWord;
-  /// Divides the usual widths and lengths, which the matrix product's 6 or 12 would not.
+  /// Divides the usual widths and lengths, which the matmul's 6 or 12 would not.
   static constexpr int kRows = kWidth > 8 ? 8 : 4;
   using Registers = RegisterBlock<Format, kRows>;
   static constexpr int kQueries = Registers::kColumns;
@@ -106,7 +106,7 @@ class HeadAttention {
            time * heads.matrix.row_stride;
   }
 
-  /// Packs all keys or values, for a product that sums over the features.
+  /// Packs all keys or values, for a matmul that sums over the features.
   void pack_as_rows(const Heads& heads, float* to) const {
     Format::with_operand(heads.matrix, [&]<class S>(const S* data) {
       Pack::template along_lines<kRows>(
@@ -115,7 +115,7 @@ class HeadAttention {
     });
   }
 
-  /// Packs `count` rows, for a product that sums over them.
+  /// Packs `count` rows, for a matmul that sums over them.
   void pack_by_feature(const Heads& heads, std::int64_t first, int count, float* to) const {
     Format::with_operand(heads.matrix, [&]<class S>(const S* data) {
       Pack::template across_lines<kQueries>(

@@ -11,22 +11,22 @@ template <class Isa>
 inline constexpr int kStripRows =
     SimdLanes<Isa>::kWidth % Isa::kBlockRows == 0 ? SimdLanes<Isa>::kWidth : Isa::kBlockRows;
 
-/// One tile of a product.
+/// One tile of a matmul.
 template <class Format>
-class TileProduct {
+class TileGemm {
  public:
-  static void run(const Product& product, const Tile& tile, TileScratch& scratch) {
+  static void run(const GemmProblem& gemm, const Tile& tile, TileScratch& scratch) {
     // Equal blocks, so that no short last one pays for a whole pass over the sums.
     constexpr int kMost = kDepthBlock * Format::kPerWord;
     constexpr int kUnit = 16 * Format::kPerWord;
-    const std::int64_t blocks = (product.depth + kMost - 1) / kMost;
-    const std::int64_t step = ((product.depth + blocks - 1) / blocks + kUnit - 1) / kUnit * kUnit;
-    for (std::int64_t k = 0; k < product.depth; k += step) {
-      const auto depth = static_cast<int>(product.depth - k < step ? product.depth - k : step);
+    const std::int64_t blocks = (gemm.depth + kMost - 1) / kMost;
+    const std::int64_t step = ((gemm.depth + blocks - 1) / blocks + kUnit - 1) / kUnit * kUnit;
+    for (std::int64_t k = 0; k < gemm.depth; k += step) {
+      const auto depth = static_cast<int>(gemm.depth - k < step ? gemm.depth - k : step);
       float* const packed_b = scratch.b + (tile.packed_b == PackedB::kOneBlockAtATime
                                                ? 0
                                                : k / Format::kPerWord * padded_columns(tile));
-      if (const Matrix& b = product.b; tile.packed_b != PackedB::kKept) {
+      if (const Matrix& b = gemm.b; tile.packed_b != PackedB::kKept) {
         Format::with_operand(b, [&]<class S>(const S* data) {
           const Lines<S> lines{data + offset(b, tile, k, tile.first_column), b.column_stride,
                                b.row_stride, tile.columns, depth};
@@ -34,7 +34,7 @@ class TileProduct {
         });
       }
       for (int row = 0; row < tile.rows; row += kRowBlock) {
-        run_block(product, tile, {.row = row, .k = k, .depth = depth, .b = packed_b}, scratch);
+        run_block(gemm, tile, {.row = row, .k = k, .depth = depth, .b = packed_b}, scratch);
       }
     }
   }
@@ -83,9 +83,9 @@ class TileProduct {
     return offset(matrix, tile, tile.first_row + piece.row, tile.first_column + piece.column);
   }
 
-  static void run_block(const Product& product, const Tile& tile, const Block& block,
+  static void run_block(const GemmProblem& gemm, const Tile& tile, const Block& block,
                         TileScratch& scratch) {
-    const Matrix& a = product.a;
+    const Matrix& a = gemm.a;
     const int rows = tile.rows - block.row < kRowBlock ? tile.rows - block.row : kRowBlock;
     // `a` is read one word at a time, so either order serves, and it is never transposed.
     const bool by_rows = a.column_stride == 1;
@@ -109,17 +109,17 @@ class TileProduct {
                           .words = static_cast<int>(words),
                           .kept = kept,
                           .first = block.k == 0,
-                          .last = block.k + block.depth == product.depth,
+                          .last = block.k + block.depth == gemm.depth,
                           .row = block.row + row,
                           .column = column};
-        by_rows ? multiply<kRowPitch, 1>(product, tile, piece)
-                : multiply<1, kStrip>(product, tile, piece);
+        by_rows ? multiply<kRowPitch, 1>(gemm, tile, piece)
+                : multiply<1, kStrip>(gemm, tile, piece);
       }
     }
   }
 
   template <int RowStep, int WordStep>
-  __attribute__((noinline, flatten)) static void multiply(const Product& product, const Tile& tile,
+  __attribute__((noinline, flatten)) static void multiply(const GemmProblem& gemm, const Tile& tile,
                                                           const Piece& piece) {
     Sums& kept = *piece.kept;
     if (!piece.first || !piece.last) {
@@ -129,38 +129,38 @@ class TileProduct {
         __builtin_prefetch(line + kColumns - 1);
       }
     }
-    if (piece.last) prefetch_output(product.out, tile, piece);
+    if (piece.last) prefetch_output(gemm.out, tile, piece);
     Registers block(piece.a, RowStep, WordStep, piece.b, piece.words);
     if (!piece.first) block.each([&](auto i, int j, Floats& x) { x += Lanes::load(kept[i] + j); });
     if (!piece.last)
       return block.each([&](auto i, int j, Floats x) { Lanes::store(kept[i] + j, x); });
 
-    if (const float alpha = product.alpha; alpha != 1)
+    if (const float alpha = gemm.alpha; alpha != 1)
       block.each([&](auto /*i*/, int /*j*/, Floats& x) { x *= alpha; });
-    if (product.overflows_as_fp16) {
+    if (gemm.overflows_as_fp16) {
       constexpr float kRoundsToInfinity = 65520;
       block.each([&](auto /*i*/, int /*j*/, Floats& x) {
         x = Lanes::magnitude(x) >= kRoundsToInfinity ? x * INFINITY : x;
       });
     }
-    const Matrix& addend = product.addend;
+    const Matrix& addend = gemm.addend;
     if (tile.rows - piece.row < kRows || tile.columns - piece.column < kColumns ||
         (addend.data != nullptr && addend.column_stride != 1)) {
       alignas(64) Sums sums;
       block.each([&](auto i, int j, Floats x) { Lanes::store(sums[i] + j, x); });
-      return write_edge(product, tile, piece, sums);
+      return write_edge(gemm, tile, piece, sums);
     }
     if (addend.data != nullptr) {
       with_type(addend.data, addend.dtype, [&](const auto* data) {
         data += corner(addend, tile, piece);
-        block.each([&, stride = addend.row_stride, beta = product.beta](auto i, int j, Floats& x) {
+        block.each([&, stride = addend.row_stride, beta = gemm.beta](auto i, int j, Floats& x) {
           x += Lanes::load(data + i * stride + j) * beta;
         });
       });
     }
-    with_type(product.out.data, product.out.dtype, [&](auto* data) {
-      data += corner(product.out, tile, piece);
-      block.each([&, stride = product.out.row_stride](auto i, int j, Floats x) {
+    with_type(gemm.out.data, gemm.out.dtype, [&](auto* data) {
+      data += corner(gemm.out, tile, piece);
+      block.each([&, stride = gemm.out.row_stride](auto i, int j, Floats x) {
         Lanes::store(data + i * stride + j, x);
       });
     });
@@ -178,23 +178,23 @@ class TileProduct {
   }
 
   /// Writes a register block that reaches past the tile's edges, or has a strided addend.
-  __attribute__((noinline)) static void write_edge(const Product& product, const Tile& tile,
+  __attribute__((noinline)) static void write_edge(const GemmProblem& gemm, const Tile& tile,
                                                    const Piece& piece, Sums& sums) {
     const int rows = tile.rows - piece.row < kRows ? tile.rows - piece.row : kRows;
     const int columns =
         tile.columns - piece.column < kColumns ? tile.columns - piece.column : kColumns;
-    if (const Matrix& addend = product.addend; addend.data != nullptr) {
+    if (const Matrix& addend = gemm.addend; addend.data != nullptr) {
       with_type(addend.data, addend.dtype, [&](const auto* data) {
         data += corner(addend, tile, piece);
         for (int i = 0; i < rows; ++i, data += addend.row_stride) {
           for (int j = 0; j < columns; ++j)
-            sums[i][j] += widen(data[j * addend.column_stride]) * product.beta;
+            sums[i][j] += widen(data[j * addend.column_stride]) * gemm.beta;
         }
       });
     }
-    with_type(product.out.data, product.out.dtype, [&](auto* data) {
-      data += corner(product.out, tile, piece);
-      for (int i = 0; i < rows; ++i, data += product.out.row_stride) {
+    with_type(gemm.out.data, gemm.out.dtype, [&](auto* data) {
+      data += corner(gemm.out, tile, piece);
+      for (int i = 0; i < rows; ++i, data += gemm.out.row_stride) {
         Lanes::over_vectors(columns, [&](std::int64_t j, auto count) {
           Lanes::store(data + j, count, Lanes::load(sums[i] + j));
         });
@@ -204,9 +204,9 @@ class TileProduct {
 };
 
 template <class Isa>
-void multiply_tile(const Product& product, const Tile& tile, TileScratch& scratch) {
-  with_format<Isa>(product.a.dtype, product.b.dtype,
-                   [&]<class Format>(Format) { TileProduct<Format>::run(product, tile, scratch); });
+void multiply_tile(const GemmProblem& gemm, const Tile& tile, TileScratch& scratch) {
+  with_format<Isa>(gemm.a.dtype, gemm.b.dtype,
+                   [&]<class Format>(Format) { TileGemm<Format>::run(gemm, tile, scratch); });
 }
 
 }  // namespace ampengine::kernels::cpu

@@ -1,4 +1,4 @@
-// Copies blocks of a product's operands into the format and order in which the inner loop reads
+// Copies blocks of a matmul's operands into the format and order in which the inner loop reads
 // them.
 #pragma once
 

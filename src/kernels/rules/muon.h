@@ -1,4 +1,4 @@
-// Muon's element-wise work, before and after the matrix products that orthogonalise its direction.
+// Muon's element-wise work, before and after the matmuls that orthogonalise its direction.
 #pragma once
 
 #include <cstdint>
