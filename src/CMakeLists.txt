@@ -1,13 +1,12 @@
 # The kernels: raw pointers, no LibTorch. They are optimised whatever the build type.
 add_library(ampengine_kernels OBJECT
   kernels/layers/attention.cpp
-  kernels/cpu/cpu_backend.cpp
   kernels/cpu/instruction_set.cpp
   kernels/layers/matmul.cpp
   kernels/cpu/portable.cpp)
 target_include_directories(ampengine_kernels PUBLIC .)
 target_compile_options(ampengine_kernels PRIVATE
-  -O3 "$<$<COMPILE_LANGUAGE:CXX>:-fno-math-errno;-ffp-contract=fast;-fno-fast-math>")
+  -O3 "$<$<COMPILE_LANGUAGE:CXX>:-fno-math-errno;-ffp-contract=fast;-fno-fast-math;-Werror=switch>")
 ampengine_warnings(ampengine_kernels)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx512_sources kernels/cpu/avx512.cpp kernels/cpu/avx512_bf16.cpp)
@@ -106,21 +105,20 @@ add_library(ampengine SHARED
   ops/layer_norm.cpp
   ops/linear.cpp
   ops/linear_cross_entropy.cpp
-  optim/aten_batch.cpp
-  optim/batch_set.cpp
+  optim/aten_update.cpp
   optim/clip.cpp
   optim/compact_moments.cpp
-  optim/entries.cpp
   optim/factory.cpp
   optim/fused.cpp
-  optim/fused_param_state.cpp
-  optim/fused_state.cpp
-  optim/kernel_batch.cpp
+  optim/fused_options.cpp
   optim/masters.cpp
   optim/multi_tensor.cpp
-  optim/muon.cpp
+  optim/newton_schulz.cpp
   optim/optimizer_state.cpp
   optim/param_groups.cpp
+  optim/param_state.cpp
+  optim/param_table.cpp
+  optim/param_tensors.cpp
   optim/parameters.cpp
   optim/pipeline.cpp
   optim/remainders.cpp

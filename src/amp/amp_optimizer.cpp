@@ -33,7 +33,7 @@ StepResult AMPOptimizer::flush() { return core_->flush(); }
 void AMPOptimizer::set_schedule(const Schedule& schedule, std::optional<std::int64_t> position) {
   require(position.value_or(0) >= 0, "set_schedule: position is ", position.value_or(0),
           "; it must be at least 0");
-  core_->attach(detail::checked_rule(schedule, "set_schedule"), position);
+  core_->attach(detail::checked_schedule(schedule, "set_schedule"), position);
 }
 
 double AMPOptimizer::learning_rate(std::size_t group) const {

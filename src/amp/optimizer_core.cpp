@@ -8,7 +8,7 @@
 #include "distributed/placement.h"
 #include "hooks/dispatch.h"
 #include "hooks/shared_gradients.h"
-#include "optim/fused_state.h"
+#include "optim/fused_options.h"
 #include "runtime/devices.h"
 
 namespace ampengine::detail {
@@ -228,7 +228,7 @@ StepResult OptimizerCore::update(StepSettings settings) {
   return result;
 }
 
-void OptimizerCore::attach(const kernels::ScheduleRule& rule,
+void OptimizerCore::attach(const kernels::ScheduleOptions& rule,
                            std::optional<std::int64_t> position) {
   schedule_.rule.write(rule);
   if (position || !has_schedule_) schedule_.position.write(position.value_or(0));

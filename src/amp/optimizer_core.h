@@ -36,7 +36,7 @@ class OptimizerCore {
   StepResult step(const std::function<at::Tensor()>& closure);
   StepResult flush();
 
-  void attach(const kernels::ScheduleRule& rule, std::optional<std::int64_t> position);
+  void attach(const kernels::ScheduleOptions& rule, std::optional<std::int64_t> position);
   [[nodiscard]] double schedule_factor() const;
   [[nodiscard]] bool has_schedule() const { return has_schedule_; }
 

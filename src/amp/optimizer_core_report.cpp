@@ -13,10 +13,10 @@ PrecisionReport OptimizerCore::precision_report() const {
   require<std::logic_error>(
       precision_ != nullptr,
       "precision_report: nothing is being sampled; call watch_precision() before training");
-  const kernels::ScalerState scaler = engine().snapshot().state;
-  PrecisionReport report{.scale = scaler.scale, .skipped_steps = scaler.skipped};
+  const kernels::LossScaleState scaler = engine().snapshot().state;
+  PrecisionReport report{.scale = scaler.scale, .skipped_steps = scaler.skipped_steps};
   const std::vector<at::Tensor> parameters = all_parameters(*optimizer_);
-  const std::vector<kernels::Blame> blame = engine().blame(*optimizer_);
+  const std::vector<kernels::OverflowCount> blame = engine().blame(*optimizer_);
   std::unordered_map<const void*, std::size_t> places;
   for (std::size_t i = 0; i < parameters.size(); ++i)
     places[parameters[i].unsafeGetTensorImpl()] = i;
@@ -37,6 +37,8 @@ PrecisionReport OptimizerCore::precision_report() const {
 }
 
 std::vector<std::string> OptimizerCore::last_overflow() const { return engine().last_overflow(); }
-std::int64_t OptimizerCore::skipped_steps() const { return engine().snapshot().state.skipped; }
+std::int64_t OptimizerCore::skipped_steps() const {
+  return engine().snapshot().state.skipped_steps;
+}
 
 }  // namespace ampengine::detail

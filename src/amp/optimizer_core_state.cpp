@@ -10,7 +10,7 @@ constexpr const char* kScalerPrefix = "grad_scaler.";
 std::string master_name(std::size_t index) { return joined("master.", index); }
 std::string remainder_name(std::size_t index) { return joined("remainder.", index); }
 
-void schedule_fields(const auto& visit, kernels::ScheduleRule& rule, std::int64_t& position) {
+void schedule_fields(const auto& visit, kernels::ScheduleOptions& rule, std::int64_t& position) {
   visit("schedule.cosine", rule.cosine);
   visit("schedule.warmup_steps", rule.warmup_steps);
   visit("schedule.total_steps", rule.total_steps);
@@ -27,7 +27,7 @@ StateDict OptimizerCore::state(Copy copy, const char* call) {
   write_scaler(scaler, kScalerPrefix, state);
   window_.save(scaler.state.scale, copy, call, state);
   if (has_schedule_) {
-    kernels::ScheduleRule rule = schedule_.rule.read();
+    kernels::ScheduleOptions rule = schedule_.rule.read();
     std::int64_t position = schedule_.position.read();
     schedule_fields(
         [&](const char* name, auto value) { state.scalars[name] = static_cast<double>(value); },
@@ -51,11 +51,11 @@ Commit OptimizerCore::prepare_load(StateReader& from) {
   ScalerSnapshot scaler = engine().snapshot();
   if (from.has_prefix(kScalerPrefix)) scaler = read_scaler(scaler, kScalerPrefix, from);
   const bool scheduled = from.has_prefix("schedule.");
-  kernels::ScheduleRule rule;
+  kernels::ScheduleOptions rule;
   std::int64_t position = 0;
   if (scheduled) {
     schedule_fields([&](const char* name, auto& value) { from.read(name, value); }, rule, position);
-    checked_rule({.floor = rule.floor}, from.call());
+    checked_schedule({.floor = rule.floor}, from.call());
   }
   const Window::Saved window = window_.read(scaler.state.scale, from);
   std::vector<std::pair<at::Tensor, at::Tensor>> masters;

@@ -99,7 +99,7 @@ void Scaler::update() {
 
   const c10::Device home = state_.device();
   const c10::DeviceGuard guard(home);
-  scalar_backend(home).update_scale(state_.on(home), rule_.on(home), current_stream(home));
+  backend_or_host(home).update_scale(state_.on(home), rule_.on(home), current_stream(home));
   if (is_capturing(home)) return;
   log_scales();
   check_progress();
@@ -109,7 +109,7 @@ void Scaler::log_scales() {
   if (!logged_scale_) return;
   unlogged_.emplace_back(state_.bytes());
   while (!unlogged_.empty() && unlogged_.front().ready()) {
-    const float scale = unlogged_.front().get<kernels::ScalerState>().scale;
+    const float scale = unlogged_.front().get<kernels::LossScaleState>().scale;
     unlogged_.pop_front();
     const float before = std::exchange(*logged_scale_, scale);
     if (scale == before) continue;
@@ -123,26 +123,26 @@ void Scaler::log_scales() {
 void Scaler::check_progress() {
   if (!progress_) progress_.emplace(state_.bytes());
   if (!progress_->ready()) return;
-  const auto seen = progress_->get<kernels::ScalerState>();
+  const auto seen = progress_->get<kernels::LossScaleState>();
   progress_.reset();
   if (state_.device().is_cuda()) progress_.emplace(state_.bytes());
-  if (seen.stuck < config_.max_skipped_steps) return;
+  if (seen.stuck_steps < config_.max_skipped_steps) return;
 
-  const kernels::ScalerState now = state_.read();
-  if (now.stuck < config_.max_skipped_steps) return;
+  const kernels::LossScaleState now = state_.read();
+  if (now.stuck_steps < config_.max_skipped_steps) return;
   const char* scale =
       config_.rule.dynamic ? "the loss scale at its floor" : "a constant loss scale";
   throw std::runtime_error(c10::str(
-      "step: ", now.stuck, " steps in a row were skipped, with ",
+      "step: ", now.stuck_steps, " steps in a row were skipped, with ",
       enabled() ? scale : "no loss scale", "; the gradients of ", overflowed_names(),
       " are not finite. Look for NaN in the data or the loss, or lower the learning rate"));
 }
 
 std::vector<std::string> Scaler::last_overflow() const {
-  const std::int64_t last = state_.read().skipped;
+  const std::int64_t last = state_.read().skipped_steps;
   std::vector<std::string> names;
   for (const auto& [key, record] : records_) {
-    const std::vector<kernels::Blame> blame = record.pipeline.blame();
+    const std::vector<kernels::OverflowCount> blame = record.pipeline.blame();
     for (std::size_t i = 0; i < blame.size(); ++i) {
       if (last == 0 || blame[i].last_skip != last) continue;
       const at::Tensor& parameter = record.pipeline.parameters()[i];
@@ -163,9 +163,10 @@ std::string Scaler::overflowed_names() const {
          (count > kMostNamed ? c10::str(" and ", count - kMostNamed, " more") : "");
 }
 
-std::vector<kernels::Blame> Scaler::blame(const torch::optim::Optimizer& optimizer) const {
+std::vector<kernels::OverflowCount> Scaler::blame(const torch::optim::Optimizer& optimizer) const {
   const auto found = records_.find(&optimizer);
-  return found != records_.end() ? found->second.pipeline.blame() : std::vector<kernels::Blame>();
+  return found != records_.end() ? found->second.pipeline.blame()
+                                 : std::vector<kernels::OverflowCount>();
 }
 
 std::uint64_t Scaler::capture_id() const { return detail::capture_id(state_.device()); }
@@ -202,7 +203,7 @@ void Scaler::restore(const ScalerSnapshot& snapshot) {
   rule_.write(snapshot.config.rule);
   config_ = snapshot.config;
   unlogged_.clear();
-  for (auto& [key, record] : records_) record.pipeline.forget_blame();
+  for (auto& [key, record] : records_) record.pipeline.forget_overflows();
   if (logged_scale_) logged_scale_ = snapshot.state.scale;
   progress_.reset();
 }

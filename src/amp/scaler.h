@@ -15,7 +15,7 @@ namespace ampengine::detail {
 
 /// `GradScalerOptions`, checked and with every default filled in.
 struct ScalerConfig {
-  kernels::ScalerRule rule;
+  kernels::LossScaleOptions rule;
   std::int64_t max_skipped_steps = 0;
   bool enabled = false;
 };
@@ -23,7 +23,7 @@ struct ScalerConfig {
 /// What a scaler saves.
 struct ScalerSnapshot {
   ScalerConfig config;
-  kernels::ScalerState state;
+  kernels::LossScaleState state;
 };
 
 ScalerSnapshot initial_scaler(const GradScalerOptions& options);
@@ -62,7 +62,8 @@ class Scaler {
   [[nodiscard]] bool known_to_skip(const torch::optim::Optimizer& optimizer) const;
   /// These two wait for the GPU.
   [[nodiscard]] std::vector<std::string> last_overflow() const;
-  [[nodiscard]] std::vector<kernels::Blame> blame(const torch::optim::Optimizer& optimizer) const;
+  [[nodiscard]] std::vector<kernels::OverflowCount> blame(
+      const torch::optim::Optimizer& optimizer) const;
 
   [[nodiscard]] ScalerSnapshot snapshot() const {
     return {.config = config_, .state = state_.read()};
@@ -86,8 +87,8 @@ class Scaler {
   [[nodiscard]] std::string overflowed_names() const;
 
   ScalerConfig config_;
-  DeviceValue<kernels::ScalerState> state_;
-  DeviceValue<kernels::ScalerRule> rule_;  ///< A copy of `config_.rule`, for the kernel.
+  DeviceValue<kernels::LossScaleState> state_;
+  DeviceValue<kernels::LossScaleOptions> rule_;  ///< A copy of `config_.rule`, for the kernel.
   Namer namer_;
   /// The keys are never followed. A record is dropped after a round in which it took no part.
   std::map<const void*, Record> records_;

@@ -7,7 +7,7 @@ namespace ampengine::detail {
 namespace {
 
 void check(const ScalerConfig& config, double scale, const char* call) {
-  const kernels::ScalerRule& rule = config.rule;
+  const kernels::LossScaleOptions& rule = config.rule;
   const auto check_scale = [&](const char* name, double value) {
     require(value >= 0x1p-126 && value <= 0x1p127, call, ": ", name, " is ", value,
             "; it must be from 2^-126 to 2^127");
@@ -33,7 +33,7 @@ void check(const ScalerConfig& config, double scale, const char* call) {
 }
 
 void fields(const auto& visit, ScalerSnapshot& snapshot) {
-  kernels::ScalerRule& rule = snapshot.config.rule;
+  kernels::LossScaleOptions& rule = snapshot.config.rule;
   visit("growth_factor", rule.growth_factor);
   visit("backoff_factor", rule.backoff_factor);
   visit("growth_interval", rule.growth_interval);
@@ -43,10 +43,10 @@ void fields(const auto& visit, ScalerSnapshot& snapshot) {
   visit("dynamic", rule.dynamic);
   visit("enabled", snapshot.config.enabled);
   visit("max_skipped_steps", snapshot.config.max_skipped_steps);
-  visit("clean_steps", snapshot.state.clean);
-  visit("overflows_since_growth", snapshot.state.strikes);
-  visit("stuck_steps", snapshot.state.stuck);
-  visit("skipped_steps", snapshot.state.skipped);
+  visit("clean_steps", snapshot.state.clean_steps);
+  visit("overflows_since_growth", snapshot.state.overflows_since_growth);
+  visit("stuck_steps", snapshot.state.stuck_steps);
+  visit("skipped_steps", snapshot.state.skipped_steps);
 }
 
 }  // namespace
@@ -88,8 +88,9 @@ ScalerSnapshot read_scaler(const ScalerSnapshot& present, const std::string& pre
 
   // A run may go on in another precision, where the old scale means nothing.
   ScalerSnapshot result = present;
-  result.state.skipped = saved.state.skipped;
-  result.state.stuck = saved.config.enabled == present.config.enabled ? saved.state.stuck : 0;
+  result.state.skipped_steps = saved.state.skipped_steps;
+  result.state.stuck_steps =
+      saved.config.enabled == present.config.enabled ? saved.state.stuck_steps : 0;
   return result;
 }
 

@@ -22,8 +22,10 @@ struct BF16 {
   std::uint16_t bits;
 };
 
-/// The type of the arithmetic, and of the moments, for values stored as `Stored`.
+/// The type of the arithmetic, and of optimizer state, for values stored as `Stored`.
 template <class Stored>
+  requires std::is_floating_point_v<Stored> || std::is_same_v<Stored, F16> ||
+               std::is_same_v<Stored, BF16>
 using Real = std::conditional_t<std::is_same_v<Stored, double>, double, float>;
 
 template <class To, class From>
@@ -95,9 +97,10 @@ AMPENGINE_INLINE double largest(Dtype dtype) {
       return 0x1.fep127;
     case Dtype::kF32:
       return 0x1.fffffep127;
-    default:
+    case Dtype::kF64:
       return 0x1.fffffffffffffp1023;
   }
+  return 0;
 }
 
 }  // namespace ampengine::kernels

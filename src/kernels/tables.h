@@ -1,8 +1,11 @@
-// What the kernels read and write besides the tensors. All of it lives in the memory of the
-// device that runs them. The tables have no hidden padding, so they can be compared as bytes.
+// What the optimizer's kernels read and write besides the tensors. All of it lives in the memory of
+// the device that runs them, so that one launch serves any number of tensors.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <span>
+#include <vector>
 
 #include "kernels/number_formats.h"
 
@@ -12,121 +15,144 @@ namespace ampengine::kernels {
 /// formed per chunk and then in order, so that no result depends on the thread count.
 inline constexpr std::int64_t kChunkSize = 8192;
 
-/// What a slot's state is. LAMB's is Adam's.
-enum class Method : std::uint8_t { kAdam, kCompactAdam, kMuon };
+/// The most arrays of optimizer state that a parameter can have.
+inline constexpr int kMaxState = 3;
 
-/// One parameter. Its arrays are dense and in the same order. Scan and multiply need only `grad`.
-struct Slot {
+/// An optimizer's place in the list in rules/all.h.
+using RuleId = std::uint8_t;
+
+/// One parameter. Its arrays are dense and in the same order. The passes over gradients need only
+/// `grad`. It has no hidden padding, so that tables can be compared as bytes.
+struct ParamRow {
   void* grad = nullptr;
   void* weight = nullptr;
-  void* exp_avg = nullptr;     ///< Or its int8 codes, or Muon's momentum.
-  void* exp_avg_sq = nullptr;  ///< Or the uint8 codes of its root.
-  std::int64_t* step = nullptr;
   float* master = nullptr;           ///< Of a 16-bit weight, or null.
   std::int8_t* remainder = nullptr;  ///< In place of a bf16 weight's master, with compact state.
-  std::uint32_t* scales = nullptr;   ///< Compact state: a word for each group.
-  BF16* direction = nullptr;         ///< Muon: written by its first pass, and read by its second.
-  double lr_scale = 1;               ///< Muon: the factor for the matrix's shape.
+  void* state[kMaxState] = {};       ///< In the order of the rule's `kState`.
+  BF16* scratch = nullptr;           ///< For a rule with `kHasScratch`.
+  std::int64_t* step = nullptr;      ///< Counts the parameter's updates.
   std::int64_t size = 0;
+  std::int64_t shape[2] = {};  ///< Of a matrix; otherwise zeros.
   std::int64_t first_chunk = 0;
-  std::int64_t parameter = 0;  ///< Its place in `Batch::blame`.
+  std::int64_t parameter = 0;  ///< Its index in `DeviceTable::overflows`.
   double norm_share = 1;       ///< Below 1 where other ranks add the same gradient to the norm.
   std::int32_t group = 0;
-  Dtype dtype = Dtype::kF32;  ///< Of `grad`; the moments are `Real` of it.
+  Dtype dtype = Dtype::kF32;  ///< Of `grad`; full state is `Real` of it.
   /// Differs only where `grad` is fp32 and there is a master or remainder.
   Dtype weight_dtype = dtype;
-  Method method = Method::kAdam;
-  std::uint8_t padding[1] = {};
+  RuleId rule = 0;
+  std::uint8_t padding = 0;
 };
 
-/// One parameter group's options.
-struct Hyper {
-  double lr = 0;
-  double beta1 = 0;
-  double beta2 = 0;
-  double eps = 0;
-  double weight_decay = 0;
-  double momentum = 0;
-  bool bias_correction = true;
-  bool adamw_mode = true;
-  bool grad_averaging = true;
-  bool use_nvlamb = false;
-  bool nesterov = true;
-  std::uint8_t padding[3] = {};
+/// Room for a struct whose type only the parameter's rule knows.
+template <std::size_t Size>
+struct RuleData {
+  template <class T>
+  [[nodiscard]] AMPENGINE_INLINE T& as() {
+    static_assert(sizeof(T) <= Size && std::is_trivially_copyable_v<T>);
+    return *reinterpret_cast<T*>(bytes);
+  }
+  template <class T>
+  [[nodiscard]] AMPENGINE_INLINE const T& as() const {
+    return const_cast<RuleData&>(*this).template as<T>();
+  }
+
+  alignas(double) unsigned char bytes[Size] = {};
+};
+using GroupOptions = RuleData<96>;  ///< Holds a rule's `Options`.
+using StepFactors = RuleData<32>;   ///< Holds a rule's `Factors`.
+
+/// What a pass has summed over some elements.
+struct Sums {
+  double squares = 0;            ///< Of g in a scan, of w in LAMB. NaN if any element is NaN.
+  double peak = 0;               ///< Largest |g|, as a share of the largest that does not overflow.
+  double direction_squares = 0;  ///< Of LAMB's update direction.
 };
 
-/// What a pass learned about some elements.
-struct Partial {
-  double squares = 0;            ///< Sum of g^2 in a scan, of w^2 in LAMB. NaN if any is NaN.
-  double peak = 0;               ///< Largest |g|, as a share of the slot's `gradient_limit`.
-  double direction_squares = 0;  ///< Sum of u^2 in LAMB.
+AMPENGINE_INLINE Sums merge(const Sums& a, const Sums& b) {
+  return {.squares = a.squares + b.squares,
+          .peak = a.peak > b.peak ? a.peak : b.peak,
+          .direction_squares = a.direction_squares + b.direction_squares};
+}
+
+/// What the device has decided about one step, after scanning the gradients.
+struct StepDecision {
+  double grad_norm = 0;    ///< Unscaled, before clipping.
+  double inv_scale = 1;    ///< Unscales the gradients that were scanned.
+  double grad_factor = 1;  ///< Unscales and clips them.
+  double lr_factor = 1;    ///< The schedule's.
+  /// Skipped steps so far, this one included. 0 if this one is not skipped, or if `unscale_` has
+  /// already counted it.
+  std::int64_t skip_number = 0;
+  bool found_inf = false;  ///< The step is skipped.
 };
 
-/// Worked out once a step for each slot.
-struct SlotFactors {
-  double first_correction = 1;   ///< 1 / (1 - beta1^t)
-  double second_correction = 1;  ///< 1 / sqrt(1 - beta2^t)
-  double trust = 1;              ///< LAMB's |w| / |u|
-  double root_decay = 1;         ///< sqrt(beta2)
-  std::int64_t step = 0;         ///< t
-};
-
-/// The decision on one step.
-struct Verdict {
-  double norm = 0;        ///< Unscaled, before clipping.
-  double inv_scale = 1;   ///< What unscales the gradients that were scanned.
-  double multiplier = 1;  ///< Unscales and clips.
-  double lr_factor = 1;
-  std::int64_t skip_number = 0;  ///< From 1, in the verdict that first decides to skip a step.
-  bool skip = false;
-};
-
-/// One parameter's part in the skipped steps so far.
-struct Blame {
+/// How often one parameter's gradient has caused a skipped step.
+struct OverflowCount {
   std::int64_t skips = 0;
-  std::int64_t last_skip = 0;  ///< That step's `Verdict::skip_number`.
+  std::int64_t last_skip = 0;  ///< The last such step's `StepDecision::skip_number`.
 };
 
-/// All the tensors of one step on one device.
-struct Batch {
-  const Slot* slots = nullptr;
-  const std::int32_t* chunk_slots = nullptr;  ///< For each chunk, the slot it is part of.
-  const Hyper* groups = nullptr;
-  SlotFactors* factors = nullptr;  ///< One for each slot.
-  Partial* partials = nullptr;     ///< One for each chunk.
-  Partial* total = nullptr;
-  Blame* blame = nullptr;  ///< One for each parameter, with a slot or not.
-  std::int64_t slot_count = 0;
+/// All the parameters of one step on one device.
+struct DeviceTable {
+  const ParamRow* rows = nullptr;
+  const std::int32_t* chunk_rows = nullptr;  ///< For each chunk, the row that it is part of.
+  const GroupOptions* groups = nullptr;
+  StepFactors* factors = nullptr;  ///< One for each row.
+  Sums* chunk_sums = nullptr;
+  Sums* total = nullptr;
+  OverflowCount* overflows = nullptr;  ///< One for each parameter, with a gradient or not.
+  std::int64_t row_count = 0;
   std::int64_t chunk_count = 0;
-  bool any_full = true;      ///< Whether any slot has `Method::kAdam`,
-  bool any_compact = false;  ///< and any `Method::kCompactAdam`.
+};
+
+/// The arguments of every pass, which is one walk over a table.
+struct PassInputs {
+  DeviceTable table;
+  const StepDecision* decision = nullptr;  ///< Null in the scan, which comes before it.
+  RuleId rule = 0;                         ///< An optimizer's pass leaves other rules' rows alone.
+};
+
+/// A pass works on each chunk, on each row, or on the sums of ranges of chunks; or it is no kernel.
+enum class Over : std::uint8_t { kChunks, kRows, kSums, kHost };
+enum class When : std::uint8_t { kAlways, kUnlessSkipped, kIfSkipped };
+
+/// The base of every pass. passes.h says what the back ends call on each kind.
+template <Over What, When Condition = When::kUnlessSkipped>
+struct PassOver {
+  static constexpr Over kOver = What;
+  static constexpr bool kHasSums = false;   ///< Whether it fills `DeviceTable::chunk_sums`.
+  static constexpr bool kInGroups = false;  ///< Whether it works on compact state's groups.
+
+  static AMPENGINE_INLINE bool is_due(const PassInputs& in) {
+    return Condition == When::kAlways || in.decision->found_inf == (Condition == When::kIfSkipped);
+  }
+};
+
+/// Part of an array: the elements of a row in one chunk, or the chunks of one row.
+struct Span {
+  std::int64_t offset;
+  std::int64_t length;
 };
 
 AMPENGINE_INLINE std::int64_t chunks_in(std::int64_t size) {
   return (size + kChunkSize - 1) / kChunkSize;
 }
 
-/// The largest unscaled gradient that does not overflow. With a master it is only ever fp32.
-AMPENGINE_INLINE double gradient_limit(const Slot& slot) {
-  return largest(slot.master != nullptr || slot.remainder != nullptr ? Dtype::kF32 : slot.dtype);
+AMPENGINE_INLINE Span span_of(const ParamRow& row, std::int64_t chunk) {
+  const std::int64_t offset = (chunk - row.first_chunk) * kChunkSize;
+  const std::int64_t left = row.size - offset;
+  return {.offset = offset, .length = left < kChunkSize ? left : kChunkSize};
 }
 
-/// The elements of a slot that one chunk covers.
-struct Span {
-  std::int64_t offset;
-  int length;
-};
-
-AMPENGINE_INLINE Span span_of(const Slot& slot, std::int64_t chunk) {
-  const std::int64_t offset = (chunk - slot.first_chunk) * kChunkSize;
-  const std::int64_t left = slot.size - offset;
-  return {.offset = offset, .length = static_cast<int>(left < kChunkSize ? left : kChunkSize)};
-}
-
-AMPENGINE_INLINE Partial merge(const Partial& a, const Partial& b) {
-  return {.squares = a.squares + b.squares,
-          .peak = a.peak > b.peak ? a.peak : b.peak,
-          .direction_squares = a.direction_squares + b.direction_squares};
+/// Cuts the rows into chunks: sets each `first_chunk` and fills `DeviceTable::chunk_rows`.
+inline void plan_chunks(std::span<ParamRow> rows, std::vector<std::int32_t>& chunk_rows) {
+  chunk_rows.clear();
+  for (std::size_t i = 0; i < rows.size(); ++i) {
+    rows[i].first_chunk = static_cast<std::int64_t>(chunk_rows.size());
+    chunk_rows.insert(chunk_rows.end(), static_cast<std::size_t>(chunks_in(rows[i].size)),
+                      static_cast<std::int32_t>(i));
+  }
 }
 
 }  // namespace ampengine::kernels

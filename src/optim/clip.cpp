@@ -7,8 +7,8 @@
 #include "ampengine/distributed/collectives.h"
 #include "base/require.h"
 #include "distributed/placement.h"
-#include "optim/batch_set.h"
-#include "optim/norm.h"
+#include "optim/aten_update.h"
+#include "optim/param_table.h"
 #include "optim/parameters.h"
 
 namespace ampengine {
@@ -26,11 +26,11 @@ double norm_of_norms(const std::vector<double>& norms, double p) {
   return peak * std::pow(sum, 1 / p);
 }
 
-double joint_norm(const detail::Entries& entries, double p) {
-  return norm_of_norms(c10::fmap(entries.entries,
-                                 [&](const detail::Entry& entry) {
-                                   return detail::norm_of(entry.grad, p) *
-                                          std::pow(entry.norm_share, 1 / p);
+double joint_norm(const detail::StepTensors& tensors, double p) {
+  return norm_of_norms(c10::fmap(tensors.params,
+                                 [&](const detail::ParamTensors& param) {
+                                   return detail::norm_of(param.grad, p) *
+                                          std::pow(param.norm_share, 1 / p);
                                  }),
                        p);
 }
@@ -55,28 +55,29 @@ double clip_grad_norm_fp32(const std::vector<at::Tensor>& parameters, double max
     detail::require(norm_type == 2 || !parameter.is_complex(), kCall, ": norm_type is ", norm_type,
                     ", but complex gradients support only 2");
   }
-  detail::Entries entries = detail::gather_gradients(unique, detail::Access::kWrite, kCall);
+  detail::StepTensors tensors = detail::gather_gradients(unique, detail::Access::kWrite, kCall);
   const bool across_ranks = distributed::is_spread(unique);
-  if (entries.entries.empty()) return across_ranks ? norm_across_ranks(0, norm_type) : 0;
-  if (across_ranks) entries.share_among_ranks(unique);
+  if (tensors.params.empty()) return across_ranks ? norm_across_ranks(0, norm_type) : 0;
+  if (across_ranks) tensors.share_among_ranks(unique);
 
-  detail::BatchSet batches;
-  batches.load(entries);
-  detail::DeviceVerdict verdict;
+  detail::ParamTable table;
+  table.load(tensors);
+  detail::DeviceDecision decision;
   double total = HUGE_VAL;
   if (norm_type == 2) {
-    batches.decide({.verdict = verdict.on(batches.home())}, batches.home());
-    total = verdict.read().norm;
+    table.scan_and_decide({.decision = decision.on(table.decision_device())},
+                          table.decision_device());
+    total = decision.read().grad_norm;
   }
   // The scan's sum of squares can overflow for finite fp64 gradients.
-  if (std::isinf(total)) total = joint_norm(entries, norm_type);
+  if (std::isinf(total)) total = joint_norm(tensors, norm_type);
   if (across_ranks) total = norm_across_ranks(total, norm_type);
 
   const double factor = kernels::clip_factor(total, max_norm);
   if (std::isfinite(total) && factor < 1) {
-    verdict.write({.multiplier = factor});
-    batches.multiply(verdict);
-    entries.finish_writing();
+    decision.write({.grad_factor = factor});
+    table.multiply(decision);
+    tensors.finish_writing();
   }
   return total;
 }

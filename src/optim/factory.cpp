@@ -1,13 +1,26 @@
 #include "ampengine/optim/factory.h"
 
-#include <algorithm>
-#include <cctype>
-#include <string>
-
 #include "ampengine/optim/fused.h"
 #include "base/require.h"
+#include "optim/fused_options.h"
 
 namespace ampengine {
+namespace {
+
+template <class Fused>
+std::shared_ptr<torch::optim::Optimizer> make_fused(const std::vector<ParamGroup>& groups,
+                                                    const OptimizerConfig& config) {
+  return std::make_shared<Fused>(groups, config);
+}
+
+constexpr std::pair<std::string_view, decltype(&make_fused<FusedAdam>)> kOptimizers[] = {
+    {"adam", make_fused<FusedAdam>},
+    {"adamw", make_fused<FusedAdam>},  // with a default weight decay
+    {"lamb", make_fused<FusedLAMB>},
+    {"muon", make_fused<FusedMuon>},
+};
+
+}  // namespace
 
 std::shared_ptr<torch::optim::Optimizer> get_optimizer(std::string_view name,
                                                        const std::vector<ParamGroup>& groups,
@@ -15,15 +28,17 @@ std::shared_ptr<torch::optim::Optimizer> get_optimizer(std::string_view name,
   detail::require(!config.lr || *config.lr == lr, "get_optimizer: lr is given as ", lr,
                   " and, in the config, as ", config.lr.value_or(lr), "; give it once");
   config.lr = lr;
-  std::string lower(name);
-  std::ranges::transform(lower, lower.begin(),
-                         [](unsigned char c) { return static_cast<char>(std::tolower(c)); });
-  if (lower == "lamb") return std::make_shared<FusedLAMB>(groups, config);
-  if (lower == "muon") return std::make_shared<FusedMuon>(groups, config);
-  detail::require(lower == "adam" || lower == "adamw", "get_optimizer: unknown name \"", name,
-                  "\"; choose adam, adamw, lamb or muon");
+  const std::string lower = detail::factory_name(name);
   if (lower == "adamw") config.weight_decay = config.weight_decay.value_or(0.01);
-  return std::make_shared<FusedAdam>(groups, config);
+  std::vector<std::string_view> choices;
+  for (const auto& [known, make] : kOptimizers) {
+    if (known == lower) return make(groups, config);
+    choices.push_back(known);
+  }
+  choices.pop_back();
+  throw std::invalid_argument(c10::str("get_optimizer: unknown name \"", name, "\"; choose ",
+                                       c10::Join(", ", choices), " or ",
+                                       std::rbegin(kOptimizers)->first));
 }
 
 std::shared_ptr<torch::optim::Optimizer> get_optimizer(std::string_view name,

@@ -4,20 +4,16 @@
 #include <torch/serialize/archive.h>
 
 #include <algorithm>
+#include <cstring>
 
 #include "base/require.h"
-#include "optim/fused_state.h"
+#include "optim/fused_options.h"
 #include "optim/optimizer_state.h"
 #include "optim/param_groups.h"
 #include "optim/pipeline.h"
 
 namespace ampengine::detail {
 namespace {
-
-const char* name_of(Algorithm algorithm) {
-  if (algorithm == Algorithm::kMuon) return "FusedMuon";
-  return algorithm == Algorithm::kLamb ? "FusedLAMB" : "FusedAdam";
-}
 
 void require_group(const torch::optim::Optimizer& optimizer, std::size_t group, const char* call) {
   require(group < optimizer.param_groups().size(), call, ": there is no group ", group,
@@ -26,18 +22,19 @@ void require_group(const torch::optim::Optimizer& optimizer, std::size_t group, 
 
 }  // namespace
 
-FusedOptimizer::FusedOptimizer(Algorithm algorithm, const std::vector<ParamGroup>& groups,
+FusedOptimizer::FusedOptimizer(const char* name, const std::vector<ParamGroup>& groups,
                                const OptimizerConfig& config)
     : Optimizer(std::vector<torch::optim::OptimizerParamGroup>(),
-                FusedOptions(algorithm).with(config, name_of(algorithm)).clone()),
+                FusedOptions(name + std::strlen("Fused")).with(config, name).clone()),
       pipeline_(std::make_unique<Pipeline>()) {
-  for (const ParamGroup& group : groups) append_group(*this, group, name_of(algorithm));
-  require(!all_parameters(*this).empty(), name_of(algorithm),
+  for (const ParamGroup& group : groups) append_group(*this, group, name);
+  require(!all_parameters(*this).empty(), name,
           ": the list of parameters is empty; register the model's layers with register_module");
-  const auto has_muon = [](const torch::optim::OptimizerParamGroup& group) {
-    return fused_options(group, "FusedMuon").use_muon && !group.params().empty();
+  const auto has_muon = [&](const torch::optim::OptimizerParamGroup& group) {
+    return fused_options(group, name).use_muon() && !group.params().empty();
   };
-  require(algorithm != Algorithm::kMuon || std::ranges::any_of(param_groups_, has_muon),
+  require(!fused_options(param_groups_[0], name).in_muon() ||
+              std::ranges::any_of(param_groups_, has_muon),
           "FusedMuon: no group has use_muon, so this would be AdamW; put the hidden matrices in a "
           "group with {.use_muon = true}");
 }
@@ -72,7 +69,7 @@ void FusedOptimizer::configure(std::size_t group, const OptimizerConfig& config)
   require_group(*this, group, "configure");
   const FusedOptions& present = fused_options(param_groups_[group], "configure");
   const FusedOptions changed = present.for_group(config, "configure");
-  require(changed.use_muon == present.use_muon,
+  require(changed.use_muon() == present.use_muon(),
           "configure: use_muon cannot change, as Muon and AdamW keep different state; make a new "
           "optimizer");
   // In place: callers may hold a reference to the options.
@@ -95,7 +92,7 @@ void FusedOptimizer::load(torch::serialize::InputArchive& archive) {
   require<std::runtime_error>(archive.try_read("ampengine_tensors", tensors) &&
                                   archive.try_read("ampengine_scalars", scalars),
                               "load: the archive holds no fused optimizer; it must come from "
-                              "saving FusedAdam, FusedLAMB or FusedMuon");
+                              "saving one, such as FusedAdam");
   StateDict state;
   for (const auto& item : tensors.toGenericDict()) {
     state.tensors[item.key().toStringRef()] = item.value().toTensor();

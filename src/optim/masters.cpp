@@ -5,7 +5,6 @@
 #include <ATen/ops/zeros_like.h>
 #include <c10/core/GradMode.h>
 
-#include "optim/fused_state.h"
 #include "optim/optimizer_state.h"
 #include "optim/parameters.h"
 #include "optim/remainders.h"
@@ -49,7 +48,7 @@ void Masters::settle(const torch::optim::Optimizer& optimizer) {
     const FusedOptions& options = fused_options(group, "step");
     for (const at::Tensor& parameter : group.params()) {
       if (!has(parameter) || parameter.scalar_type() != at::kBFloat16) continue;
-      if (takes_remainder(options.method_for(parameter, "step"), at::kBFloat16)) {
+      if (takes_remainder(options.rule_for(parameter, "step"), at::kBFloat16)) {
         remainder(parameter, dense_weight(parameter));
       } else {
         stored(parameter, dense_weight(parameter));

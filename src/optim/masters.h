@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "distributed/sync_listener.h"
-#include "kernels/tables.h"
+#include "optim/fused_options.h"
 
 namespace ampengine::detail {
 
@@ -15,8 +15,8 @@ inline bool is_narrow(const at::Tensor& tensor) {
   return tensor.scalar_type() == at::kHalf || tensor.scalar_type() == at::kBFloat16;
 }
 
-inline bool takes_remainder(kernels::Method method, c10::ScalarType weights) {
-  return method == kernels::Method::kCompactAdam && weights == at::kBFloat16;
+inline bool takes_remainder(kernels::RuleId rule, c10::ScalarType weights) {
+  return rule == kCompactAdam && weights == at::kBFloat16;
 }
 
 /// Gives each parameter that has a 16-bit gradient the same gradient in fp32. Autograd then adds

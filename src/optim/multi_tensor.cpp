@@ -5,7 +5,7 @@
 #include <c10/core/GradMode.h>
 
 #include "base/require.h"
-#include "optim/batch_set.h"
+#include "optim/param_table.h"
 #include "optim/parameters.h"
 #include "runtime/devices.h"
 
@@ -22,29 +22,29 @@ void require_dense(const at::Tensor& tensor, bool written, const char* call) {
           ": a tensor to write is an expanded view; clone it");
 }
 
-void require_apart(const Entries& written, const char* call) {
-  require(overlapping(written.entries, &Entry::grad).empty(), call,
+void require_apart(const StepTensors& written, const char* call) {
+  require(overlapping(written.params, &ParamTensors::grad).empty(), call,
           ": two tensors to write share memory; list it once");
 }
 
-/// The tensor, or a stand-in for it, in the order of the plain tensor `model`.
-at::Tensor add_entry(Entries& entries, const at::Tensor& tensor, const at::Tensor& model) {
+/// Adds the tensor to `list`, or a copy of it in the order of the dense tensor `model`.
+at::Tensor add_tensor(StepTensors& list, const at::Tensor& tensor, const at::Tensor& model) {
   at::Tensor dense =
       laid_out_like(model, tensor.is_conj() ? tensor.resolve_conj() : tensor, tensor.scalar_type());
-  if (!dense.is_same(tensor)) entries.stand_ins.emplace_back(tensor, dense);
-  entries.entries.push_back({.grad = dense});
+  if (!dense.is_same(tensor)) list.stand_ins.emplace_back(tensor, dense);
+  list.params.push_back({.grad = dense});
   return dense;
 }
 
-Entries entries_for(const std::vector<at::Tensor>& tensors, bool written, const char* call) {
-  Entries entries;
+StepTensors dense_list(const std::vector<at::Tensor>& tensors, bool written, const char* call) {
+  StepTensors list;
   for (const at::Tensor& tensor : unique_tensors(tensors, call)) {
     require_dense(tensor, written, call);
     require(kernel_dtype(tensor.scalar_type()).has_value(), call, ": a tensor has type ",
             tensor.scalar_type(), "; fp32, fp16, bf16 and fp64 are supported");
-    add_entry(entries, tensor, as_plain(tensor));
+    add_tensor(list, tensor, as_plain(tensor));
   }
-  return entries;
+  return list;
 }
 
 void check_lists(const std::vector<ApplyList>& lists) {
@@ -79,14 +79,14 @@ void apply_to_lists(const std::vector<ApplyList>& lists, const ApplyKernels& use
           ": this ampengine has no CUDA kernels for ", device, "; build it with nvcc");
 
   const c10::NoGradGuard no_grad;
-  Entries written;
-  Entries read;
+  StepTensors written;
+  StepTensors read;
   std::vector<std::int64_t> rows;
   for (std::size_t i = 0; i < first.size(); ++i) {
     const at::Tensor model = as_plain(first[i]);
     const auto dense = c10::fmap(lists, [&](const ApplyList& list) {
-      at::Tensor tensor = add_entry(list.written ? written : read, (*list.tensors)[i], model);
-      if (list.written) static_cast<void>(tensor.mutable_data_ptr());  // ends copy-on-write
+      at::Tensor tensor = add_tensor(list.written ? written : read, (*list.tensors)[i], model);
+      if (list.written) static_cast<void>(tensor.mutable_data_ptr());  // copies a lazy clone
       return tensor;
     });
     for (std::int64_t chunk = 0; chunk < kernels::chunks_in(model.numel()); ++chunk) {
@@ -122,27 +122,28 @@ void apply_to_lists(const std::vector<ApplyList>& lists, const ApplyKernels& use
 
 void multi_tensor_scale(const std::vector<at::Tensor>& tensors, double factor) {
   const c10::NoGradGuard no_grad;
-  const detail::Entries entries =
-      detail::entries_for(tensors, /*written=*/true, "multi_tensor_scale");
-  detail::require_apart(entries, "multi_tensor_scale");
-  entries.own_gradients();
-  detail::BatchSet batches;
-  batches.load(entries);
-  detail::DeviceVerdict verdict({.multiplier = factor});
-  verdict.on(batches.home());
-  batches.multiply(verdict);
-  entries.finish_writing();
+  const detail::StepTensors list =
+      detail::dense_list(tensors, /*written=*/true, "multi_tensor_scale");
+  detail::require_apart(list, "multi_tensor_scale");
+  list.own_gradients();
+  detail::ParamTable table;
+  table.load(list);
+  detail::DeviceDecision decision({.grad_factor = factor});
+  decision.on(table.decision_device());
+  table.multiply(decision);
+  list.finish_writing();
 }
 
 double multi_tensor_l2norm(const std::vector<at::Tensor>& tensors) {
   const c10::NoGradGuard no_grad;
-  const detail::Entries entries =
-      detail::entries_for(tensors, /*written=*/false, "multi_tensor_l2norm");
-  detail::BatchSet batches;
-  batches.load(entries);
-  detail::DeviceVerdict verdict;
-  batches.decide({.verdict = verdict.on(batches.home())}, batches.home());
-  return verdict.read().norm;
+  const detail::StepTensors list =
+      detail::dense_list(tensors, /*written=*/false, "multi_tensor_l2norm");
+  detail::ParamTable table;
+  table.load(list);
+  detail::DeviceDecision decision;
+  table.scan_and_decide({.decision = decision.on(table.decision_device())},
+                        table.decision_device());
+  return decision.read().grad_norm;
 }
 
 }  // namespace ampengine

@@ -12,8 +12,8 @@
 #include <concepts>
 #include <typeinfo>
 
-#include "optim/fused_param_state.h"
-#include "optim/fused_state.h"
+#include "optim/fused_options.h"
+#include "optim/param_state.h"
 
 namespace ampengine::detail {
 
@@ -21,29 +21,12 @@ template <class T, class... Choices>
 concept OneOf = (std::same_as<T, Choices> || ...);
 
 void fields(auto& visit, FusedOptions& options) {
-  visit("lr", options.hyper.lr);
-  visit("eps", options.hyper.eps);
-  visit("weight_decay", options.hyper.weight_decay);
-  if (options.algorithm == Algorithm::kMuon) visit("use_muon", options.use_muon);
-  if (options.use_muon) {
-    visit("momentum", options.hyper.momentum);
-    visit("nesterov", options.hyper.nesterov);
-    visit("ns_steps", options.ns_steps);
-    visit.with_sign("ns_a", options.ns_coefficients[0]);
-    visit.with_sign("ns_b", options.ns_coefficients[1]);
-    visit.with_sign("ns_c", options.ns_coefficients[2]);
-    visit("match_rms_adamw", options.match_rms_adamw);
-    return;
-  }
-  visit("beta1", options.hyper.beta1);
-  visit("beta2", options.hyper.beta2);
-  visit("bias_correction", options.hyper.bias_correction);
-  visit("adamw_mode", options.hyper.adamw_mode);
-  if (options.algorithm == Algorithm::kLamb) {
-    visit("max_grad_norm", options.max_grad_norm);
-    visit("grad_averaging", options.hyper.grad_averaging);
-    visit("use_nvlamb", options.hyper.use_nvlamb);
-  }
+  options.fields([&]<class T>(const char* name, T& value, const kernels::Range& range) {
+    if constexpr (std::is_same_v<T, double>) {
+      if (range.least < 0) return visit.with_sign(name, value);
+    }
+    visit(name, value);
+  });
 }
 
 void fields(auto& visit,

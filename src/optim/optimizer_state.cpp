@@ -71,6 +71,9 @@ void write_fields(const Optimizer& optimizer, Copy copy, StateDict& to) {
     auto options = dynamic_cast<const Options&>(optimizer.param_groups()[i].options());
     const FieldWriter writer{.to = &to, .prefix = group_prefix(i), .copy = copy};
     fields(writer, options);
+    if constexpr (std::is_same_v<Options, FusedOptions>) {
+      if (options.in_muon()) writer("use_muon", options.use_muon());
+    }
     writer("size", optimizer.param_groups()[i].params().size());
   }
   const std::vector<at::Tensor> parameters = all_parameters(optimizer);
@@ -106,7 +109,7 @@ std::unique_ptr<State> read_state(StateReader& from, const std::string& prefix,
                                   const at::Tensor& parameter, const Options& options,
                                   bool with_masters) {
   if constexpr (std::is_same_v<State, FusedParamState>) {
-    return State::read(from, prefix, parameter, options.method_for(parameter, from.call()));
+    return State::read(from, prefix, parameter, options);
   } else {
     const FieldReader reader{
         .from = &from,
@@ -127,13 +130,14 @@ Commit read_fields(Optimizer& optimizer, StateReader& from, bool with_masters) {
   for (std::size_t i = 0; i < groups.size(); ++i) {
     const FieldReader reader{.from = &from, .prefix = group_prefix(i)};
     const auto& present = dynamic_cast<const Options&>(groups[i].options());
-    fields(reader, options.emplace_back(present));
     if constexpr (kFused) {
-      options.back().check(from.call());
-      require(options.back().use_muon == present.use_muon, from.call(), ": group ", i,
-              " was saved ", present.use_muon ? "without" : "with",
-              " use_muon; make the groups as they were");
+      bool use_muon = false;
+      if (present.in_muon()) reader("use_muon", use_muon);
+      require(use_muon == present.use_muon(), from.call(), ": group ", i, " was saved ",
+              use_muon ? "with" : "without", " use_muon; make the groups as they were");
     }
+    fields(reader, options.emplace_back(present));
+    if constexpr (kFused) options.back().check(from.call());
     std::int64_t size = 0;
     reader("size", size);
     require(size == std::ssize(groups[i].params()), from.call(), ": group ", i, " was saved with ",
@@ -159,7 +163,8 @@ Commit read_fields(Optimizer& optimizer, StateReader& from, bool with_masters) {
     }
     if constexpr (kFused) {
       // A group added later must agree with the loaded ones on this.
-      dynamic_cast<FusedOptions&>(optimizer.defaults()).max_grad_norm = options.at(0).max_grad_norm;
+      dynamic_cast<FusedOptions&>(optimizer.defaults())
+          .set("max_grad_norm", options.at(0).max_grad_norm());
       keep_addresses(optimizer.state(), *states);
     }
     optimizer.state() = std::move(*states);

@@ -12,9 +12,9 @@
 
 #include "ampengine/optim/factory.h"
 #include "base/require.h"
-#include "optim/entries.h"
-#include "optim/fused_state.h"
+#include "optim/fused_options.h"
 #include "optim/parameters.h"
+#include "runtime/layout.h"
 
 namespace ampengine {
 namespace detail {
@@ -50,7 +50,7 @@ std::unique_ptr<optim::OptimizerOptions> group_options(const optim::OptimizerOpt
   require(config.compact_state != true && config.use_muon != true, call,
           ": the group sets compact_state or use_muon, which need a fused optimizer; see "
           "get_optimizer");
-  const OptimizerConfig given = config;
+  const NamedOptions given = named_options(config);
   std::unique_ptr<optim::OptimizerOptions> options = defaults.clone();
   if (config.lr) options->set_lr(*config.lr);
   take_fields<optim::AdamOptions>(*options, config);
@@ -58,24 +58,12 @@ std::unique_ptr<optim::OptimizerOptions> group_options(const optim::OptimizerOpt
   take_fields<optim::SGDOptions>(*options, config);
   take_fields<optim::RMSpropOptions>(*options, config);
   take_fields<optim::AdagradOptions>(*options, config);
-  const auto refuse = [&](const auto& field, const char* name) {
-    require(!field, call, ": the group sets ", name,
+  config.lr.reset();
+  for (const auto& [name, value] : named_options(config)) {
+    require(false, call, ": the group sets ", config_name(name),
             ", which this optimizer lacks; leave it unset");
-  };
-  refuse(config.betas, "betas");
-  refuse(config.eps, "eps");
-  refuse(config.weight_decay, "weight_decay");
-  refuse(config.bias_correction, "bias_correction");
-  refuse(config.adamw_mode, "adamw_mode");
-  refuse(config.max_grad_norm, "max_grad_norm");
-  refuse(config.grad_averaging, "grad_averaging");
-  refuse(config.use_nvlamb, "use_nvlamb");
-  refuse(config.momentum, "momentum");
-  refuse(config.nesterov, "nesterov");
-  refuse(config.ns_steps, "ns_steps");
-  refuse(config.ns_coefficients, "ns_coefficients");
-  refuse(config.adjust_lr_fn, "adjust_lr_fn");
-  static_cast<void>(FusedOptions(Algorithm::kMuon).with(given, call));  // checks the ranges
+  }
+  check_ranges(given, call);
   return options;
 }
 
@@ -113,7 +101,7 @@ void append_group(optim::Optimizer& optimizer, const ParamGroup& group, const ch
   auto options = group_options(optimizer.defaults(), group.config, call);
   if (const auto* fused = dynamic_cast<const FusedOptions*>(options.get())) {
     for (const at::Tensor& parameter : parameters)
-      static_cast<void>(fused->method_for(parameter, call));
+      static_cast<void>(fused->rule_for(parameter, call));
   }
   add_adagrad_state(
       optimizer, optimizer.param_groups().emplace_back(std::move(parameters), std::move(options)));

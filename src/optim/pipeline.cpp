@@ -5,15 +5,17 @@
 #include <algorithm>
 
 #include "base/require.h"
-#include "optim/fused_state.h"
+#include "optim/fused_options.h"
 #include "runtime/devices.h"
 
 namespace ampengine {
 
-bool StepResult::stepped() const { return verdict_ && !skipped(); }
-bool StepResult::skipped() const { return verdict_ && verdict_->get<kernels::Verdict>().skip; }
+bool StepResult::stepped() const { return decision_ && !skipped(); }
+bool StepResult::skipped() const {
+  return decision_ && decision_->get<kernels::StepDecision>().found_inf;
+}
 double StepResult::grad_norm() const {
-  return verdict_ ? verdict_->get<kernels::Verdict>().norm : 0;
+  return decision_ ? decision_->get<kernels::StepDecision>().grad_norm : 0;
 }
 
 namespace detail {
@@ -49,43 +51,43 @@ void Pipeline::require_replayable(const torch::optim::Optimizer& optimizer,
                             "of the step that is on its GPU; put all parameters there");
 }
 
-bool Pipeline::load(BatchSet& batches, Entries& entries, const StepSettings& settings) const {
-  if (entries.entries.empty() && !settings.across_ranks) return false;
-  if (settings.across_ranks) entries.share_among_ranks(parameters());
-  batches.load(entries);
+bool Pipeline::load(ParamTable& table, StepTensors& tensors, const StepSettings& settings) const {
+  if (tensors.params.empty() && !settings.across_ranks) return false;
+  if (settings.across_ranks) tensors.share_among_ranks(parameters());
+  table.load(tensors);
   return true;
 }
 
-void Pipeline::decide(BatchSet& batches, const StepSettings& settings, double lamb_max_norm) {
+void Pipeline::decide(ParamTable& table, const StepSettings& settings, double lamb_max_norm) {
   // A scale that has reached a GPU stays there, so that several optimizers do not pull it about.
   const bool settled = settings.scaler != nullptr && settings.scaler->device().is_cuda();
-  const c10::Device home = settled ? settings.scaler->device() : batches.home();
+  const c10::Device home = settled ? settings.scaler->device() : table.decision_device();
   captured_ = captured_ || is_capturing(home);
 
-  kernels::Decision decision{.verdict = verdict_.on(home),
-                             .max_norm = settings.max_norm.value_or(HUGE_VAL),
-                             .lamb_max_norm = lamb_max_norm,
-                             .divisor = settings.divisor,
-                             .already_unscaled = unscaled_,
-                             .keep_skip = unscale_scanned_};
-  if (settings.scaler != nullptr) decision.scaler = settings.scaler->on(home);
+  kernels::DecisionInputs inputs{.decision = decision_.on(home),
+                                 .max_norm = settings.max_norm.value_or(HUGE_VAL),
+                                 .max_grad_norm = lamb_max_norm,
+                                 .divisor = settings.divisor,
+                                 .already_unscaled = unscaled_,
+                                 .keep_found_inf = unscale_scanned_};
+  if (settings.scaler != nullptr) inputs.scaler = settings.scaler->on(home);
   if (settings.schedule != nullptr) {
-    decision.schedule = settings.schedule->rule.on(home);
-    decision.position = settings.schedule->position.on(home);
+    inputs.schedule = settings.schedule->rule.on(home);
+    inputs.position = settings.schedule->position.on(home);
   }
-  batches.decide(decision, home, settings.across_ranks);
-  if (settings.scaler != nullptr) batches.assign_blame(verdict_);
+  table.scan_and_decide(inputs, home, settings.across_ranks);
+  if (settings.scaler != nullptr) table.count_overflows(decision_);
 }
 
 void Pipeline::unscale(torch::optim::Optimizer& optimizer, const StepSettings& settings) {
   const c10::NoGradGuard no_grad;
   parameters_.refresh(optimizer, "unscale_");
   if (settings.masters != nullptr) widen_gradients(parameters());
-  Entries entries = gather_gradients(parameters(), Access::kWrite, "unscale_");
-  if (load(unscale_batches_, entries, settings)) {
+  StepTensors tensors = gather_gradients(parameters(), Access::kWrite, "unscale_");
+  if (load(unscale_batches_, tensors, settings)) {
     decide(unscale_batches_, settings, HUGE_VAL);
-    unscale_batches_.multiply(verdict_);
-    entries.finish_writing();
+    unscale_batches_.multiply(decision_);
+    tensors.finish_writing();
     unscale_scanned_ = true;
   }
   unscale_capture_ = capture_of(parameters(), settings);
@@ -106,20 +108,20 @@ StepResult Pipeline::step(torch::optim::Optimizer& optimizer, const StepSettings
 
 void Pipeline::step_fused(torch::optim::Optimizer& optimizer, const StepSettings& settings) {
   const c10::NoGradGuard no_grad;
-  Entries entries = gather_for_update(optimizer, settings.masters, "step");
-  if (!load(step_batches_, entries, settings)) return;
+  StepTensors tensors = gather_for_update(optimizer, settings.masters, "step");
+  if (!load(step_batches_, tensors, settings)) return;
   const FusedOptions& options = fused_options(optimizer.param_groups().front(), "step");
-  if (settings.scaler != nullptr || options.max_grad_norm != HUGE_VAL) {
-    decide(step_batches_, settings, options.max_grad_norm);
+  if (settings.scaler != nullptr || options.max_grad_norm() != HUGE_VAL) {
+    decide(step_batches_, settings, options.max_grad_norm());
     step_scanned_ = true;
-    step_batches_.update(options.algorithm, verdict_);
+    step_batches_.update(decision_);
   } else {
     // An optimizer on its own that does not clip has nothing to learn from a scan.
-    go_ahead_.on(step_batches_.home());
-    step_batches_.update(options.algorithm, go_ahead_);
+    go_ahead_.on(step_batches_.decision_device());
+    step_batches_.update(go_ahead_);
   }
-  entries.finish_writing();
-  if (settings.scaler != nullptr) result_ = std::make_shared<Readback>(verdict_.bytes());
+  tensors.finish_writing();
+  if (settings.scaler != nullptr) result_ = std::make_shared<Readback>(decision_.bytes());
 }
 
 void Pipeline::end_round() {
@@ -131,19 +133,18 @@ void Pipeline::end_round() {
 }
 
 bool Pipeline::known_to_skip() const {
-  return result_ && result_->ready() && result_->get<kernels::Verdict>().skip;
+  return result_ && result_->ready() && result_->get<kernels::StepDecision>().found_inf;
 }
 
-void Pipeline::forget_blame() {
-  unscale_batches_.forget_blame();
-  step_batches_.forget_blame();
+void Pipeline::forget_overflows() {
+  unscale_batches_.forget_overflows();
+  step_batches_.forget_overflows();
 }
 
-std::vector<kernels::Blame> Pipeline::blame() const {
-  std::vector<kernels::Blame> sum;
-  unscale_batches_.add_blame(sum);
-  step_batches_.add_blame(sum);
-  sum.resize(parameters().size());
+std::vector<kernels::OverflowCount> Pipeline::blame() const {
+  std::vector<kernels::OverflowCount> sum(parameters().size());
+  unscale_batches_.add_overflows(sum);
+  step_batches_.add_overflows(sum);
   return sum;
 }
 

@@ -6,21 +6,21 @@
 #include <vector>
 
 #include "ampengine/optim/step_result.h"
-#include "optim/batch_set.h"
 #include "optim/masters.h"
+#include "optim/param_table.h"
 #include "optim/parameters.h"
 
 namespace ampengine::detail {
 
 /// Both parts are on the device, so that a CUDA graph follows their changes.
 struct AttachedSchedule {
-  DeviceValue<kernels::ScheduleRule> rule;  ///< It starts as a constant factor of 1.
+  DeviceValue<kernels::ScheduleOptions> rule;  ///< It starts as a constant factor of 1.
   DeviceValue<std::int64_t> position;
 };
 
 struct StepSettings {
   /// Null: nothing is unscaled and nothing is skipped.
-  DeviceValue<kernels::ScalerState>* scaler = nullptr;
+  DeviceValue<kernels::LossScaleState>* scaler = nullptr;
   AttachedSchedule* schedule = nullptr;
   std::optional<double> max_norm = std::nullopt;
   /// What the gradients are divided by besides the loss scale.
@@ -59,31 +59,31 @@ class Pipeline {
   [[nodiscard]] bool known_to_skip() const;
 
   /// For each of `parameters()`. Waits for the GPU.
-  [[nodiscard]] std::vector<kernels::Blame> blame() const;
-  void forget_blame();
+  [[nodiscard]] std::vector<kernels::OverflowCount> blame() const;
+  void forget_overflows();
   [[nodiscard]] const std::vector<at::Tensor>& parameters() const { return parameters_.tensors(); }
 
  private:
   /// Returns whether there is anything to decide.
-  bool load(BatchSet& batches, Entries& entries, const StepSettings& settings) const;
+  bool load(ParamTable& table, StepTensors& tensors, const StepSettings& settings) const;
   /// Throws if a CUDA graph is being captured, and its replays would not do what this step does.
   void require_replayable(const torch::optim::Optimizer& optimizer,
                           const StepSettings& settings) const;
-  void decide(BatchSet& batches, const StepSettings& settings, double lamb_max_norm);
+  void decide(ParamTable& table, const StepSettings& settings, double lamb_max_norm);
   void step_fused(torch::optim::Optimizer& optimizer, const StepSettings& settings);
   void step_stock(torch::optim::Optimizer& optimizer, const StepSettings& settings);
-  /// Leaves a stock optimizer's gradients unscaled and clipped, unless the verdict is to skip.
-  std::optional<kernels::Verdict> prepare_gradients(const StepSettings& settings);
+  /// Leaves a stock optimizer's gradients unscaled and clipped, unless the decision is to skip.
+  std::optional<kernels::StepDecision> prepare_gradients(const StepSettings& settings);
   /// Returns false, with everything as it was, if a later evaluation was not finite.
   bool step_with_closure(torch::optim::Optimizer& optimizer, const StepSettings& settings,
                          MastersInPlace& masters);
 
   ParameterList parameters_;
   // Two sets, so that calling `unscale` every step does not make each re-send its tables.
-  BatchSet unscale_batches_;
-  BatchSet step_batches_;
-  DeviceVerdict verdict_;
-  DeviceVerdict go_ahead_;  ///< Never written: take the gradients as they are.
+  ParamTable unscale_batches_;
+  ParamTable step_batches_;
+  DeviceDecision decision_;
+  DeviceDecision go_ahead_;  ///< Never written: take the gradients as they are.
   std::shared_ptr<const Readback> result_;
   std::uint64_t unscale_capture_ = 0;  ///< The CUDA graph capture that `unscale` was called in.
   bool unscaled_ = false;

@@ -3,7 +3,7 @@
 
 namespace ampengine {
 
-kernels::ScheduleRule detail::checked_rule(const Schedule& schedule, const char* call) {
+kernels::ScheduleOptions detail::checked_schedule(const Schedule& schedule, const char* call) {
   require(schedule.warmup_steps >= 0 && schedule.total_steps >= 0, call, ": warmup_steps is ",
           schedule.warmup_steps, " and total_steps ", schedule.total_steps,
           "; both must be at least 0");
@@ -18,12 +18,12 @@ kernels::ScheduleRule detail::checked_rule(const Schedule& schedule, const char*
 double Schedule::factor(std::int64_t steps_taken) const {
   detail::require(steps_taken >= 0, "Schedule::factor: steps_taken is ", steps_taken,
                   "; it must be at least 0");
-  return kernels::schedule_factor(detail::checked_rule(*this, "Schedule::factor"), steps_taken);
+  return kernels::schedule_factor(detail::checked_schedule(*this, "Schedule::factor"), steps_taken);
 }
 
 Schedule linear_schedule(std::int64_t warmup_steps, std::int64_t total_steps) {
   const Schedule schedule{.warmup_steps = warmup_steps, .total_steps = total_steps};
-  detail::checked_rule(schedule, "linear_schedule");
+  detail::checked_schedule(schedule, "linear_schedule");
   return schedule;
 }
 
@@ -32,7 +32,7 @@ Schedule cosine_schedule(std::int64_t warmup_steps, std::int64_t total_steps, do
                           .warmup_steps = warmup_steps,
                           .total_steps = total_steps,
                           .floor = floor};
-  detail::checked_rule(schedule, "cosine_schedule");
+  detail::checked_schedule(schedule, "cosine_schedule");
   return schedule;
 }
 

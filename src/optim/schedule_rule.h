@@ -6,6 +6,6 @@
 namespace ampengine::detail {
 
 /// Throws for a schedule whose fields are out of range.
-kernels::ScheduleRule checked_rule(const Schedule& schedule, const char* call);
+kernels::ScheduleOptions checked_schedule(const Schedule& schedule, const char* call);
 
 }  // namespace ampengine::detail

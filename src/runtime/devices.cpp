@@ -7,7 +7,7 @@
 #include <string>
 
 #include "base/require.h"
-#include "kernels/cpu/cpu_backend.h"
+#include "kernels/cpu/backend.h"
 
 namespace ampengine::detail {
 namespace {
@@ -64,6 +64,12 @@ const kernels::Backend* backend_for(c10::Device device) {
   if (!device.is_cpu()) return nullptr;
   static const kernels::cpu::CpuBackend backend(chosen_set(), libtorch_threads());
   return backend_override.value_or(&backend);
+}
+
+const kernels::Backend& backend_or_host(c10::Device device) {
+  static const kernels::cpu::CpuBackend host(kernels::cpu::kPortable, libtorch_threads());
+  const kernels::Backend* backend = backend_for(device);
+  return backend != nullptr ? *backend : host;
 }
 
 bool is_ordinary_cpu_tensor(const at::Tensor& tensor) {

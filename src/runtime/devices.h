@@ -11,8 +11,10 @@
 
 namespace ampengine::detail {
 
-/// Null where the ATen twin must run.
+/// The optimizer's kernels for a device. Null if it has none, and ATen operators must do the work.
 const kernels::Backend* backend_for(c10::Device device);
+/// The same, but never null: without kernels, the few scalars of a step are on the host.
+const kernels::Backend& backend_or_host(c10::Device device);
 
 /// AMPENGINE_CPU_16BIT. "widen": work as on a processor without a 16-bit unit, with our own
 /// matmuls. "native": leave all matmuls to LibTorch.

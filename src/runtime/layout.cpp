@@ -3,6 +3,7 @@
 #include <ATen/ops/empty_like.h>
 
 namespace ampengine::detail {
+
 std::optional<kernels::Dtype> kernel_dtype(c10::ScalarType type) {
   switch (type) {
     case at::kFloat:
@@ -16,6 +17,12 @@ std::optional<kernels::Dtype> kernel_dtype(c10::ScalarType type) {
     default:
       return std::nullopt;
   }
+}
+
+kernels::Dtype dtype_of(const at::Tensor& tensor) {
+  if (const auto dtype = kernel_dtype(tensor.scalar_type())) return *dtype;
+  throw std::invalid_argument(
+      c10::str("ampengine: there are no kernels for ", tensor.scalar_type()));
 }
 
 bool same_order(const at::Tensor& a, const at::Tensor& b) {

@@ -10,10 +10,8 @@
 namespace ampengine::detail {
 
 std::optional<kernels::Dtype> kernel_dtype(c10::ScalarType type);
-/// For a tensor whose type is known to be supported.
-inline kernels::Dtype dtype_of(const at::Tensor& tensor) {
-  return kernel_dtype(tensor.scalar_type()).value_or(kernels::Dtype{});
-}
+/// Throws if the kernels lack the tensor's type.
+kernels::Dtype dtype_of(const at::Tensor& tensor);
 
 /// The type of the arithmetic, and of an optimizer's moments, for values of this type.
 inline c10::ScalarType moment_type(c10::ScalarType values) {

@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "optim/entries.h"
+#include "optim/param_tensors.h"
 
 namespace ampengine::detail {
 
@@ -18,9 +18,9 @@ void PrecisionWatch::sample(const std::vector<at::Tensor>& parameters, double mu
   const c10::NoGradGuard no_grad;
   samples_.clear();
   updates_to_wait_ = interval_ - 1;
-  const Entries entries = gather_gradients(parameters, Access::kRead, "step");
-  for (const Entry& entry : entries.entries) {
-    const at::Tensor values = in_memory_order(entry.grad);
+  const StepTensors tensors = gather_gradients(parameters, Access::kRead, "step");
+  for (const ParamTensors& param : tensors.params) {
+    const at::Tensor values = in_memory_order(param.grad);
     if (values.numel() == 0) continue;
     at::Tensor counts = values.new_zeros({kFields}, at::kLong);
     at::Tensor squares = values.new_zeros({}, at::kDouble);
@@ -35,7 +35,7 @@ void PrecisionWatch::sample(const std::vector<at::Tensor>& parameters, double mu
     }
     counts = counts.cpu();
     const auto* count = counts.const_data_ptr<std::int64_t>();
-    Sample& sample = samples_[entry.parameter];
+    Sample& sample = samples_[param.parameter];
     sample = {.size = static_cast<double>(values.numel()),
               .norm = std::sqrt(squares.item<double>()),
               .not_finite = count[kFields - 1],

@@ -46,29 +46,29 @@ class Snapshot {
 
 }  // namespace
 
-std::optional<kernels::Verdict> Pipeline::prepare_gradients(const StepSettings& settings) {
+std::optional<kernels::StepDecision> Pipeline::prepare_gradients(const StepSettings& settings) {
   const c10::NoGradGuard no_grad;
   if (settings.masters != nullptr) widen_gradients(parameters());
   const bool clip_apart =
       settings.exact_clipping && settings.divisor == 1 && !settings.across_ranks;
   const Access access = clip_apart ? Access::kRead : Access::kWrite;
-  Entries entries = gather_gradients(parameters(), access, "step");
-  if (!load(step_batches_, entries, settings)) return std::nullopt;
+  StepTensors tensors = gather_gradients(parameters(), access, "step");
+  if (!load(step_batches_, tensors, settings)) return std::nullopt;
   decide(step_batches_, settings, HUGE_VAL);
   step_scanned_ = true;
-  result_ = std::make_shared<Readback>(verdict_.bytes());
-  const auto verdict = result_->get<kernels::Verdict>();
-  if (verdict.skip) return verdict;
+  result_ = std::make_shared<Readback>(decision_.bytes());
+  const auto decision = result_->get<kernels::StepDecision>();
+  if (decision.found_inf) return decision;
 
   if (clip_apart) {
     if (settings.max_norm) torch::nn::utils::clip_grad_norm_(parameters(), *settings.max_norm);
-  } else if (verdict.multiplier != 1) {
-    step_batches_.multiply(verdict_);
-    entries.finish_writing();
+  } else if (decision.grad_factor != 1) {
+    step_batches_.multiply(decision_);
+    tensors.finish_writing();
   }
   if (settings.masters == nullptr) narrow_gradients(parameters());  // they added up in fp32
   unscaled_ = true;  // should the optimizer throw, a second try must not unscale again
-  return verdict;
+  return decision;
 }
 
 bool Pipeline::step_with_closure(torch::optim::Optimizer& optimizer, const StepSettings& settings,
@@ -85,8 +85,8 @@ bool Pipeline::step_with_closure(torch::optim::Optimizer& optimizer, const StepS
       masters.leave();
       at::Tensor loss = settings.closure();
       masters.enter();
-      const std::optional<kernels::Verdict> verdict = prepare_gradients(later);
-      if (verdict && verdict->skip) throw NotFinite();
+      const std::optional<kernels::StepDecision> decision = prepare_gradients(later);
+      if (decision && decision->found_inf) throw NotFinite();
       return loss;
     });
   } catch (const NotFinite&) {
@@ -104,8 +104,8 @@ bool Pipeline::step_with_closure(torch::optim::Optimizer& optimizer, const StepS
 }
 
 void Pipeline::step_stock(torch::optim::Optimizer& optimizer, const StepSettings& settings) {
-  const std::optional<kernels::Verdict> verdict = prepare_gradients(settings);
-  if (!verdict || verdict->skip) return;
+  const std::optional<kernels::StepDecision> decision = prepare_gradients(settings);
+  if (!decision || decision->found_inf) return;
 
   // The groups hold the scheduled rate only during the update, so that outside it they hold the
   // base rate, as a fused optimizer's do.
@@ -121,7 +121,7 @@ void Pipeline::step_stock(torch::optim::Optimizer& optimizer, const StepSettings
   if (settings.schedule != nullptr) {
     for (auto& group : groups) {
       group.options().set_lr(base_rates.emplace_back(group.options().get_lr()) *
-                             verdict->lr_factor);
+                             decision->lr_factor);
     }
   }
   MastersInPlace masters(settings.masters, optimizer);

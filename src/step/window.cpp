@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "optim/entries.h"
 #include "optim/masters.h"
+#include "optim/param_tensors.h"
 #include "optim/parameters.h"
 
 namespace ampengine::detail {
@@ -19,9 +19,9 @@ bool has_gradient(const at::Tensor& parameter) { return parameter.grad().defined
 
 void multiply_gradients(const std::vector<at::Tensor>& parameters, double factor) {
   const c10::NoGradGuard no_grad;
-  const Entries entries = gather_gradients(parameters, Access::kWrite, "backward");
-  for (const Entry& entry : entries.entries) entry.grad.mul_(factor);
-  entries.finish_writing();
+  const StepTensors tensors = gather_gradients(parameters, Access::kWrite, "backward");
+  for (const ParamTensors& param : tensors.params) param.grad.mul_(factor);
+  tensors.finish_writing();
 }
 
 }  // namespace

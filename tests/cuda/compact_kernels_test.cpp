@@ -6,11 +6,10 @@
 #include <vector>
 
 #include "cuda/emulator/blocks.h"
-#include "kernels/chunk_plan.h"
-#include "kernels/cuda/cuda_backend.h"
+#include "cuda/launches.h"
 #include "kernels/simd/pack.h"
 #include "kernels/simd/scalar_lanes.h"
-#include "kernels/storage/weights.h"
+#include "kernels/storage/elementwise.h"
 
 namespace ampengine::test {
 namespace {
@@ -21,10 +20,10 @@ using kernels::widen;
 
 constexpr std::size_t kSizes[] = {1, 7, 31, 32, 33, 255, 2047, 2048, 2080, 8191, 8192, 8193, 16421};
 
-/// One slot, whose gradient starts `skip` elements into its allocation.
+/// One row, whose gradient starts `skip` elements into its allocation.
 template <class Grad>
-struct OneSlot {
-  OneSlot(std::size_t size, std::size_t skip)
+struct OneRow {
+  OneRow(std::size_t size, std::size_t skip)
       : grads(size + skip), weights(size), grad(grads.data() + skip) {
     std::mt19937 random(static_cast<unsigned>(size));
     std::uniform_real_distribution<float> draw(-1, 1);
@@ -32,49 +31,49 @@ struct OneSlot {
       kernels::narrow(draw(random), grad[i]);
       kernels::narrow(draw(random), weights[i]);
     }
-    slot = {.grad = grad,
-            .weight = weights.data(),
-            .step = &step,
-            .size = static_cast<std::int64_t>(size),
-            .dtype = std::is_same_v<Grad, float> ? Dtype::kF32 : Dtype::kBF16,
-            .weight_dtype = Dtype::kBF16};
-    kernels::plan_chunks({&slot, 1}, chunk_slots);
+    row = {.grad = grad,
+           .weight = weights.data(),
+           .step = &step,
+           .size = static_cast<std::int64_t>(size),
+           .dtype = std::is_same_v<Grad, float> ? Dtype::kF32 : Dtype::kBF16,
+           .weight_dtype = Dtype::kBF16};
+    kernels::plan_chunks({&row, 1}, chunk_rows);
   }
-  kernels::Batch batch() {
-    return {.slots = &slot,
-            .chunk_slots = chunk_slots.data(),
-            .groups = &hyper,
+  kernels::DeviceTable table() {
+    return {.rows = &row,
+            .chunk_rows = chunk_rows.data(),
+            .groups = &options,
             .factors = &factors,
-            .slot_count = 1,
-            .chunk_count = std::ssize(chunk_slots),
-            .any_compact = true};
+            .row_count = 1,
+            .chunk_count = std::ssize(chunk_rows)};
   }
 
   std::vector<Grad> grads;
   std::vector<BF16> weights;
   Grad* grad;
   std::int64_t step = 0;
-  kernels::Slot slot;
-  std::vector<std::int32_t> chunk_slots;
-  kernels::SlotFactors factors;
-  kernels::Hyper hyper{
-      .lr = 0.25, .beta1 = 0.5, .beta2 = 0.75, .eps = 0.125, .weight_decay = 0.5, .momentum = 0.5};
-  kernels::Verdict verdict{.multiplier = 2};
+  kernels::ParamRow row;
+  std::vector<std::int32_t> chunk_rows;
+  kernels::StepFactors factors;
+  kernels::GroupOptions options;
+  kernels::StepDecision decision{.grad_factor = 2};
 };
 
 template <class Grad>
 void check_compact(std::size_t size, std::size_t skip) {
-  OneSlot<Grad> one(size, skip);
+  OneRow<Grad> one(size, skip);
   const std::vector<BF16> start = one.weights;
   std::vector<std::int8_t> first(size), remainder(size);
   std::vector<std::uint8_t> root(size);
   std::vector<std::uint32_t> scales((size + 31) / 32);
-  one.slot.method = kernels::Method::kCompactAdam;
-  one.slot.exp_avg = first.data();
-  one.slot.exp_avg_sq = root.data();
-  one.slot.remainder = remainder.data();
-  one.slot.scales = scales.data();
-  kernels::cuda::backend().adam(one.batch(), &one.verdict, nullptr);
+  new (one.options.bytes) kernels::Adam::Options{
+      .lr = 0.25, .beta1 = 0.5, .beta2 = 0.75, .eps = 0.125, .weight_decay = 0.5};
+  one.row.rule = kernels::kRuleId<kernels::CompactAdam>;
+  one.row.state[0] = first.data();
+  one.row.state[1] = root.data();
+  one.row.remainder = remainder.data();
+  one.row.state[2] = scales.data();
+  launch_update<kernels::CompactAdam>(one.table(), one.decision);
   for (std::size_t i = 0; i < size; ++i) {
     const double g = 2.0 * widen(one.grad[i]);
     const double w = widen(start[i]) * 0.875 - 0.25 * g / (std::abs(g) + 0.125);
@@ -91,19 +90,18 @@ void check_compact(std::size_t size, std::size_t skip) {
 
 template <class Grad>
 void check_muon(std::size_t size, std::size_t skip) {
-  OneSlot<Grad> one(size, skip);
+  OneRow<Grad> one(size, skip);
   const std::vector<BF16> start = one.weights;
   std::vector<float> momentum(size, 1), master(size, 7);
   std::vector<BF16> direction(size);
-  one.slot.method = kernels::Method::kMuon;
-  one.slot.exp_avg = momentum.data();
-  one.slot.master = master.data();
-  one.slot.direction = direction.data();
-  one.slot.lr_scale = 3;
-  const kernels::Backend& grid = kernels::cuda::backend();
-  grid.adam(one.batch(), &one.verdict, nullptr);
-  grid.muon_momentum(one.batch(), &one.verdict, nullptr);
-  grid.muon_apply(one.batch(), &one.verdict, nullptr);
+  new (one.options.bytes) kernels::Muon::Options{.lr = 0.25, .weight_decay = 0.5, .momentum = 0.5};
+  one.row.rule = kernels::kRuleId<kernels::Muon>;
+  one.row.state[0] = momentum.data();
+  one.row.master = master.data();
+  one.row.scratch = direction.data();
+  one.row.shape[0] = 9;  // which triples the learning rate
+  one.row.shape[1] = 1;
+  launch_update<kernels::Muon>(one.table(), one.decision);
   for (std::size_t i = 0; i < size; ++i) {
     const double g = 2.0 * widen(one.grad[i]);
     ASSERT_NEAR(momentum[i], (1 + g) / 2, 4e-7) << size << ' ' << i;

@@ -8,8 +8,7 @@
 #include <vector>
 
 #include "cuda/emulator/blocks.h"
-#include "kernels/chunk_plan.h"
-#include "kernels/cuda/cuda_backend.h"
+#include "cuda/launches.h"
 #include "support/reference_optimizer.h"
 
 namespace ampengine::test {
@@ -17,7 +16,7 @@ namespace {
 
 using kernels::Dtype;
 using kernels::kChunkSize;
-using kernels::Slot;
+using kernels::ParamRow;
 
 /// An array that ends where its allocation ends, and starts `offset` elements into it.
 template <class T>
@@ -60,32 +59,40 @@ struct Problem {
         expected.g.push_back(t.grad.at(i));
         expected.w.push_back(masters && i % 3 != 0 ? exact : t.weight.at(i));
       }
-      slots.push_back({.grad = t.grad.data(),
-                       .weight = t.weight.data(),
-                       .exp_avg = t.m.data(),
-                       .exp_avg_sq = t.v.data(),
-                       .step = &t.step,
-                       .master = masters ? t.master.data() : nullptr,
-                       .size = static_cast<std::int64_t>(size),
-                       .dtype = std::is_same_v<Grad, Stored> ? dtype : Dtype::kF32,
-                       .weight_dtype = dtype});
+      rows.push_back({.grad = t.grad.data(),
+                      .weight = t.weight.data(),
+                      .master = masters ? t.master.data() : nullptr,
+                      .state = {t.m.data(), t.v.data()},
+                      .step = &t.step,
+                      .size = static_cast<std::int64_t>(size),
+                      .dtype = std::is_same_v<Grad, Stored> ? dtype : Dtype::kF32,
+                      .weight_dtype = dtype});
     }
-    kernels::plan_chunks(slots, chunk_slots);
-    slots.shrink_to_fit();
-    chunk_slots.shrink_to_fit();
-    factors.resize(slots.size());
-    partials.resize(chunk_slots.size());
+    kernels::plan_chunks(rows, chunk_rows);
+    rows.shrink_to_fit();
+    chunk_rows.shrink_to_fit();
+    factors.resize(rows.size());
+    chunk_sums.resize(chunk_rows.size());
   }
 
-  kernels::Batch batch() {
-    return {.slots = slots.data(),
-            .chunk_slots = chunk_slots.data(),
-            .groups = &hyper,
+  template <class Rule>
+  void update(const kernels::StepDecision& decision, kernels::Stream stream = nullptr) {
+    auto* own = new (options.bytes) Rule::Options();
+    static_cast<kernels::Adam::Options&>(*own) = {
+        .lr = 0.25, .beta1 = 0.9, .beta2 = 0.99, .eps = 1e-3, .weight_decay = 0.1};
+    for (ParamRow& row : rows) row.rule = kernels::kRuleId<Rule>;
+    launch_update<Rule>(table(), decision, stream);
+  }
+
+  kernels::DeviceTable table() {
+    return {.rows = rows.data(),
+            .chunk_rows = chunk_rows.data(),
+            .groups = &options,
             .factors = factors.data(),
-            .partials = partials.data(),
+            .chunk_sums = chunk_sums.data(),
             .total = &total,
-            .slot_count = std::ssize(slots),
-            .chunk_count = std::ssize(chunk_slots)};
+            .row_count = std::ssize(rows),
+            .chunk_count = std::ssize(chunk_rows)};
   }
 
   void expect_reference(double rounding) {
@@ -94,7 +101,7 @@ struct Problem {
       ASSERT_EQ(tensors[t].step, 1);
       for (std::size_t i = 0; i < expected.w.size(); ++i) {
         ASSERT_NEAR(tensors[t].weight.at(i), expected.w[i], rounding) << t << ' ' << i;
-        if (slots[t].master != nullptr) {
+        if (rows[t].master != nullptr) {
           ASSERT_NEAR(tensors[t].master.at(i), expected.w[i], 4e-7) << t << ' ' << i;
         }
         ASSERT_NEAR(tensors[t].m.at(i), expected.m[i], 1e-7) << t << ' ' << i;
@@ -104,12 +111,12 @@ struct Problem {
   }
 
   std::vector<Arrays> tensors;
-  std::vector<Slot> slots;
-  std::vector<std::int32_t> chunk_slots;
-  std::vector<kernels::SlotFactors> factors;
-  std::vector<kernels::Partial> partials;
-  kernels::Partial total;
-  kernels::Hyper hyper{.lr = 0.25, .beta1 = 0.9, .beta2 = 0.99, .eps = 1e-3, .weight_decay = 0.1};
+  std::vector<ParamRow> rows;
+  std::vector<std::int32_t> chunk_rows;
+  std::vector<kernels::StepFactors> factors;
+  std::vector<kernels::Sums> chunk_sums;
+  kernels::Sums total;
+  kernels::GroupOptions options;
   ReferenceOptimizer reference;
 };
 
@@ -127,24 +134,25 @@ void check_every_pass(Dtype dtype, double rounding, bool masters = false) {
   const kernels::Backend& grid = kernels::cuda::backend();
   for (const bool lamb : {false, true}) {
     Problem<Stored, Grad> problem(awkward_sizes(), dtype, masters);
-    kernels::Verdict verdict;
-    grid.scan(problem.batch(), nullptr);
-    grid.decide({.totals = &problem.total, .total_count = 1, .verdict = &verdict, .max_norm = 100},
-                nullptr);
-    EXPECT_NEAR(verdict.norm, problem.reference.grad_norm(), 1e-9);
-    ASSERT_LT(verdict.multiplier, 0.5);
+    kernels::StepDecision decision;
+    launch_scan(problem.table());
+    grid.decide(
+        {.totals = &problem.total, .total_count = 1, .decision = &decision, .max_norm = 100},
+        nullptr);
+    EXPECT_NEAR(decision.grad_norm, problem.reference.grad_norm(), 1e-9);
+    ASSERT_LT(decision.grad_factor, 0.5);
 
-    (grid.*(lamb ? &kernels::Backend::lamb : &kernels::Backend::adam))(problem.batch(), &verdict,
-                                                                       nullptr);
+    lamb ? problem.template update<kernels::Lamb>(decision)
+         : problem.template update<kernels::Adam>(decision);
     problem.reference.lamb = lamb;
     problem.reference.step(100);
     problem.expect_reference(rounding);
 
-    grid.multiply(problem.batch(), &verdict, nullptr);
+    launch<kernels::MultiplyGradients>({problem.table(), &decision});
     for (std::size_t t = 0; t < problem.tensors.size(); ++t) {
       const std::vector<double>& before = problem.reference.parameters[t].g;
       for (std::size_t i = 0; i < before.size(); ++i) {
-        ASSERT_NEAR(problem.tensors[t].grad.at(i), before[i] * verdict.multiplier, rounding);
+        ASSERT_NEAR(problem.tensors[t].grad.at(i), before[i] * decision.grad_factor, rounding);
       }
     }
   }
@@ -165,59 +173,59 @@ TEST(Grid, Masters) {
 
 TEST(Grid, SumsATensorWithMoreChunksThanABlockHasThreads) {
   Problem<float> problem({3, 3, 3, 3, 3, kChunkSize * 257 + 5}, Dtype::kF32);
-  const kernels::Verdict verdict;
-  kernels::cuda::backend().scan(problem.batch(), nullptr);
+  const kernels::StepDecision decision;
+  launch_scan(problem.table());
   EXPECT_NEAR(std::sqrt(problem.total.squares), problem.reference.grad_norm(), 1e-8);
-  kernels::cuda::backend().lamb(problem.batch(), &verdict, nullptr);
+  problem.update<kernels::Lamb>(decision);
   problem.reference.lamb = true;
   problem.reference.step();
   problem.expect_reference(4e-7);
 }
 
-TEST(Grid, BlamesTheSlotsThatOverflowedAmongMoreThanABlockHasThreads) {
+TEST(Grid, CountsOverflowsInMoreRowsThanABlockHasThreads) {
   std::vector<std::size_t> sizes = awkward_sizes();
   sizes.resize(270, 3);
   Problem<float> problem(sizes, Dtype::kF32);
-  const auto spoiled = [&](std::size_t i) { return i % 7 == 0 && problem.slots[i].size > 0; };
-  for (std::size_t i = 0; i < problem.slots.size(); ++i) {
-    problem.slots[i].parameter = static_cast<std::int64_t>(i);
+  const auto spoiled = [&](std::size_t i) { return i % 7 == 0 && problem.rows[i].size > 0; };
+  for (std::size_t i = 0; i < problem.rows.size(); ++i) {
+    problem.rows[i].parameter = static_cast<std::int64_t>(i);
     if (spoiled(i)) problem.tensors[i].grad.storage.back() = NAN;
   }
-  std::vector<kernels::Blame> blame(problem.slots.size());
-  kernels::Batch batch = problem.batch();
-  batch.blame = blame.data();
-  const kernels::Verdict verdict{.skip_number = 5, .skip = true};
-  kernels::cuda::backend().scan(batch, nullptr);
-  kernels::cuda::backend().blame(batch, &verdict, nullptr);
-  for (std::size_t i = 0; i < blame.size(); ++i)
-    ASSERT_EQ(blame[i].skips * blame[i].last_skip, spoiled(i) ? 5 : 0) << i;
+  std::vector<kernels::OverflowCount> overflows(problem.rows.size());
+  kernels::DeviceTable table = problem.table();
+  table.overflows = overflows.data();
+  const kernels::StepDecision decision{.skip_number = 5, .found_inf = true};
+  launch_scan(table);
+  launch<kernels::CountOverflows>({table, &decision});
+  for (std::size_t i = 0; i < overflows.size(); ++i)
+    ASSERT_EQ(overflows[i].skips * overflows[i].last_skip, spoiled(i) ? 5 : 0) << i;
 }
 
 TEST(Grid, AnAdamStepIsSevenLaunchesOnTheGivenStreamWhateverTheTensorCount) {
   for (const std::size_t count : {1, 260}) {
     Problem<float> problem(std::vector<std::size_t>(count, 9), Dtype::kF32);
-    kernels::Verdict verdict;
-    kernels::ScalerState scaler{.scale = 4};
-    const kernels::ScalerRule rule{.growth_factor = 2, .max_scale = 100, .dynamic = true};
-    const kernels::ScheduleRule schedule{.total_steps = 3, .cosine = true};
+    kernels::StepDecision decision;
+    kernels::LossScaleState scaler{.scale = 4};
+    const kernels::LossScaleOptions rule{.growth_factor = 2, .max_scale = 100, .dynamic = true};
+    const kernels::ScheduleOptions schedule{.total_steps = 3, .cosine = true};
     std::int64_t position = 1;
     kernels::Stream stream = &problem;
     const kernels::Backend& grid = kernels::cuda::backend();
     emulator::streams_of_launches.clear();
-    grid.scan(problem.batch(), stream);
+    launch_scan(problem.table(), stream);
     grid.decide({.totals = &problem.total,
                  .total_count = 1,
-                 .verdict = &verdict,
+                 .decision = &decision,
                  .scaler = &scaler,
                  .schedule = &schedule,
                  .position = &position},
                 stream);
-    grid.blame(problem.batch(), &verdict, stream);
-    grid.adam(problem.batch(), &verdict, stream);
+    launch<kernels::CountOverflows>({problem.table(), &decision}, stream);
+    problem.update<kernels::Adam>(decision, stream);
     grid.update_scale(&scaler, &rule, stream);
     EXPECT_EQ(emulator::streams_of_launches, std::vector(7, stream));
-    EXPECT_NEAR(verdict.norm, problem.reference.grad_norm() / 4, 1e-9);
-    EXPECT_NEAR(verdict.lr_factor, 0.75, 1e-15);
+    EXPECT_NEAR(decision.grad_norm, problem.reference.grad_norm() / 4, 1e-9);
+    EXPECT_NEAR(decision.lr_factor, 0.75, 1e-15);
     EXPECT_EQ(problem.tensors.back().step, 1);
     EXPECT_EQ(position, 2);
     EXPECT_EQ(scaler.scale, 8);
@@ -230,7 +238,7 @@ TEST(PlantedFaultDeathTest, AMissingBlockBarrierIsFound) {
   Problem<float> problem({100}, Dtype::kF32);
   const auto scan_without_barriers = [&] {
     emulator::dropped_barrier = emulator::Barrier::kBlock;
-    kernels::cuda::backend().scan(problem.batch(), nullptr);
+    launch_scan(problem.table());
   };
   EXPECT_DEATH(scan_without_barriers(), "data race.*block_merge");
 }
@@ -246,13 +254,13 @@ TEST(PlantedFaultDeathTest, ABarrierThatSomeThreadsSkipIsFound) {
 
 TEST(ChunkPlan, CoversATensorOfMoreThanTwoToThe31Elements) {
   constexpr std::int64_t kSize = (std::int64_t{1} << 31) + 1;
-  std::vector<Slot> slots = {{.size = 5}, {.size = kSize}, {.size = 0}, {.size = 7}};
-  std::vector<std::int32_t> chunk_slots;
-  kernels::plan_chunks(slots, chunk_slots);
-  std::vector<std::int64_t> covered(slots.size());
-  for (std::size_t chunk = 0; chunk < chunk_slots.size(); ++chunk) {
-    const auto index = static_cast<std::size_t>(chunk_slots[chunk]);
-    const kernels::Span span = kernels::span_of(slots[index], static_cast<std::int64_t>(chunk));
+  std::vector<ParamRow> rows = {{.size = 5}, {.size = kSize}, {.size = 0}, {.size = 7}};
+  std::vector<std::int32_t> chunk_rows;
+  kernels::plan_chunks(rows, chunk_rows);
+  std::vector<std::int64_t> covered(rows.size());
+  for (std::size_t chunk = 0; chunk < chunk_rows.size(); ++chunk) {
+    const auto index = static_cast<std::size_t>(chunk_rows[chunk]);
+    const kernels::Span span = kernels::span_of(rows[index], static_cast<std::int64_t>(chunk));
     ASSERT_EQ(span.offset, covered[index]);
     ASSERT_GT(span.length, 0);
     covered[index] += span.length;

@@ -13,7 +13,7 @@ from pathlib import Path
 CUOBJDUMP, PLANTED, *OBJECTS = sys.argv[1:]
 # The kernels that stream tensors through memory, and the one of them that only reads.
 HOT = r"ChunkKernel"
-READ_ONLY = r"ChunkKernel<\(.*Pass\)0>"
+READ_ONLY = r"GradientPass<true>"
 
 
 def kernels_in(file):

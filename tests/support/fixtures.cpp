@@ -4,7 +4,7 @@
 
 #include <map>
 
-#include "kernels/cpu/cpu_backend.h"
+#include "kernels/cpu/backend.h"
 #include "optim/optimizer_state.h"
 #include "runtime/devices.h"
 #include "support/host_grid.h"

@@ -13,7 +13,7 @@ struct HostLauncher {
   template <class Kernel>
   static void launch(const Kernel& kernel, std::int64_t blocks, kernels::Stream /*stream*/) {
     for (std::int64_t block = blocks - 1; block >= 0; --block) {
-      [[maybe_unused]] kernels::Partial sum;
+      [[maybe_unused]] kernels::Sums sum;
       for (int thread = kernels::cuda::kBlockThreads - 1; thread >= 0; --thread) {
         if constexpr (Kernel::kReduces) {
           sum = kernels::merge(sum, kernel.run(block, thread));

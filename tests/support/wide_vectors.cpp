@@ -45,9 +45,8 @@ struct WithBf16Unit : kernels::cpu::GenericVectors<Types<8>> {
   }
 };
 
-void run_wide_pass(kernels::Pass pass, const kernels::Batch& batch, const kernels::Verdict* verdict,
-                   std::int64_t begin, std::int64_t end) {
-  kWideVectors.run_pass(pass, batch, verdict, begin, end);
+void run_wide_pass(int pass, const kernels::PassInputs& in, std::int64_t begin, std::int64_t end) {
+  kWideVectors.run_pass(pass, in, begin, end);
 }
 
 }  // namespace

@@ -11,7 +11,7 @@
 
 namespace ampengine {
 
-/// Makes the fused optimizer "adam", "adamw", "lamb" or "muon", named in any letter case.
+/// Makes a fused optimizer. `name` is its class without "Fused", in any letter case, or "adamw".
 std::shared_ptr<torch::optim::Optimizer> get_optimizer(std::string_view name,
                                                        const std::vector<ParamGroup>& groups,
                                                        double lr, OptimizerConfig config = {});

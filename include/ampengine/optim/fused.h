@@ -3,7 +3,6 @@
 #include <torch/optim/optimizer.h>
 
 #include <cstddef>
-#include <cstdint>
 #include <memory>
 #include <vector>
 
@@ -13,8 +12,6 @@ namespace ampengine {
 namespace detail {
 
 class Pipeline;
-
-enum class Algorithm : std::uint8_t { kAdam, kLamb, kMuon };
 
 /// What the fused optimizers share.
 class FusedOptimizer : public torch::optim::Optimizer {
@@ -40,43 +37,53 @@ class FusedOptimizer : public torch::optim::Optimizer {
   void load(torch::serialize::InputArchive& archive) final;
 
  protected:
-  FusedOptimizer(Algorithm algorithm, const std::vector<ParamGroup>& groups,
+  FusedOptimizer(const char* name, const std::vector<ParamGroup>& groups,
                  const OptimizerConfig& config);
 
  private:
   std::unique_ptr<Pipeline> pipeline_;
 };
 
-template <Algorithm Which>
+/// A string as a template argument.
+template <std::size_t Size>
+struct ClassName {
+  constexpr ClassName(const char (&name)[Size]) {  // NOLINT(google-explicit-constructor)
+    for (std::size_t i = 0; i < Size; ++i) text[i] = name[i];
+  }
+  char text[Size] = {};
+};
+
+/// `Name` is "Fused" and the `kName` of a rule in src/kernels/rules.
+template <ClassName Name>
 class FusedOptimizerFor : public FusedOptimizer {
  public:
   explicit FusedOptimizerFor(const std::vector<ParamGroup>& groups,
                              const OptimizerConfig& config = {})
-      : FusedOptimizer(Which, groups, config) {}
+      : FusedOptimizer(Name.text, groups, config) {}
   explicit FusedOptimizerFor(const std::vector<at::Tensor>& parameters,
                              const OptimizerConfig& config = {})
-      : FusedOptimizer(Which, {ParamGroup{.params = parameters}}, config) {}
+      : FusedOptimizer(Name.text, {ParamGroup{.params = parameters}}, config) {}
 };
 
 }  // namespace detail
 
 /// Adam or AdamW in one pass over all parameters, with fp32 arithmetic and moments (fp64 for fp64
 /// weights). Construct it from parameters or `ParamGroup`s, and an `OptimizerConfig`.
-class FusedAdam : public detail::FusedOptimizerFor<detail::Algorithm::kAdam> {
+class FusedAdam : public detail::FusedOptimizerFor<"FusedAdam"> {
  public:
   using FusedOptimizerFor::FusedOptimizerFor;
 };
 
 /// LAMB: Adam's direction, with each tensor's step sized by |weight| / |direction|. It is
 /// constructed as `FusedAdam` is.
-class FusedLAMB : public detail::FusedOptimizerFor<detail::Algorithm::kLamb> {
+class FusedLAMB : public detail::FusedOptimizerFor<"FusedLAMB"> {
  public:
   using FusedOptimizerFor::FusedOptimizerFor;
 };
 
 /// `torch.optim.Muon` for the groups that set `use_muon`, of which there must be one, and AdamW for
 /// the rest. It is constructed as `FusedAdam` is.
-class FusedMuon : public detail::FusedOptimizerFor<detail::Algorithm::kMuon> {
+class FusedMuon : public detail::FusedOptimizerFor<"FusedMuon"> {
  public:
   using FusedOptimizerFor::FusedOptimizerFor;
 };

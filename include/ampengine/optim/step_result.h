@@ -16,10 +16,10 @@ class StepResult {
  public:
   /// Neither stepped nor skipped: there was no gradient, or the accumulation window goes on.
   StepResult() = default;
-  explicit StepResult(std::shared_ptr<const detail::Readback> verdict)
-      : verdict_(std::move(verdict)) {}
+  explicit StepResult(std::shared_ptr<const detail::Readback> decision)
+      : decision_(std::move(decision)) {}
   StepResult(const StepResult& result, at::Tensor loss)
-      : verdict_(result.verdict_), loss_(std::move(loss)) {}
+      : decision_(result.decision_), loss_(std::move(loss)) {}
 
   /// Whether the weights were updated.
   [[nodiscard]] bool stepped() const;
@@ -31,7 +31,7 @@ class StepResult {
   [[nodiscard]] at::Tensor loss() const { return loss_; }
 
  private:
-  std::shared_ptr<const detail::Readback> verdict_;
+  std::shared_ptr<const detail::Readback> decision_;
   at::Tensor loss_;
 };
 

@@ -26,9 +26,8 @@ struct Avx512Bf16 : Avx512Vectors<Avx512Bf16> {
 
 /// The bf16 unit takes subnormal numbers for 0. The optimizers keep clear of it, so that they give
 /// the same bits on every processor with AVX-512.
-void run_avx512_pass(Pass pass, const Batch& batch, const Verdict* verdict, std::int64_t begin,
-                     std::int64_t end) {
-  kAvx512.run_pass(pass, batch, verdict, begin, end);
+void run_avx512_pass(int pass, const PassInputs& in, std::int64_t begin, std::int64_t end) {
+  kAvx512.run_pass(pass, in, begin, end);
 }
 
 }  // namespace

@@ -7,7 +7,7 @@
 #include "kernels/layers/dropout_mask.h"
 #include "kernels/layers/layer_norm.h"
 #include "kernels/layers/matmul.h"
-#include "kernels/passes.h"
+#include "kernels/tables.h"
 
 namespace ampengine::kernels::cpu {
 
@@ -22,9 +22,8 @@ struct InstructionSet {
   const char* name;
   /// Whether bf16 operands are multiplied as they are, at twice fp32's rate, and not widened.
   bool has_bf16_unit;
-  /// Runs a pass over the chunks from `begin` up to `end`.
-  void (*run_pass)(Pass pass, const Batch& batch, const Verdict* verdict, std::int64_t begin,
-                   std::int64_t end);
+  /// Runs one of the optimizer's passes over the chunks from `begin` up to `end`.
+  void (*run_pass)(int pass, const PassInputs& in, std::int64_t begin, std::int64_t end);
 
   /// The matmul works fastest on multiples of these.
   int block_rows;

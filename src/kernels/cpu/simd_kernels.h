@@ -1,7 +1,7 @@
 #pragma once
 
+#include "kernels/cpu/backend.h"
 #include "kernels/cpu/instruction_set.h"
-#include "kernels/cpu/simd_passes.h"
 #include "kernels/layers/simd_activations.h"
 #include "kernels/layers/simd_arrays.h"
 #include "kernels/layers/simd_attention.h"

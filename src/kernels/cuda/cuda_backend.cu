@@ -13,11 +13,11 @@ constexpr int kWarpThreads = 32;
 constexpr int kBlockWarps = kBlockThreads / kWarpThreads;
 
 /// Lane 0 gets the result. Every lane of the warp must call this.
-__device__ Partial warp_merge(Partial value) {
+__device__ Sums warp_merge(Sums value) {
   constexpr unsigned kAllLanes = 0xffffffffU;
 #pragma unroll
   for (int distance = kWarpThreads / 2; distance > 0; distance /= 2) {
-    Partial other;
+    Sums other;
     other.squares = __shfl_down_sync(kAllLanes, value.squares, distance);
     other.peak = __shfl_down_sync(kAllLanes, value.peak, distance);
     other.direction_squares = __shfl_down_sync(kAllLanes, value.direction_squares, distance);
@@ -27,8 +27,8 @@ __device__ Partial warp_merge(Partial value) {
 }
 
 /// Thread 0 gets the result. Every thread of the block must call this, once.
-__device__ Partial block_merge(Partial value) {
-  __shared__ double sums[kBlockWarps][3];  // shared memory cannot have Partial's initialisers
+__device__ Sums block_merge(Sums value) {
+  __shared__ double sums[kBlockWarps][3];  // shared memory cannot have Sums's initialisers
   value = warp_merge(value);
   if (threadIdx.x % kWarpThreads == 0) {
     double* own = sums[threadIdx.x / kWarpThreads];
@@ -40,25 +40,26 @@ __device__ Partial block_merge(Partial value) {
   if (threadIdx.x == 0) {
 #pragma unroll
     for (int warp = 1; warp < kBlockWarps; ++warp) {
-      value = merge(value, Partial{sums[warp][0], sums[warp][1], sums[warp][2]});
+      value = merge(value, Sums{sums[warp][0], sums[warp][1], sums[warp][2]});
     }
   }
   return value;
 }
 
-// Three blocks to a multiprocessor allow 80 registers. These two passes need more not to spill.
+// Three blocks to a multiprocessor allow 80 registers. A rule's pass that sums, or that works on
+// compact state, needs more not to spill.
 template <class Kernel>
-constexpr int kResidentBlocks = std::is_same_v<Kernel, ChunkKernel<Pass::kLambMoments>> ||
-                                        std::is_same_v<Kernel, ChunkKernel<Pass::kCompactAdam>>
-                                    ? 2
-                                    : 3;
+constexpr int kResidentBlocks = 3;
+template <class Pass>
+constexpr int kResidentBlocks<ChunkKernel<Pass>> =
+    Pass::kInGroups || (Pass::kHasSums && !std::is_same_v<Pass, ScanGradients>) ? 2 : 3;
 
 template <class Kernel>
 __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<Kernel>)
     run_grid(const Kernel kernel) {
   const auto thread = static_cast<int>(threadIdx.x);
   if constexpr (Kernel::kReduces) {
-    const Partial sum = block_merge(kernel.run(blockIdx.x, thread));
+    const Sums sum = block_merge(kernel.run(blockIdx.x, thread));
     if (thread == 0) kernel.finish(blockIdx.x, sum);
   } else {
     static_cast<void>(kernel.run(blockIdx.x, thread));

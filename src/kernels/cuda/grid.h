@@ -19,7 +19,7 @@ struct ThreadWalk {
   int thread;
 
   template <class ElementPass>
-  AMPENGINE_INLINE Partial operator()(const ElementPass& pass, int length) const {
+  AMPENGINE_INLINE Sums operator()(const ElementPass& pass, int length) const {
     using Stored = typename ElementPass::Stored;
     constexpr int kWidth = kWidestAccess / sizeof(Stored);
     PackLanes<Real<Stored>, kWidth> lanes;
@@ -46,98 +46,69 @@ struct ThreadWalk {
   }
 };
 
-/// One thread's share of a sum of partials.
-AMPENGINE_INLINE Partial strided_sum(const Partial* partials, std::int64_t count, int thread) {
-  Partial sum;
-  AMPENGINE_UNROLL_FOUR
-  for (std::int64_t i = thread; i < count; i += kBlockThreads) sum = merge(sum, partials[i]);
-  return sum;
-}
-
 /// A block for each chunk.
-template <Pass Which>
+template <class Pass>
 struct ChunkKernel {
-  static constexpr bool kReduces = kPassHasSums<Which>;
-  Batch batch;
-  const Verdict* verdict;
+  static constexpr bool kReduces = Pass::kHasSums;
+  PassInputs in;
 
-  [[nodiscard]] AMPENGINE_INLINE bool skips() const {
-    return Which != Pass::kScan && Which != Pass::kMultiply && verdict->skip;
+  [[nodiscard]] AMPENGINE_INLINE Sums run(std::int64_t block, int thread) const {
+    return Pass::is_due(in) ? Pass::run(in, block, ThreadWalk{thread}) : Sums{};
   }
-  [[nodiscard]] AMPENGINE_INLINE Partial run(std::int64_t block, int thread) const {
-    return skips() ? Partial{} : walk_chunk<Which>(batch, verdict, block, ThreadWalk{thread});
-  }
-  AMPENGINE_INLINE void finish(std::int64_t block, const Partial& sum) const {
-    store_partial(batch, block, sum);
+  AMPENGINE_INLINE void finish(std::int64_t block, const Sums& sums) const {
+    store_sums(in.table, block, sums);
   }
 };
 
-/// One block.
-struct TotalKernel {
-  static constexpr bool kReduces = true;
-  Batch batch;
-
-  [[nodiscard]] AMPENGINE_INLINE Partial run(std::int64_t /*block*/, int thread) const {
-    return strided_sum(batch.partials, batch.chunk_count, thread);
-  }
-  AMPENGINE_INLINE void finish(std::int64_t /*block*/, const Partial& sum) const {
-    *batch.total = sum;
-  }
-};
-
-/// A block for each slot.
-struct TrustKernel {
-  static constexpr bool kReduces = true;
-  Batch batch;
-  const Verdict* verdict;
-
-  [[nodiscard]] AMPENGINE_INLINE Partial run(std::int64_t block, int thread) const {
-    const Slot& slot = batch.slots[block];
-    return strided_sum(batch.partials + slot.first_chunk, chunks_in(slot.size), thread);
-  }
-  AMPENGINE_INLINE void finish(std::int64_t block, const Partial& sum) const {
-    if (!verdict->skip) set_trust(batch, block, sum);
-  }
-};
-
-enum class SlotJob : std::uint8_t { kBeginStep, kBlame };
-
-/// A thread for each slot.
-template <SlotJob Which>
-struct SlotKernel {
+/// A thread for each row.
+template <class Pass>
+struct RowKernel {
   static constexpr bool kReduces = false;
-  Batch batch;
-  const Verdict* verdict;
+  PassInputs in;
 
   AMPENGINE_INLINE void run(std::int64_t block, int thread) const {
     const std::int64_t index = block * kBlockThreads + thread;
-    if (index >= batch.slot_count) return;
-    if constexpr (Which == SlotJob::kBlame) {
-      blame_slot(batch, *verdict, index);
-    } else if (!verdict->skip) {
-      begin_step(batch, index);
-    }
+    if (index < in.table.row_count && Pass::is_due(in)) Pass::run(in, index);
+  }
+};
+
+/// A block for each range of chunks.
+template <class Pass>
+struct SumKernel {
+  static constexpr bool kReduces = true;
+  PassInputs in;
+
+  [[nodiscard]] AMPENGINE_INLINE Sums run(std::int64_t block, int thread) const {
+    const Span chunks = Pass::chunks(in.table, block);
+    Sums sums;
+    AMPENGINE_UNROLL_FOUR
+    for (std::int64_t i = thread; i < chunks.length; i += kBlockThreads)
+      sums = merge(sums, in.table.chunk_sums[chunks.offset + i]);
+    return sums;
+  }
+  AMPENGINE_INLINE void finish(std::int64_t block, const Sums& sums) const {
+    if (Pass::is_due(in)) Pass::finish(in, block, sums);
   }
 };
 
 /// One block, of which one thread works.
 struct DecideKernel {
   static constexpr bool kReduces = false;
-  Decision decision;
+  DecisionInputs inputs;
 
   AMPENGINE_INLINE void run(std::int64_t /*block*/, int thread) const {
-    if (thread == 0) decide(decision);
+    if (thread == 0) decide(inputs);
   }
 };
 
 /// One block, of which one thread works.
 struct UpdateScaleKernel {
   static constexpr bool kReduces = false;
-  ScalerState* state;
-  const ScalerRule* rule;
+  LossScaleState* state;
+  const LossScaleOptions* options;
 
   AMPENGINE_INLINE void run(std::int64_t /*block*/, int thread) const {
-    if (thread == 0) update_scale(*state, *rule);
+    if (thread == 0) update_scale(*state, *options);
   }
 };
 
@@ -147,53 +118,30 @@ class GridBackend final : public Backend {
  public:
   [[nodiscard]] const char* name() const override { return Launcher::kName; }
 
-  void scan(const Batch& batch, Stream stream) const override {
-    over_chunks<Pass::kScan>(batch, nullptr, stream);
-    launch(TotalKernel{batch}, 1, stream);
+  void run(int pass, const PassInputs& in, Stream stream) const override {
+    AllPasses::visit(pass, [&]<class Pass>() {
+      if constexpr (Pass::kOver == Over::kChunks) {
+        launch(ChunkKernel<Pass>{in}, in.table.chunk_count, stream);
+      } else if constexpr (Pass::kOver == Over::kRows) {
+        launch(RowKernel<Pass>{in}, (in.table.row_count + kBlockThreads - 1) / kBlockThreads,
+               stream);
+      } else if constexpr (Pass::kOver == Over::kSums) {
+        launch(SumKernel<Pass>{in}, Pass::count(in.table), stream);
+      }
+    });
   }
-  void decide(const Decision& decision, Stream stream) const override {
-    launch(DecideKernel{decision}, 1, stream);
+  void decide(const DecisionInputs& inputs, Stream stream) const override {
+    launch(DecideKernel{inputs}, 1, stream);
   }
-  void blame(const Batch& batch, const Verdict* verdict, Stream stream) const override {
-    over_slots<SlotJob::kBlame>(batch, verdict, stream);
-  }
-  void update_scale(ScalerState* state, const ScalerRule* rule, Stream stream) const override {
-    launch(UpdateScaleKernel{.state = state, .rule = rule}, 1, stream);
-  }
-  void multiply(const Batch& batch, const Verdict* verdict, Stream stream) const override {
-    over_chunks<Pass::kMultiply>(batch, verdict, stream);
-  }
-  void adam(const Batch& batch, const Verdict* verdict, Stream stream) const override {
-    over_slots<SlotJob::kBeginStep>(batch, verdict, stream);
-    if (batch.any_full) over_chunks<Pass::kAdam>(batch, verdict, stream);
-    if (batch.any_compact) over_chunks<Pass::kCompactAdam>(batch, verdict, stream);
-  }
-  void lamb(const Batch& batch, const Verdict* verdict, Stream stream) const override {
-    over_slots<SlotJob::kBeginStep>(batch, verdict, stream);
-    over_chunks<Pass::kLambMoments>(batch, verdict, stream);
-    launch(TrustKernel{.batch = batch, .verdict = verdict}, batch.slot_count, stream);
-    over_chunks<Pass::kLambApply>(batch, verdict, stream);
-  }
-  void muon_momentum(const Batch& batch, const Verdict* verdict, Stream stream) const override {
-    over_chunks<Pass::kMuonMomentum>(batch, verdict, stream);
-  }
-  void muon_apply(const Batch& batch, const Verdict* verdict, Stream stream) const override {
-    over_chunks<Pass::kMuonApply>(batch, verdict, stream);
+  void update_scale(LossScaleState* state, const LossScaleOptions* options,
+                    Stream stream) const override {
+    launch(UpdateScaleKernel{.state = state, .options = options}, 1, stream);
   }
 
  private:
   template <class Kernel>
   static void launch(const Kernel& kernel, std::int64_t blocks, Stream stream) {
     if (blocks > 0) Launcher::launch(kernel, blocks, stream);  // CUDA refuses an empty grid
-  }
-  template <Pass Which>
-  static void over_chunks(const Batch& batch, const Verdict* verdict, Stream stream) {
-    launch(ChunkKernel<Which>{.batch = batch, .verdict = verdict}, batch.chunk_count, stream);
-  }
-  template <SlotJob Which>
-  static void over_slots(const Batch& batch, const Verdict* verdict, Stream stream) {
-    const std::int64_t blocks = (batch.slot_count + kBlockThreads - 1) / kBlockThreads;
-    launch(SlotKernel<Which>{.batch = batch, .verdict = verdict}, blocks, stream);
   }
 };
 

@@ -2,37 +2,40 @@
 // comes in phases, between which a back end finds the group's largest moments.
 #pragma once
 
-#include <cstdint>
-#include <type_traits>
-
 #include "kernels/rules/adam.h"
 #include "kernels/simd/scalar_lanes.h"
-#include "kernels/storage/compact_codes.h"
-#include "kernels/storage/weights.h"
 
 namespace ampengine::kernels {
 
 static_assert(kChunkSize % kGroupSize == 0);
 
+/// Where some elements are.
 struct Place {
   int group;          ///< In the chunk.
   int element;        ///< In the group.
-  std::uint32_t key;  ///< The group's.
+  std::uint32_t key;  ///< The group's seed for this step's stochastic rounding.
 
   [[nodiscard]] AMPENGINE_INLINE int index() const { return group * kGroupSize + element; }
+};
+
+struct CompactFactors : Adam::Factors {
+  double root_decay;  ///< sqrt(beta2)
+  std::int64_t step;
 };
 
 template <class Grad, class Weights>
 class CompactPass {
  public:
-  AMPENGINE_INLINE CompactPass(const Slot& slot, std::int64_t offset, const AdamMaths<float>& maths,
-                               const SlotFactors& factors)
-      : grad_(static_cast<const Grad*>(slot.grad) + offset),
-        weights_(slot, offset),
-        first_codes_(static_cast<std::int8_t*>(slot.exp_avg) + offset),
-        root_codes_(static_cast<std::uint8_t*>(slot.exp_avg_sq) + offset),
-        scales_(slot.scales + offset / kGroupSize),
-        maths_(maths),
+  AMPENGINE_INLINE CompactPass(const ParamRow& row, std::int64_t offset,
+                               const Adam::Update<float>& adam, const CompactFactors& factors,
+                               const StepDecision& decision)
+      : grad_(static_cast<const Grad*>(row.grad) + offset),
+        weights_(row, offset),
+        first_codes_(static_cast<std::int8_t*>(row.state[0]) + offset),
+        root_codes_(static_cast<std::uint8_t*>(row.state[1]) + offset),
+        scales_(static_cast<std::uint32_t*>(row.state[2]) + offset / kGroupSize),
+        adam_(adam),
+        grad_factor_(decision.grad_factor),
         root_decay_(static_cast<float>(factors.root_decay)),
         key_(dither_key(factors.step) + static_cast<std::uint32_t>(offset / kGroupSize)),
         scale_dither_(scale_dither(factors.step)) {}
@@ -52,7 +55,7 @@ class CompactPass {
   [[nodiscard]] AMPENGINE_INLINE Moments<typename Lanes::Floats> decayed(
       const Words& stored) const {
     const auto scales = scales_of<Lanes>(stored);
-    return {.first = scales.first * maths_.beta1(), .root = scales.root * root_decay_};
+    return {.first = scales.first * adam_.beta1, .root = scales.root * root_decay_};
   }
   template <class Lanes, class Floats>
   [[nodiscard]] AMPENGINE_INLINE auto stored(const Moments<Floats>& scales) const {
@@ -66,11 +69,12 @@ class CompactPass {
   template <class Lanes>
   [[nodiscard]] AMPENGINE_INLINE auto advance(Place at, const Moments<float>& old) const {
     const int i = at.index();
-    auto g = maths_.unscaled(Lanes::load(grad_ + i));
-    if (maths_.has_penalty()) g = maths_.with_penalty(g, weights_.template load<Lanes>(i));
+    auto g = grad_factor_(Lanes::load(grad_ + i));
+    if (adam_.coupled_decay != 0) g = g + weights_.template load<Lanes>(i) * adam_.coupled_decay;
     auto m = first_moment_of<Lanes>(Lanes::load_bytes(first_codes_ + i), old.first);
     auto root = root_of<Lanes>(Lanes::load_bytes(root_codes_ + i), old.root);
-    maths_.template add_to_decayed<Lanes>(g, m, root);
+    root = Lanes::root(root * root + g * adam_.square_share * g);
+    m = m + g * adam_.grad_share;
     return Moments<decltype(m)>{.first = m, .root = root};
   }
 
@@ -78,7 +82,7 @@ class CompactPass {
   AMPENGINE_INLINE void move_weights(Place at, const Moments<Floats>& moments) const {
     const int i = at.index();
     const Floats w = weights_.template load<Lanes>(i);
-    const Floats moved = maths_.descend(w, maths_.direction(w, moments.first, moments.root));
+    const Floats moved = adam_.descend(w, adam_.direction(w, moments.first, moments.root));
     if constexpr (std::is_same_v<Weights, SplitWeights>) {
       weights_.template store<Lanes>(i, moved, dither_words<Lanes>(at.key, at.element));
     } else {
@@ -134,10 +138,43 @@ class CompactPass {
   std::int8_t* first_codes_;
   std::uint8_t* root_codes_;
   std::uint32_t* scales_;
-  AdamMaths<float> maths_;
+  Adam::Update<float> adam_;
+  GradFactor<float> grad_factor_;
   float root_decay_;
   std::uint32_t key_;
   std::uint32_t scale_dither_;
+};
+
+/// The rule for a parameter in a group of Adam's with `compact_state`.
+struct CompactAdam : Adam {
+  static constexpr const char* kState[] = {"first_codes", "root_codes", "scales"};
+  using Factors = CompactFactors;
+
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): a rule is never used as its base
+  static AMPENGINE_INLINE Factors begin_step(const Options& options, const ParamRow& row,
+                                             std::int64_t step) {
+    return {Adam::begin_step(options, row, step), sqrt(options.beta2), step};
+  }
+
+  struct UpdateGroups : WeightPass<UpdateGroups> {
+    static constexpr bool kInGroups = true;
+
+    template <class Grad, class Weights, class Walk>
+    static AMPENGINE_INLINE Sums run_on(const PassInputs& in, std::int32_t index, Span span,
+                                        const Walk& walk) {
+      if constexpr (!std::is_same_v<Grad, double>) {  // fp64 weights keep full state
+        const ParamRow& row = in.table.rows[index];
+        const auto& factors = in.table.factors[index].template as<Factors>();
+        const Update<float> adam(in.table.groups[row.group].template as<Options>(), factors,
+                                 *in.decision);
+        walk.in_groups(CompactPass<Grad, Weights>(row, span.offset, adam, factors, *in.decision),
+                       static_cast<int>(span.length));
+      }
+      return {};
+    }
+  };
+
+  using Passes = List<UpdateGroups>;
 };
 
 }  // namespace ampengine::kernels

@@ -1,79 +1,93 @@
-// Muon's element-wise work, before and after the matmuls that orthogonalise its direction.
+// Muon (Jordan et al., 2024), as in `torch.optim.Muon`: momentum, orthogonalised for each matrix.
 #pragma once
 
-#include <cstdint>
-
-#include "kernels/rules/adam.h"
-#include "kernels/storage/weights.h"
+#include "kernels/rules/rule.h"
 
 namespace ampengine::kernels {
 
-template <class Grad>
-class MuonMomentumPass {
- public:
-  using Stored = Real<Grad>;
-  static constexpr bool kReadOnly = false;
+struct Muon : RuleDefaults {
+  static constexpr const char* kName = "Muon";
+  static constexpr const char* kState[] = {"momentum_buffer"};
+  static constexpr bool kHasScratch = true;  ///< For the direction.
 
-  AMPENGINE_INLINE MuonMomentumPass(const Slot& slot, std::int64_t offset, const Hyper& hyper,
-                                    const Verdict& verdict)
-      : grad_(static_cast<const Grad*>(slot.grad) + offset),
-        momentum_(static_cast<Stored*>(slot.exp_avg) + offset),
-        direction_(slot.direction + offset),
-        multiplier_(verdict.multiplier),
-        grad_share_(static_cast<Stored>(1 - hyper.momentum)),
-        nesterov_(hyper.nesterov) {}
+  struct Options {
+    double lr = 1e-3;
+    double eps = 1e-7;
+    double weight_decay = 0.1;
+    double momentum = 0.95;
+    double ns_a = 3.4445, ns_b = -4.775, ns_c = 2.0315;
+    std::int64_t ns_steps = 5;
+    bool nesterov = true;
+    bool match_rms_adamw = false;
 
-  [[nodiscard]] AMPENGINE_INLINE bool aligned() const {
-    return is_aligned(grad_) && is_aligned(momentum_) && is_aligned(direction_);
+    void fields(const auto& visit) {
+      constexpr Range kFinite = {-kNotNegative.most, kNotNegative.most, "finite"};
+      visit("lr", lr, kNotNegative);
+      visit("eps", eps, kNotNegative);
+      visit("weight_decay", weight_decay, kNotNegative);
+      visit("momentum", momentum, kBelowOne);
+      visit("nesterov", nesterov, kSwitch);
+      visit("ns_steps", ns_steps, Range{0, 99, "from 0 to 99"});
+      visit("ns_a", ns_a, kFinite);
+      visit("ns_b", ns_b, kFinite);
+      visit("ns_c", ns_c, kFinite);
+      visit("match_rms_adamw", match_rms_adamw, kSwitch);
+    }
+  };
+
+  struct Factors {
+    double lr_scale;  ///< Fits the learning rate to the matrix's shape.
+  };
+
+  static AMPENGINE_INLINE Factors begin_step(const Options& options, const ParamRow& row,
+                                             std::int64_t /*step*/) {
+    const auto rows = static_cast<double>(row.shape[0]);
+    const double columns = fmax(1.0, static_cast<double>(row.shape[1]));
+    return {options.match_rms_adamw ? 0.2 * sqrt(fmax(rows, columns))
+                                    : sqrt(fmax(1.0, rows / columns))};
   }
 
-  template <class Lanes>
-  AMPENGINE_INLINE void operator()(Lanes& /*lanes*/, int i) const {
-    const auto g = multiplier_(Lanes::load(grad_ + i));
-    auto m = Lanes::load(momentum_ + i);
-    m = m + (g - m) * grad_share_;
-    Lanes::store(momentum_ + i, m);
-    Lanes::store(direction_ + i, nesterov_ ? m + (g - m) * grad_share_ : m);
-  }
+  template <class T>
+  struct UpdateMomentum {
+    AMPENGINE_INLINE UpdateMomentum(const Options& options, const Factors& /*factors*/,
+                                    const StepDecision& /*decision*/)
+        : grad_share(static_cast<T>(1 - options.momentum)), nesterov(options.nesterov) {}
 
- private:
-  const Grad* grad_;
-  Stored* momentum_;
-  BF16* direction_;
-  Multiplier<Stored> multiplier_;
-  Stored grad_share_;
-  bool nesterov_;
-};
+    template <class At>
+    AMPENGINE_INLINE void operator()(At& at) const {
+      const auto g = at.grad();
+      auto m = at.state(0);
+      m = m + (g - m) * grad_share;
+      at.set_state(0, m);
+      at.set_scratch(nesterov ? m + (g - m) * grad_share : m);
+    }
 
-template <class T, class Weights>
-class MuonApplyPass {
- public:
-  using Stored = T;
-  static constexpr bool kReadOnly = false;
+    T grad_share;
+    bool nesterov;
+  };
 
-  AMPENGINE_INLINE MuonApplyPass(const Slot& slot, std::int64_t offset, const Hyper& hyper,
-                                 const Verdict& verdict)
-      : weights_(slot, offset),
-        direction_(slot.direction + offset),
-        decay_(static_cast<T>(hyper.lr * verdict.lr_factor * hyper.weight_decay)),
-        step_size_(static_cast<T>(hyper.lr * verdict.lr_factor * slot.lr_scale)) {}
+  /// This pass is matmuls, which the host queues: see optim/newton_schulz.h.
+  struct Orthogonalise : PassOver<Over::kHost> {};
 
-  [[nodiscard]] AMPENGINE_INLINE bool aligned() const {
-    return weights_.aligned() && is_aligned(direction_);
-  }
+  template <class T>
+  struct MoveWeights {
+    AMPENGINE_INLINE MoveWeights(const Options& options, const Factors& factors,
+                                 const StepDecision& decision)
+        : decay(static_cast<T>(options.lr * decision.lr_factor * options.weight_decay)),
+          step_size(static_cast<T>(options.lr * decision.lr_factor * factors.lr_scale)) {}
 
-  template <class Lanes>
-  AMPENGINE_INLINE void operator()(Lanes& /*lanes*/, int i) const {
-    const auto w = weights_.template load<Lanes>(i);
-    const auto move = Lanes::load(direction_ + i) * step_size_;
-    weights_.template store<Lanes>(i, w - (decay_ != 0 ? move + w * decay_ : move));
-  }
+    template <class At>
+    AMPENGINE_INLINE void operator()(At& at) const {
+      const auto w = at.weight();
+      const auto move = at.scratch() * step_size;
+      at.set_weight(w - (decay != 0 ? move + w * decay : move));
+    }
 
- private:
-  Weights weights_;
-  const BF16* direction_;
-  T decay_;
-  T step_size_;
+    T decay, step_size;
+  };
+
+  using Passes =
+      List<Elementwise<Muon, UpdateMomentum>, Orthogonalise, Elementwise<Muon, MoveWeights>>;
 };
 
 }  // namespace ampengine::kernels

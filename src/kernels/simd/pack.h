@@ -53,27 +53,23 @@ struct PackMaths {
     return result;                                   \
   }
   // NOLINTEND(bugprone-macro-parentheses)
+  // clang-format off
   template <class Stored>
   AMPENGINE_BY_PARTS(Floats, refine(const Floats& coarse, const Floats& fine),
                      Inner::template refine<Stored>(coarse.at[i], fine.at[i]))
   AMPENGINE_BY_PARTS(Floats, root(const Floats& x), Inner::root(x.at[i]))
-      AMPENGINE_BY_PARTS(Words, lane_numbers(),
-                         Inner::lane_numbers() + static_cast<std::uint32_t>(i * Inner::kWidth))
-          AMPENGINE_BY_PARTS(Words, bits(const Floats& x), Inner::bits(x.at[i]))
-              AMPENGINE_BY_PARTS(Floats, from_bits(const Words& x), Inner::from_bits(x.at[i]))
-                  AMPENGINE_BY_PARTS(Floats, to_floats(const Words& x), Inner::to_floats(x.at[i]))
-                      AMPENGINE_BY_PARTS(Words, to_whole(const Floats& x), Inner::to_whole(x.at[i]))
-                          AMPENGINE_BY_PARTS(Floats, magnitude(const Floats& x),
-                                             Inner::magnitude(x.at[i]))
-                              AMPENGINE_BY_PARTS(Floats, at_most(const Floats& x, float bound),
-                                                 Inner::at_most(x.at[i], bound))
-                                  AMPENGINE_BY_PARTS(Floats, at_least(const Floats& x, float bound),
-                                                     Inner::at_least(x.at[i], bound))
-                                      AMPENGINE_BY_PARTS(Floats,
-                                                         unless_nan(const Floats& x,
-                                                                    const Floats& otherwise),
-                                                         Inner::unless_nan(x.at[i],
-                                                                           otherwise.at[i]))
+  AMPENGINE_BY_PARTS(Words, lane_numbers(),
+                     Inner::lane_numbers() + static_cast<std::uint32_t>(i * Inner::kWidth))
+  AMPENGINE_BY_PARTS(Words, bits(const Floats& x), Inner::bits(x.at[i]))
+  AMPENGINE_BY_PARTS(Floats, from_bits(const Words& x), Inner::from_bits(x.at[i]))
+  AMPENGINE_BY_PARTS(Floats, to_floats(const Words& x), Inner::to_floats(x.at[i]))
+  AMPENGINE_BY_PARTS(Words, to_whole(const Floats& x), Inner::to_whole(x.at[i]))
+  AMPENGINE_BY_PARTS(Floats, magnitude(const Floats& x), Inner::magnitude(x.at[i]))
+  AMPENGINE_BY_PARTS(Floats, at_most(const Floats& x, float top), Inner::at_most(x.at[i], top))
+  AMPENGINE_BY_PARTS(Floats, at_least(const Floats& x, float low), Inner::at_least(x.at[i], low))
+  AMPENGINE_BY_PARTS(Floats, unless_nan(const Floats& x, const Floats& otherwise),
+                     Inner::unless_nan(x.at[i], otherwise.at[i]))
+  // clang-format on
 #undef AMPENGINE_BY_PARTS
 };
 

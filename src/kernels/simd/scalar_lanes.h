@@ -78,7 +78,7 @@ class ScalarLanes {
     const T magnitude = value < 0 ? -value : value;
     peak_ = magnitude > peak_ ? magnitude : peak_;
   }
-  [[nodiscard]] AMPENGINE_INLINE Partial sums() const {
+  [[nodiscard]] AMPENGINE_INLINE Sums sums() const {
     return {.squares = squares_,
             .peak = static_cast<double>(peak_),
             .direction_squares = direction_squares_};

@@ -8,12 +8,19 @@
 
 namespace ampengine::kernels::cpu {
 
-/// Calls `use(pointer)` with the address as the type that is stored there, which is not fp64.
+/// Calls `use(pointer)` with the address as the type that is stored there.
 template <class Use>
 AMPENGINE_INLINE void with_type(void* data, Dtype dtype, const Use& use) {
-  if (dtype == Dtype::kF32) return use(static_cast<float*>(data));
-  if (dtype == Dtype::kF16) return use(static_cast<F16*>(data));
-  return use(static_cast<BF16*>(data));
+  switch (dtype) {  // no default, so that a new type is a compile error
+    case Dtype::kF32:
+      return use(static_cast<float*>(data));
+    case Dtype::kF16:
+      return use(static_cast<F16*>(data));
+    case Dtype::kBF16:
+      return use(static_cast<BF16*>(data));
+    case Dtype::kF64:
+      return;  // callers leave fp64 to LibTorch
+  }
 }
 
 /// An instruction set that multiplies bf16 pairs and rounds to bf16 in hardware. Both take
@@ -130,8 +137,8 @@ class SimdLanes {
     peak_ = size > peak_ ? size : peak_;
   }
 
-  [[nodiscard]] AMPENGINE_INLINE Partial sums() const {
-    Partial sum;
+  [[nodiscard]] AMPENGINE_INLINE Sums sums() const {
+    Sums sum;
     for (int i = 0; i < kWidth / 2; ++i) {
       sum.squares += squares_[i];
       sum.direction_squares += direction_squares_[i];
@@ -183,8 +190,8 @@ class QuickLanes : public SimdLanes<Isa> {
     direction_squares_ += values * values;
   }
 
-  [[nodiscard]] AMPENGINE_INLINE Partial sums() const {
-    Partial sum;
+  [[nodiscard]] AMPENGINE_INLINE Sums sums() const {
+    Sums sum;
     for (int i = 0; i < SimdLanes<Isa>::kWidth; ++i) {
       sum.squares += squares_[i];
       sum.direction_squares += direction_squares_[i];

@@ -14,54 +14,52 @@
 
 namespace ampengine::detail {
 
-class Masters;
-struct FusedOptions;
+class FusedOptions;
+struct FusedParamState;
 
 /// One parameter's tensors: dense, with their elements in the same order. Only `grad` is defined
-/// unless the entry is for a fused update.
-struct Entry {
+/// unless they are for a fused update.
+struct ParamTensors {
   std::size_t parameter = 0;  ///< Its place in the list that was gathered.
   std::int32_t group = 0;
-  double norm_share = 1;  ///< See `kernels::Slot`.
+  double norm_share = 1;  ///< See `kernels::ParamRow`.
   at::Tensor grad = {};
   at::Tensor weight = {};
   at::Tensor master = {};     ///< With one, `weight` is 16-bit, and `grad` the same or fp32.
   at::Tensor remainder = {};  ///< The same.
-  at::Tensor exp_avg = {};
-  at::Tensor exp_avg_sq = {};
-  at::Tensor step = {};
-  at::Tensor scales = {};
-  at::Tensor direction = {};
-  kernels::Method method = kernels::Method::kAdam;
+  const FusedParamState* state = nullptr;
   const FusedOptions* options = nullptr;  ///< Its group's.
+
+  /// What the kernels need to know of all this.
+  [[nodiscard]] kernels::ParamRow row() const;
 };
 
-struct Entries {
-  std::vector<Entry> entries;
-  std::vector<kernels::Hyper> groups;
-  /// Tensors that kernels cannot address, each with the dense stand-in that they get.
+struct StepTensors {
+  std::vector<ParamTensors> params;
+  std::vector<kernels::GroupOptions> groups;
+  /// Tensors that kernels cannot address, each with the dense copy that they get instead.
   std::vector<std::pair<at::Tensor, at::Tensor>> stand_ins;
 
   /// Sets each `norm_share` for a norm over all ranks.
   void share_among_ranks(const std::vector<at::Tensor>& parameters);
-  /// Call before the kernels write to the gradients: ends any copy-on-write sharing.
+  /// Call before the kernels write to the gradients, in case one is a lazy clone.
   void own_gradients() const;
-  /// Call after the kernels wrote: copies stand-ins back, and tells autograd of the writes.
+  /// Call after the kernels wrote: copies the dense copies back, and tells autograd of the writes.
   void finish_writing() const;
 };
 
-/// The places of entries whose `member` overlaps an earlier entry's in memory.
-std::vector<std::size_t> overlapping(const std::vector<Entry>& entries, at::Tensor Entry::* member);
+/// The indices of parameters whose `member` overlaps an earlier one's in memory.
+std::vector<std::size_t> overlapping(const std::vector<ParamTensors>& params,
+                                     at::Tensor ParamTensors::* member);
 
 enum class Access : std::uint8_t { kRead, kWrite };
 
 /// The gradients that exist. For writing, a sparse gradient is replaced by its coalesced form, and
 /// one that shares memory with another by a copy, so that each value is multiplied once.
-Entries gather_gradients(const std::vector<at::Tensor>& parameters, Access access,
-                         const char* call);
+StepTensors gather_gradients(const std::vector<at::Tensor>& parameters, Access access,
+                             const char* call);
 
-/// Gradients, weights and state of a fused optimizer. Creates the state where it is missing.
-/// `masters` may be null.
-Entries gather_for_update(torch::optim::Optimizer& optimizer, Masters* masters, const char* call);
+/// Throws for a type that the kernels lack.
+void require_supported(const at::Tensor& tensor, std::size_t parameter, const char* call);
 
 }  // namespace ampengine::detail

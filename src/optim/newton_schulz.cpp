@@ -1,4 +1,4 @@
-#include "optim/muon.h"
+#include "optim/newton_schulz.h"
 
 #include <ATen/ops/baddbmm.h>
 #include <ATen/ops/bmm.h>
@@ -12,7 +12,7 @@
 #include <tuple>
 
 #include "hooks/dispatch.h"
-#include "optim/fused_state.h"
+#include "optim/param_state.h"
 #include "runtime/gemm.h"
 
 namespace ampengine::detail {
@@ -37,46 +37,38 @@ at::Tensor batched_gemm(const GemmOperands& in) {
 }
 
 /// The matrices of `x` have no more rows than columns.
-at::Tensor newton_schulz(at::Tensor x, const FusedOptions& options) {
+at::Tensor newton_schulz(at::Tensor x, const kernels::Muon::Options& options) {
   // fp64 keeps the CPU's order of summation, which follows the thread count, out of the result.
   const at::Tensor norms = at::linalg_vector_norm(x, 2, at::IntArrayRef{1, 2}, /*keepdim=*/true,
                                                   x.is_cpu() ? at::kDouble : at::kFloat);
   // Also with eps 0, a direction of zeros must stay one.
-  x.div_(norms.clamp_min_(std::max(options.hyper.eps, 0x1p-126)).to(at::kBFloat16));
-  const auto [a, b, c] = options.ns_coefficients;
+  x.div_(norms.clamp_min_(std::max(options.eps, 0x1p-126)).to(at::kBFloat16));
   for (std::int64_t step = 0; step < options.ns_steps; ++step) {
     const at::Tensor transposed = x.transpose(1, 2);
     const at::Tensor gram = batched_gemm({.a = x, .b = transposed});
-    const at::Tensor polynomial =
-        batched_gemm({.a = gram, .b = gram, .addend = gram, .alpha = c, .beta = b});
-    x = batched_gemm({.a = polynomial, .b = x, .addend = x, .beta = a});
+    const at::Tensor polynomial = batched_gemm(
+        {.a = gram, .b = gram, .addend = gram, .alpha = options.ns_c, .beta = options.ns_b});
+    x = batched_gemm({.a = polynomial, .b = x, .addend = x, .beta = options.ns_a});
   }
   return x;
 }
 
 }  // namespace
 
-double muon_lr_scale(const Entry& entry) {
-  const auto rows = static_cast<double>(entry.weight.size(0));
-  const auto columns = std::max(1.0, static_cast<double>(entry.weight.size(1)));
-  return entry.options->match_rms_adamw ? 0.2 * std::sqrt(std::max(rows, columns))
-                                        : std::sqrt(std::max(1.0, rows / columns));
-}
-
-void orthogonalise(const std::vector<const Entry*>& entries) {
+void orthogonalise(const std::vector<const ParamTensors*>& params) {
   // An optimizer on its own may be called under the user's autocast.
   const NoAutocast no_autocast;
   struct Alike {
-    const FusedOptions* options = nullptr;
+    const kernels::Muon::Options* options = nullptr;
     std::vector<at::Tensor> matrices;
   };
   std::map<std::tuple<std::int32_t, std::int64_t, std::int64_t>, Alike> sets;
-  for (const Entry* entry : entries) {
-    const at::Tensor& direction = entry->direction;
-    if (direction.numel() == 0) continue;
+  for (const ParamTensors* param : params) {
+    const at::Tensor& direction = param->state->scratch;
+    if (param->state->rule != kMuon || direction.numel() == 0) continue;
     const at::Tensor wide = direction.size(0) > direction.size(1) ? direction.t() : direction;
-    Alike& set = sets[{entry->group, wide.size(0), wide.size(1)}];
-    set.options = entry->options;
+    Alike& set = sets[{param->group, wide.size(0), wide.size(1)}];
+    set.options = &param->options->values().as<kernels::Muon::Options>();
     set.matrices.push_back(wide);
   }
   for (const auto& [key, set] : sets) {

@@ -1,0 +1,16 @@
+// Every fused optimizer. rule.h says what one consists of.
+#pragma once
+
+#include "kernels/rules/adam.h"
+#include "kernels/rules/compact_adam.h"
+#include "kernels/rules/lamb.h"
+#include "kernels/rules/muon.h"
+
+namespace ampengine::kernels {
+
+using Rules = List<Adam, CompactAdam, Lamb, Muon>;
+
+template <class Rule>
+inline constexpr auto kRuleId = static_cast<RuleId>(Rules::index_of<Rule>());
+
+}  // namespace ampengine::kernels

@@ -1,0 +1,60 @@
+// A rule is one optimizer: a struct, derived from `RuleDefaults`, with
+// - `kName`, which follows "Fused" in the name of its public class;
+// - `Options`, with the defaults, and a `fields` that lists them under their saved names;
+// - `kState`, the saved names of the arrays that it keeps for each parameter, which start at zero;
+// - `Passes`, which run in order on each step. See `Elementwise` in storage/elementwise.h.
+// The same source is compiled for scalars, SIMD vectors, CUDA and ATen tensors.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "kernels/storage/elementwise.h"
+#include "kernels/type_list.h"
+
+namespace ampengine::kernels {
+
+/// The values that an option may have, and the words for them in an error.
+struct Range {
+  double least;
+  double most;
+  const char* text;
+};
+inline constexpr Range kNotNegative = {0, 0x1.fffffffffffffp1023, "finite and at least 0"};
+inline constexpr Range kBelowOne = {0, 1 - 0x1p-53, "at least 0 and below 1"};
+inline constexpr Range kSwitch = {0, 1, "on or off"};
+
+struct RuleDefaults {
+  /// What is worked out once a step for each parameter, in fp64. `step` counts from 1.
+  struct Factors {};
+  template <class Options>
+  static AMPENGINE_INLINE Factors begin_step(const Options& /*options*/, const ParamRow& /*row*/,
+                                             std::int64_t /*step*/) {
+    return {};
+  }
+
+  /// Whether each parameter has a bf16 array that is not saved.
+  static constexpr bool kHasScratch = false;
+  /// If so, `kState` takes no memory until the rule's `needs_state(options)` is true.
+  static constexpr bool kStateIsOptional = false;
+  /// The error's text for options that are each in range but do not go together, or null.
+  static const char* conflict_in(const auto& /*options*/) { return nullptr; }
+};
+
+/// A pass that calls `Rule::use_sums(options, sums, factors)` for each parameter, with what the
+/// pass before it has summed over that parameter.
+template <class Rule>
+struct UseSums : PassOver<Over::kSums> {
+  static AMPENGINE_INLINE std::int64_t count(const DeviceTable& table) { return table.row_count; }
+  static AMPENGINE_INLINE Span chunks(const DeviceTable& table, std::int64_t index) {
+    return {.offset = table.rows[index].first_chunk, .length = chunks_in(table.rows[index].size)};
+  }
+  static AMPENGINE_INLINE void finish(const PassInputs& in, std::int64_t index, const Sums& sums) {
+    const ParamRow& row = in.table.rows[index];
+    if (row.rule != in.rule) return;
+    Rule::use_sums(in.table.groups[row.group].template as<typename Rule::Options>(), sums,
+                   in.table.factors[index].template as<typename Rule::Factors>());
+  }
+};
+
+}  // namespace ampengine::kernels

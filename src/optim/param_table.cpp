@@ -1,0 +1,344 @@
+#include "optim/param_table.h"
+
+#include <ATen/MemoryOverlap.h>
+#include <c10/core/DeviceGuard.h>
+
+#include <algorithm>
+#include <bitset>
+#include <mutex>
+#include <set>
+
+#include "base/log.h"
+#include "distributed/group.h"
+#include "kernels/passes.h"
+#include "optim/aten_update.h"
+#include "optim/masters.h"
+#include "optim/newton_schulz.h"
+#include "optim/param_state.h"
+#include "runtime/devices.h"
+
+namespace ampengine::detail {
+namespace {
+
+void require_updatable(const at::Tensor& weight, const at::Tensor& grad, std::size_t index,
+                       const char* call) {
+  require(weight.layout() == at::kStrided && grad.layout() == at::kStrided, call, ": parameter ",
+          index, " or its gradient is sparse, and the fused optimizers need dense ones; use ",
+          "torch::optim::SGD or Adagrad for it");
+  require_supported(weight, index, call);
+  require_supported(grad, index, call);
+  require(weight.sizes() == grad.sizes() && weight.device() == grad.device(), call, ": parameter ",
+          index, " is ", weight.sizes(), " on ", weight.device(), ", but its gradient is ",
+          grad.sizes(), " on ", grad.device(), "; they must match");
+}
+
+/// The parameter's state, which follows it to another device, type or memory format.
+const FusedParamState& state_for(torch::optim::Optimizer& optimizer, const at::Tensor& parameter,
+                                 const ParamTensors& param, const char* call) {
+  const at::Tensor& weight = param.weight;
+  const kernels::RuleId rule = param.options->rule_for(parameter, call);
+  const bool needs_state = param.options->needs_state();
+  const auto require_no_capture = [&] {
+    require<std::logic_error>(!is_capturing(weight.device()), call, ": parameter ", param.parameter,
+                              " has had no step yet; run one before capturing a CUDA graph");
+  };
+  auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
+  if (found == optimizer.state().end()) {
+    require_no_capture();
+    auto fresh = std::make_unique<FusedParamState>(rule, 0, weight.device());
+    found = optimizer.state().emplace(parameter.unsafeGetTensorImpl(), std::move(fresh)).first;
+  }
+  auto* state = dynamic_cast<FusedParamState*>(found->second.get());
+  if (state == nullptr || !state->fits(weight, rule)) {
+    throw std::logic_error(c10::str(call, ": the optimizer's state does not fit parameter ",
+                                    param.parameter, " of shape ", weight.sizes(),
+                                    "; after resizing a parameter, erase its entry in state()"));
+  }
+  if (needs_state && !state->arrays[0].defined()) require_no_capture();
+  state->follow(weight, rule, needs_state);
+  return *state;
+}
+
+void warn_of_no_kernels(c10::DeviceType type) {
+  static std::mutex mutex;
+  static std::set<c10::DeviceType> warned;
+  {
+    const std::scoped_lock lock(mutex);
+    if (!warned.insert(type).second) return;
+  }
+  log(LogLevel::kWarning,
+      c10::str(
+          "no fused kernels for ", type, " tensors, so the optimizer runs plain ATen operators ",
+          "and waits for the device on every step",
+          type == c10::kCUDA ? "; build ampengine with nvcc, for this GPU and its driver" : ""));
+}
+
+}  // namespace
+
+StepTensors gather_for_update(torch::optim::Optimizer& optimizer, Masters* masters,
+                              const char* call) {
+  StepTensors result;
+  std::size_t count = 0;
+  for (const auto& group : optimizer.param_groups()) {
+    const FusedOptions& options = fused_options(group, call);
+    options.check(call);  // set_lr takes anything
+    result.params.reserve(result.params.size() + group.params().size());
+    for (const at::Tensor& parameter : group.params()) {
+      const std::size_t index = count++;
+      const at::Tensor& grad = parameter.grad();
+      if (!grad.defined()) continue;
+      require_updatable(parameter, grad, index, call);
+
+      ParamTensors param{.parameter = index,
+                         .group = static_cast<std::int32_t>(result.groups.size()),
+                         .weight = parameter,
+                         .options = &options};
+      // A gradient of another type than its weight must not be rounded to 16 bits on the way.
+      const c10::ScalarType grad_type = grad.scalar_type() == parameter.scalar_type()
+                                            ? parameter.scalar_type()
+                                            : moment_type(parameter.scalar_type());
+      const bool has_master = masters != nullptr && is_narrow(parameter);
+      const c10::ScalarType type = has_master ? parameter.scalar_type() : grad_type;
+      if (!is_plain(parameter) || type != parameter.scalar_type()) {
+        require(at::has_internal_overlap(parameter) != at::MemOverlap::Yes, call, ": parameter ",
+                index, " is an expanded view, whose elements share memory; clone it");
+        // Where it can, it keeps the order in memory, which compact state's groups follow.
+        param.weight = is_plain(parameter) ? laid_out_like(parameter, parameter, type)
+                                           : plain_copy(parameter, type);
+        result.stand_ins.emplace_back(parameter, param.weight);
+      }
+      param.grad = laid_out_like(param.weight, grad, grad_type);
+      param.state = &state_for(optimizer, parameter, param, call);
+      if (has_master && takes_remainder(param.state->rule, type)) {
+        param.remainder = masters->remainder(parameter, param.weight);
+      } else if (masters != nullptr) {
+        param.master = masters->stored(parameter, param.weight);
+      }
+      result.params.push_back(std::move(param));
+    }
+    result.groups.push_back(options.values());
+  }
+  for (const std::size_t place : overlapping(result.params, &ParamTensors::weight)) {
+    require(
+        false, call, ": parameter ", result.params[place].parameter,
+        " shares memory with another parameter; tie weights by using one tensor in both places");
+  }
+  return result;
+}
+
+kernels::ParamRow ParamTensors::row() const {
+  // Asking for a mutable pointer would copy a lazy clone. Callers that multiply have called
+  // `own_gradients`.
+  kernels::ParamRow row{.grad = const_cast<void*>(grad.const_data_ptr()),
+                        .size = grad.numel(),
+                        .parameter = static_cast<std::int64_t>(parameter),
+                        .norm_share = norm_share,
+                        .group = group,
+                        .dtype = dtype_of(grad)};
+  if (state == nullptr) return row;
+  const auto point = []<class T>(T*& pointer, const at::Tensor& tensor) {
+    if (tensor.defined()) pointer = static_cast<T*>(tensor.mutable_data_ptr());
+  };
+  point(row.weight, weight);
+  point(row.master, master);
+  point(row.remainder, remainder);
+  for (int n = 0; n < kernels::kMaxState; ++n) point(row.state[n], state->arrays[n]);
+  point(row.scratch, state->scratch);
+  point(row.step, state->step);
+  if (weight.dim() == 2) std::ranges::copy(weight.sizes(), row.shape);
+  row.weight_dtype = dtype_of(weight);
+  row.rule = state->rule;
+  return row;
+}
+
+/// The parameters on one device. If it has no kernels, ATen operators work on the tensors, and the
+/// table is on the host with one chunk for each.
+struct ParamTable::OnDevice {
+  OnDevice(c10::Device of_tensors, const kernels::Backend* kernels)
+      : device(of_tensors), backend(kernels), table_device(kernels ? device : c10::kCPU) {}
+
+  void load(const std::vector<kernels::GroupOptions>& groups) {
+    rows.clear();
+    rules.reset();
+    for (const ParamTensors* param : params) {
+      kernels::ParamRow& row = rows.emplace_back(param->row());
+      if (backend == nullptr) row.size = 1;
+      rules.set(row.rule);
+    }
+    kernels::plan_chunks(rows, chunk_rows);
+    table = {.rows = row_buffer.upload(rows),
+             .chunk_rows = chunk_buffer.upload(chunk_rows),
+             .groups = group_buffer.upload(groups),
+             .factors = factors.reserve<kernels::StepFactors>(rows.size()),
+             .chunk_sums = chunk_sums.reserve<kernels::Sums>(chunk_rows.size()),
+             .total = total.reserve<kernels::Sums>(1),
+             .row_count = std::ssize(rows),
+             .chunk_count = std::ssize(chunk_rows)};
+  }
+
+  template <class Pass>
+  void run(const kernels::StepDecision* decision, kernels::RuleId rule = 0) {
+    const c10::DeviceGuard guard(table_device);
+    backend_or_host(table_device)
+        .run(kernels::kPassId<Pass>, {.table = table, .decision = decision, .rule = rule},
+             current_stream(table_device));
+  }
+
+  /// The decision, or a copy of it where it was made on another device.
+  const kernels::StepDecision* local(DeviceDecision& decision) {
+    if (decision.device() == table_device) return decision.on(table_device);
+    const auto* copy = decision_copy.reserve<kernels::StepDecision>(1);
+    decision_copy.bytes().copy_(decision.bytes());
+    return copy;
+  }
+
+  /// Returns the bytes of the `Sums` over all gradients.
+  const at::Tensor& scan() {
+    if (backend != nullptr) run<kernels::ScanGradients>(nullptr);
+    for (std::size_t i = 0; backend == nullptr && i < params.size(); ++i)
+      kernels::store_sums(table, static_cast<std::int64_t>(i), scan_with_aten(*params[i]));
+    run<kernels::SumTotal>(nullptr);
+    return total.bytes();
+  }
+
+  void update(const kernels::StepDecision* decision) {
+    // A GPU's kernels test this themselves, so that the host need not wait to know.
+    if (table_device.is_cpu() && decision->found_inf) return;
+    if (backend == nullptr) {
+      for (const ParamTensors* param : params) update_with_aten(*param, *decision);
+      return;
+    }
+    kernels::Rules::for_each([&]<class Rule>() {
+      if (!rules[kernels::kRuleId<Rule>]) return;
+      kernels::PassesOf<Rule>::for_each([&]<class Pass>() {
+        if constexpr (std::is_same_v<Pass, kernels::Muon::Orthogonalise>) {
+          orthogonalise(params);
+        } else {
+          run<Pass>(decision, kernels::kRuleId<Rule>);
+        }
+      });
+    });
+  }
+
+  void count_overflows(const kernels::StepDecision* decision) {
+    const auto bytes = (rows.back().parameter + 1) * sizeof(kernels::OverflowCount);
+    if (overflows.empty() || overflows.back().nbytes() < bytes) {
+      const at::Tensor larger = allocate_bytes(bytes, table_device).zero_();
+      if (!overflows.empty()) larger.narrow(0, 0, overflows.back().numel()).copy_(overflows.back());
+      overflows.push_back(larger);
+    }
+    table.overflows = static_cast<kernels::OverflowCount*>(overflows.back().mutable_data_ptr());
+    run<kernels::CountOverflows>(decision);
+  }
+
+  c10::Device device;
+  const kernels::Backend* backend;
+  c10::Device table_device;
+  std::vector<const ParamTensors*> params;
+  std::vector<kernels::ParamRow> rows;
+  std::vector<std::int32_t> chunk_rows;
+  std::bitset<kernels::Rules::kSize> rules;  ///< Those that some row has.
+  std::vector<at::Tensor> overflows;  ///< The last is in use. A CUDA graph may write to the others.
+  DeviceBuffer row_buffer{table_device}, chunk_buffer{table_device}, group_buffer{table_device};
+  DeviceBuffer factors{table_device}, chunk_sums{table_device}, total{table_device};
+  DeviceBuffer decision_copy{table_device};
+  kernels::DeviceTable table;
+};
+
+ParamTable::ParamTable() = default;
+ParamTable::~ParamTable() = default;
+
+ParamTable::OnDevice& ParamTable::part_for(c10::Device device) {
+  for (OnDevice* part : active_) {
+    if (part->device == device) return *part;
+  }
+  const kernels::Backend* backend = backend_for(device);
+  auto found = std::ranges::find_if(
+      parts_, [&](const auto& part) { return part->device == device && part->backend == backend; });
+  if (found == parts_.end()) {
+    if (backend == nullptr) warn_of_no_kernels(device.type());
+    found = parts_.insert(found, std::make_unique<OnDevice>(device, backend));
+  }
+  (*found)->params.clear();
+  return *active_.emplace_back(found->get());
+}
+
+void ParamTable::load(const StepTensors& tensors) {
+  active_.clear();
+  for (const ParamTensors& param : tensors.params)
+    part_for(param.grad.device()).params.push_back(&param);
+  for (OnDevice* part : active_) part->load(tensors.groups);
+}
+
+c10::Device ParamTable::decision_device() const {
+  for (const OnDevice* part : active_) {
+    if (part->table_device.is_cuda()) return part->device;
+  }
+  return c10::kCPU;
+}
+
+void ParamTable::scan_and_decide(kernels::DecisionInputs inputs, c10::Device device,
+                                 bool across_ranks) {
+  c10::SmallVector<at::Tensor, 8> totals;
+  for (OnDevice* part : active_) totals.push_back(part->scan());
+  if (across_ranks) {
+    kernels::Sums own;
+    for (const at::Tensor& total : totals)
+      own = kernels::merge(own, Readback(total).get<kernels::Sums>());
+    distributed::Group& everyone = distributed::World::get().group(ParallelMode::GLOBAL);
+    everyone.meet("step", " for the gradient norm");
+    totals = everyone.all_gather(DeviceValue(own).bytes(), "step").unbind();
+  }
+  inputs.total_count = std::ssize(totals);
+  if (totals.size() == 1 && totals[0].device() == device && !across_ranks) {
+    inputs.totals = static_cast<const kernels::Sums*>(totals[0].const_data_ptr());
+  } else {
+    if (!totals_ || !totals_->bytes().defined() || totals_->bytes().device() != device)
+      totals_.emplace(device);
+    inputs.totals = totals_->reserve<kernels::Sums>(totals.size());
+    constexpr std::int64_t kSize = sizeof(kernels::Sums);
+    for (std::int64_t i = 0; i < inputs.total_count; ++i)
+      totals_->bytes().narrow(0, i * kSize, kSize).copy_(totals[i]);
+  }
+  const c10::DeviceGuard guard(device);
+  backend_or_host(device).decide(inputs, current_stream(device));
+}
+
+void ParamTable::count_overflows(DeviceDecision& decision) {
+  for (OnDevice* part : active_) part->count_overflows(part->local(decision));
+}
+
+void ParamTable::multiply(DeviceDecision& decision) {
+  for (OnDevice* part : active_) {
+    const kernels::StepDecision* local = part->local(decision);
+    if (part->backend != nullptr) {
+      part->run<kernels::MultiplyGradients>(local);
+    } else {
+      for (const ParamTensors* param : part->params) multiply_with_aten(*param, local->grad_factor);
+    }
+  }
+}
+
+void ParamTable::update(DeviceDecision& decision) {
+  for (OnDevice* part : active_) part->update(part->local(decision));
+}
+
+void ParamTable::add_overflows(std::vector<kernels::OverflowCount>& sum) const {
+  for (const auto& part : parts_) {
+    if (part->overflows.empty()) continue;
+    const at::Tensor bytes = part->overflows.back().cpu();
+    const auto* own = static_cast<const kernels::OverflowCount*>(bytes.const_data_ptr());
+    for (std::size_t i = 0; i < std::min(sum.size(), bytes.nbytes() / sizeof(*own)); ++i) {
+      sum[i] = {.skips = sum[i].skips + own[i].skips,
+                .last_skip = std::max(sum[i].last_skip, own[i].last_skip)};
+    }
+  }
+}
+
+void ParamTable::forget_overflows() {
+  for (const auto& part : parts_) {
+    if (!part->overflows.empty()) part->overflows.back().zero_();
+  }
+}
+
+}  // namespace ampengine::detail

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "kernels/backend.h"
+#include "optim/param_tensors.h"
+#include "runtime/device_memory.h"
+
+namespace ampengine::detail {
+
+class Masters;
+using DeviceDecision = DeviceValue<kernels::StepDecision>;
+
+/// Gradients, weights and state of a fused optimizer. Creates the state where it is missing.
+/// `masters` may be null.
+StepTensors gather_for_update(torch::optim::Optimizer& optimizer, Masters* masters,
+                              const char* call);
+
+/// Describes the parameters of a step to the kernels, in one table on each device, and launches the
+/// passes over them. Only what has changed since the last step is sent to a GPU again.
+class ParamTable {
+ public:
+  ParamTable();
+  ~ParamTable();
+  ParamTable(const ParamTable&) = delete;
+  ParamTable& operator=(const ParamTable&) = delete;
+
+  /// `tensors` must stay alive for the four calls that launch passes.
+  void load(const StepTensors& tensors);
+
+  /// Where the decision is best made: on the first GPU with kernels, or else on the CPU.
+  [[nodiscard]] c10::Device decision_device() const;
+
+  /// Scans the gradients and decides, on `device`, where the pointers in `inputs` must be.
+  /// `across_ranks`: from all ranks' scans, for which the host waits.
+  void scan_and_decide(kernels::DecisionInputs inputs, c10::Device device,
+                       bool across_ranks = false);
+  /// Notes which gradients of that scan caused a skip.
+  void count_overflows(DeviceDecision& decision);
+  /// Multiplies the gradients by the decision's `grad_factor`, in place.
+  void multiply(DeviceDecision& decision);
+  /// Runs each rule's passes, which apply that factor themselves.
+  void update(DeviceDecision& decision);
+
+  /// Adds to a list by `ParamTensors::parameter`. Waits for the GPU.
+  void add_overflows(std::vector<kernels::OverflowCount>& sum) const;
+  void forget_overflows();
+
+ private:
+  struct OnDevice;
+  OnDevice& part_for(c10::Device device);
+
+  std::vector<std::unique_ptr<OnDevice>> parts_;
+  std::vector<OnDevice*> active_;  ///< Those that have a parameter in this step.
+  std::optional<DeviceBuffer> totals_;
+};
+
+}  // namespace ampengine::detail

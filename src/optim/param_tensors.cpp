@@ -1,0 +1,116 @@
+#include "optim/param_tensors.h"
+
+#include <ATen/MemoryOverlap.h>
+#include <ATen/ops/view_as_real.h>
+
+#include <algorithm>
+
+#include "base/require.h"
+#include "distributed/placement.h"
+#include "optim/masters.h"
+
+namespace ampengine::detail {
+namespace {
+
+/// The stored values of a gradient, as a real, strided tensor.
+at::Tensor gradient_values(const at::Tensor& parameter, Access access) {
+  at::Tensor grad = parameter.grad();
+  const auto replace = [&](at::Tensor equal) {
+    grad = std::move(equal);
+    if (access == Access::kWrite) parameter.mutable_grad() = grad;
+  };
+  if (grad.is_sparse()) {
+    // Repeated indices add up, in fp32, and it is their sum that counts.
+    if (!grad.is_coalesced())
+      replace(is_narrow(grad) ? grad.to(at::kFloat).coalesce().to(grad.scalar_type())
+                              : grad.coalesce());
+    grad = grad._values();
+  } else if (grad.layout() != at::kStrided) {
+    grad = grad.values();
+  } else if (grad.is_conj() || grad._is_zerotensor() ||
+             at::has_internal_overlap(grad) == at::MemOverlap::Yes) {
+    replace(plain_copy(grad, grad.scalar_type()));
+  }
+  return grad.is_complex() ? at::view_as_real(grad) : grad;
+}
+
+}  // namespace
+
+void require_supported(const at::Tensor& tensor, std::size_t parameter, const char* call) {
+  require(kernel_dtype(tensor.scalar_type()).has_value(), call, ": parameter ", parameter,
+          " or its gradient has type ", tensor.scalar_type(),
+          "; fp32, fp16, bf16 and fp64 are supported");
+}
+
+std::vector<std::size_t> overlapping(const std::vector<ParamTensors>& params,
+                                     at::Tensor ParamTensors::* member) {
+  struct Range {
+    std::uintptr_t begin, end;
+    std::size_t place;
+  };
+  std::vector<Range> ranges;
+  for (std::size_t i = 0; i < params.size(); ++i) {
+    const at::Tensor& tensor = params[i].*member;
+    // Sorting is spared for a tensor that alone uses its storage, unless that very tensor may be in
+    // two places. Weights never are. A gradient that is not has two owners, its parameter and this
+    // list.
+    const bool listed_once = member == &ParamTensors::weight || tensor.use_count() <= 2;
+    if (tensor.numel() == 0 || (listed_once && tensor.storage().use_count() == 1)) continue;
+    const auto begin = reinterpret_cast<std::uintptr_t>(tensor.const_data_ptr());
+    ranges.push_back({.begin = begin, .end = begin + tensor.nbytes(), .place = i});
+  }
+  std::ranges::sort(ranges, {}, &Range::begin);
+  std::vector<std::size_t> places;
+  std::uintptr_t reached = 0;
+  for (const Range& range : ranges) {
+    if (range.begin < reached) places.push_back(range.place);
+    reached = std::max(reached, range.end);
+  }
+  return places;
+}
+
+void StepTensors::share_among_ranks(const std::vector<at::Tensor>& parameters) {
+  for (ParamTensors& param : params)
+    param.norm_share = distributed::share_of(parameters[param.parameter]);
+}
+
+void StepTensors::own_gradients() const {
+  for (const ParamTensors& param : params) static_cast<void>(param.grad.mutable_data_ptr());
+}
+
+void StepTensors::finish_writing() const {
+  for (const ParamTensors& param : params) {
+    const at::Tensor& written = param.weight.defined() ? param.weight : param.grad;
+    if (!written.is_inference()) written.unsafeGetTensorImpl()->bump_version();
+  }
+  for (const auto& [original, stand_in] : stand_ins) original.copy_(stand_in);
+}
+
+StepTensors gather_gradients(const std::vector<at::Tensor>& parameters, Access access,
+                             const char* call) {
+  StepTensors result;
+  result.params.reserve(parameters.size());
+  for (std::size_t i = 0; i < parameters.size(); ++i) {
+    if (!parameters[i].grad().defined()) continue;
+    at::Tensor values = gradient_values(parameters[i], access);
+    require_supported(values, i, call);
+    if (!is_plain(values)) {
+      values =
+          result.stand_ins.emplace_back(values, plain_copy(values, values.scalar_type())).second;
+    }
+    result.params.push_back({.parameter = i, .grad = std::move(values)});
+  }
+  if (access == Access::kWrite) {
+    // Autograd can hand two parameters views of one gradient, as in a.view(n) + b.view(n).
+    for (const std::size_t place : overlapping(result.params, &ParamTensors::grad)) {
+      ParamTensors& param = result.params[place];
+      const at::Tensor& parameter = parameters[param.parameter];
+      parameter.mutable_grad() = parameter.grad().clone();
+      param.grad = gradient_values(parameter, access);
+    }
+    result.own_gradients();
+  }
+  return result;
+}
+
+}  // namespace ampengine::detail
