@@ -53,11 +53,6 @@ add_library(ampengine SHARED
   amp/long_sums.cpp
   amp/naive_amp.cpp
   amp/norm_parameters.cpp
-  amp/optimizer_core.cpp
-  amp/optimizer_core_report.cpp
-  amp/optimizer_core_state.cpp
-  amp/scaler.cpp
-  amp/scaler_state.cpp
   amp/stock_ops.cpp
   amp/widened_ops.cpp
   data/sampler.cpp
@@ -120,7 +115,6 @@ add_library(ampengine SHARED
   optim/param_table.cpp
   optim/param_tensors.cpp
   optim/parameters.cpp
-  optim/pipeline.cpp
   optim/remainders.cpp
   optim/schedule.cpp
   recompute/checkpoint.cpp
@@ -132,7 +126,10 @@ add_library(ampengine SHARED
   runtime/layout.cpp
   runtime/random_state.cpp
   step/gradient_watch.cpp
+  step/loss_scale.cpp
   step/precision_watch.cpp
+  step/step.cpp
+  step/step_state.cpp
   step/stock_step.cpp
   step/window.cpp)
 add_library(ampengine::ampengine ALIAS ampengine)

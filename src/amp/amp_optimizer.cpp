@@ -1,69 +1,194 @@
 #include "ampengine/amp/amp_optimizer.h"
 
-#include "amp/optimizer_core.h"
+#include <torch/optim/lbfgs.h>
+
+#include "amp/wrappers.h"
 #include "ampengine/amp/autocast.h"
 #include "ampengine/optim/factory.h"
-#include "optim/schedule_rule.h"
+#include "diagnostics/precision_advice.h"
+#include "optim/schedule.h"
 
 namespace ampengine {
+namespace detail {
+namespace {
+
+constexpr const char* kScalerPrefix = "grad_scaler.";
+
+GradScalerOptions scaler_for(std::optional<c10::ScalarType> dtype, GradScalerOptions options) {
+  options.enabled = options.enabled.value_or(dtype == c10::kHalf);
+  return options;
+}
+
+}  // namespace
+
+AMPOptimizerImpl::AMPOptimizerImpl(OptimizerRef optimizer, std::optional<c10::ScalarType> dtype,
+                                   const AMPOptions& options, bool with_masters,
+                                   std::shared_ptr<torch::nn::Module> model, const char* call)
+    : scaler_(scaler_for(dtype, options.scaler)), model_(std::move(model)) {
+  require(dynamic_cast<torch::optim::LBFGS*>(&*optimizer) == nullptr || !scaler_.is_enabled(), call,
+          ": LBFGS cannot work under loss scaling, as it evaluates the loss many times in one "
+          "step; use torch::kBFloat16, or set scaler.enabled = false");
+  GradScalerImpl& scaler = impl_of(scaler_);
+  step_ = std::make_shared<Step>(std::move(optimizer),
+                                 StepOptions{.dtype = dtype,
+                                             .max_norm = options.max_norm,
+                                             .accumulation_steps = options.accumulation_steps,
+                                             .data_parallel = options.data_parallel,
+                                             .with_masters = with_masters},
+                                 scaler.scale, model_, call);
+  scaler.owner = &step_->optimizer();
+  scaler.steps[scaler.owner] = step_;
+  scaler.model = model_;
+  if (model_) buffers_.emplace(model_);
+}
+
+AMPOptimizerImpl::~AMPOptimizerImpl() {
+  // A copy of the scaler must not keep the optimizer alive.
+  std::erase_if(impl_of(scaler_).steps, [&](const auto& item) { return item.second == step_; });
+}
+
+LossScale& AMPOptimizerImpl::scale() {
+  impl_of(scaler_).steps[&step_->optimizer()] = step_;
+  return impl_of(scaler_).scale;
+}
+
+StepResult AMPOptimizerImpl::update_scale_if_done(StepResult result) {
+  if (step_->phase() != Phase::kDone) return result;
+  const bool skipped = step_->known_to_skip();
+  scaler_.update();
+  if (skipped && buffers_) buffers_->check();
+  return result;
+}
+
+StateDict AMPOptimizerImpl::state(Copy copy, const char* call) {
+  const LossScaleSnapshot snapshot = scale().snapshot();
+  StateDict state = step_->state(snapshot.state.scale, copy, call);
+  snapshot.write(kScalerPrefix, state);
+  return state;
+}
+
+Commit AMPOptimizerImpl::prepare_load(StateReader& from) {
+  LossScaleSnapshot snapshot = scale().snapshot();
+  impl_of(scaler_).require_between_steps(from.call());
+  if (from.has_prefix(kScalerPrefix)) snapshot = snapshot.after_loading(kScalerPrefix, from);
+  return [this, snapshot, load_step = step_->prepare_load(snapshot.state.scale, from)] {
+    load_step();  // the last part that can fail
+    impl_of(scaler_).restore(snapshot);
+  };
+}
+
+PrecisionReport AMPOptimizerImpl::precision_report() {
+  const std::optional<PrecisionWatch>& watch = step_->precision_watch();
+  if (!watch) {
+    throw std::logic_error(
+        "precision_report: nothing is being sampled; call watch_precision() before training");
+  }
+  const kernels::LossScaleState state = scale().snapshot().state;
+  PrecisionReport report{.scale = state.scale, .skipped_steps = state.skipped_steps};
+  const std::vector<at::Tensor> parameters = all_parameters(step_->optimizer());
+  const std::vector<kernels::OverflowCount> overflows = step_->overflows();
+  std::unordered_map<const void*, std::size_t> places;
+  for (std::size_t i = 0; i < parameters.size(); ++i)
+    places[parameters[i].unsafeGetTensorImpl()] = i;
+  const auto add = [&](const std::string& name, const at::Tensor& parameter) {
+    const auto place = places.extract(parameter.unsafeGetTensorImpl());
+    if (!place) return;
+    GradientPrecision row{
+        .name = name,
+        .skips = place.mapped() < overflows.size() ? overflows[place.mapped()].skips : 0};
+    if (watch->describe(place.mapped(), report.scale, row) || row.skips > 0)
+      report.parameters.push_back(std::move(row));
+  };
+  if (model_) {
+    for (const auto& item : model_->named_parameters()) add(item.key(), item.value());
+  }
+  for (std::size_t i = 0; i < parameters.size(); ++i) add(joined("parameter ", i), parameters[i]);
+  report.advice = advice_for(report, step_->options().dtype == at::kHalf);
+  return report;
+}
+
+AMPOptimizerImpl& impl_of(const AMPOptimizer& optimizer) { return *optimizer.impl_; }
+
+}  // namespace detail
 
 using detail::require;
 
 AMPOptimizer::AMPOptimizer(detail::OptimizerRef optimizer, std::optional<c10::ScalarType> dtype,
                            const AMPOptions& options, std::shared_ptr<torch::nn::Module> model)
-    : core_(std::make_shared<detail::OptimizerCore>(
-          std::move(optimizer),
-          detail::OptimizerCore::Settings{.call = "AMPOptimizer",
-                                          .dtype = detail::checked_precision(dtype, "AMPOptimizer"),
-                                          .options = options},
-          std::move(model))) {}
+    : impl_(std::make_shared<detail::AMPOptimizerImpl>(
+          std::move(optimizer), detail::checked_precision(dtype, "AMPOptimizer"), options,
+          /*with_masters=*/false, std::move(model), "AMPOptimizer")) {}
 
-void AMPOptimizer::zero_grad(bool set_to_none) { core_->zero_grad(set_to_none); }
-void AMPOptimizer::backward(const at::Tensor& loss) { core_->backward(loss, std::nullopt); }
+void AMPOptimizer::zero_grad(bool set_to_none) {
+  impl_->step().zero_grad(set_to_none);
+  impl_->update_scale_if_done();  // for an update that was given up after unscale_()
+}
+void AMPOptimizer::backward(const at::Tensor& loss) {
+  impl_->step().backward(impl_->scale(), loss, std::nullopt);
+  detail::impl_of(scaler()).drop_failed_steps();
+}
 void AMPOptimizer::backward(const at::Tensor& loss, double weight) {
-  core_->backward(loss, weight);
+  impl_->step().backward(impl_->scale(), loss, weight);
+  if (weight != 0) detail::impl_of(scaler()).drop_failed_steps();
 }
-void AMPOptimizer::unscale_() { core_->unscale(); }
-StepResult AMPOptimizer::step() { return core_->step(nullptr); }
+void AMPOptimizer::unscale_() { impl_->step().unscale(impl_->scale()); }
+StepResult AMPOptimizer::step() {
+  return impl_->update_scale_if_done(impl_->step().step(impl_->scale(), nullptr));
+}
 StepResult AMPOptimizer::step(const std::function<at::Tensor()>& closure) {
-  return core_->step(closure);
+  return impl_->update_scale_if_done(impl_->step().step(impl_->scale(), closure));
 }
-StepResult AMPOptimizer::flush() { return core_->flush(); }
+StepResult AMPOptimizer::flush() {
+  return impl_->update_scale_if_done(impl_->step().flush(impl_->scale()));
+}
 
 void AMPOptimizer::set_schedule(const Schedule& schedule, std::optional<std::int64_t> position) {
   require(position.value_or(0) >= 0, "set_schedule: position is ", position.value_or(0),
           "; it must be at least 0");
-  core_->attach(detail::checked_schedule(schedule, "set_schedule"), position);
+  impl_->step().set_schedule(detail::checked_schedule(schedule, "set_schedule"), position);
 }
 
 double AMPOptimizer::learning_rate(std::size_t group) const {
   const auto& groups = inner().param_groups();
   require(group < groups.size(), "learning_rate: there is no group ", group, "; the optimizer has ",
           groups.size());
-  return groups[group].options().get_lr() * core_->schedule_factor();
+  return groups[group].options().get_lr() * impl_->step().schedule_factor();
 }
 
 StateDict AMPOptimizer::state_dict() const {
-  return core_->state(detail::Copy::kYes, "state_dict");
+  return impl_->state(detail::Copy::kYes, "state_dict");
 }
 
 void AMPOptimizer::load_state_dict(const StateDict& state) {
   detail::StateReader reader(state, "load_state_dict");
-  core_->prepare_load(reader)();
+  impl_->prepare_load(reader)();
 }
 
-std::int64_t AMPOptimizer::skipped_steps() const { return core_->skipped_steps(); }
-std::vector<std::string> AMPOptimizer::last_overflow() const { return core_->last_overflow(); }
-void AMPOptimizer::watch_precision(std::int64_t interval) { core_->watch_precision(interval); }
-PrecisionReport AMPOptimizer::precision_report() const { return core_->precision_report(); }
+std::int64_t AMPOptimizer::skipped_steps() const {
+  return impl_->scale().snapshot().state.skipped_steps;
+}
+std::vector<std::string> AMPOptimizer::last_overflow() const {
+  return detail::impl_of(scaler()).last_overflow();
+}
+void AMPOptimizer::watch_precision(std::int64_t interval) {
+  require(interval >= 1, "watch_precision: interval is ", interval, "; it must be at least 1");
+  impl_->step().precision_watch().emplace(interval);
+}
+PrecisionReport AMPOptimizer::precision_report() const { return impl_->precision_report(); }
 
-GradScaler& AMPOptimizer::scaler() const { return core_->scaler(); }
-torch::optim::Optimizer& AMPOptimizer::inner() const { return core_->optimizer(); }
-
-detail::OptimizerCore& detail::core_of(const AMPOptimizer& optimizer) { return *optimizer.core_; }
+GradScaler& AMPOptimizer::scaler() const { return impl_->scaler(); }
+torch::optim::Optimizer& AMPOptimizer::inner() const { return impl_->step().optimizer(); }
 
 void add_param_group(const AMPOptimizer& optimizer, const ParamGroup& group) {
   add_param_group(optimizer.inner(), group);
+}
+
+bool StepResult::stepped() const { return decision_ && !skipped(); }
+bool StepResult::skipped() const {
+  return decision_ && decision_->get<kernels::StepDecision>().found_inf;
+}
+double StepResult::grad_norm() const {
+  return decision_ ? decision_->get<kernels::StepDecision>().grad_norm : 0;
 }
 
 }  // namespace ampengine

@@ -1,39 +1,164 @@
 #include "ampengine/amp/grad_scaler.h"
 
-#include "amp/scaler.h"
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "amp/wrappers.h"
 
 namespace ampengine {
+namespace detail {
+namespace {
+
+LossScaleSnapshot initial_scale(const GradScalerOptions& options) {
+  LossScaleSnapshot start{.options = {.growth_factor = options.growth_factor,
+                                      .backoff_factor = options.backoff_factor,
+                                      .min_scale = options.min_scale,
+                                      .max_scale = options.max_scale,
+                                      .growth_interval = options.growth_interval.value_or(2000),
+                                      .hysteresis = options.hysteresis.value_or(1),
+                                      .dynamic = options.dynamic},
+                          .max_skipped_steps = options.max_skipped_steps,
+                          .enabled = options.enabled.value_or(true),
+                          .state = {}};
+  start.check(options.init_scale, "GradScaler");
+  start.options.dynamic = options.dynamic && start.enabled;
+  if (start.enabled) start.state.scale = static_cast<float>(options.init_scale);
+  return start;
+}
+
+std::string listed(std::vector<std::string> names) {
+  constexpr std::size_t kMostNamed = 12;
+  if (names.empty()) return "another rank";
+  const std::size_t count = names.size();
+  names.resize(std::min(count, kMostNamed));
+  return c10::Join(", ", names) +
+         (count > kMostNamed ? c10::str(" and ", count - kMostNamed, " more") : "");
+}
+
+}  // namespace
+
+GradScalerImpl::GradScalerImpl(const GradScalerOptions& options) : scale(initial_scale(options)) {}
+
+Step& GradScalerImpl::step_of(torch::optim::Optimizer& optimizer, const char* call) {
+  require_outside_window(call, &optimizer);
+  require<std::logic_error>(
+      owner == nullptr || owner == &optimizer || scale.in_use() || !scale.enabled(), call,
+      ": this scaler's AMPOptimizer has already stepped and changed the scale; step other "
+      "optimizers first, or use a GradScaler of its own for all of them");
+  if (!steps.contains(&optimizer))
+    steps[&optimizer] = std::make_shared<Step>(optimizer, StepOptions(), scale, nullptr, call);
+  return *steps[&optimizer];
+}
+
+void GradScalerImpl::drop_failed_steps() const {
+  for (const auto& [optimizer, step] : steps) {
+    if (step->phase() == Phase::kFailed) step->reset();
+  }
+}
+
+void GradScalerImpl::update() {
+  require<std::logic_error>(
+      std::ranges::any_of(steps, [](auto& item) { return item.second->used_scale(); }),
+      "update: no optimizer was stepped since the last update; call step() "
+      "first");
+  const auto end_steps = c10::make_scope_exit([&] {
+    std::erase_if(steps, [](const auto& item) {
+      return item.second.use_count() == 1 && !item.second->used_scale() && !item.second->captured();
+    });
+    for (const auto& [optimizer, step] : steps) step->reset();
+  });
+  const std::int64_t stuck =
+      scale.update(std::ranges::any_of(steps, [](auto& item) { return item.second->scanned(); }));
+  if (stuck == 0) return;
+  const char* kind =
+      scale.snapshot().options.dynamic ? "the loss scale at its floor" : "a constant loss scale";
+  throw std::runtime_error(c10::str(
+      "step: ", stuck, " steps in a row were skipped, with ",
+      scale.enabled() ? kind : "no loss scale", "; the gradients of ", listed(last_overflow()),
+      " are not finite. Look for NaN in the data or the loss, or lower the learning rate"));
+}
+
+std::vector<std::string> GradScalerImpl::last_overflow() const {
+  const std::int64_t last = scale.snapshot().state.skipped_steps;
+  if (last == 0) return {};
+  std::unordered_map<const void*, std::string> known;
+  if (model) {
+    for (const auto& item : model->named_parameters())
+      known.emplace(item.value().unsafeGetTensorImpl(), item.key());
+  }
+  std::vector<std::string> names;
+  for (const auto& [optimizer, step] : steps) {
+    const std::vector<kernels::OverflowCount> overflows = step->overflows();
+    for (std::size_t i = 0; i < overflows.size(); ++i) {
+      if (overflows[i].last_skip != last) continue;
+      const at::Tensor& parameter = step->parameters()[i];
+      const std::string& name = known[parameter.unsafeGetTensorImpl()];
+      names.push_back(name.empty() ? c10::str("parameter ", i, " ", parameter.sizes()) : name);
+    }
+  }
+  return names;
+}
+
+void GradScalerImpl::require_between_steps(const char* call) const {
+  for (const auto& [optimizer, step] : steps) {
+    require<std::logic_error>(!step->used_scale(), call,
+                              ": called in the middle of a step; finish the step, and the scale's "
+                              "update, first");
+  }
+}
+
+void GradScalerImpl::require_outside_window(const char* call, const void* except) const {
+  for (const auto& [optimizer, step] : steps) {
+    require<std::logic_error>(
+        optimizer == except || !step->window().accumulating(), call,
+        ": this scaler's AMPOptimizer is accumulating or weighting gradients, which works for that "
+        "optimizer alone; put all parameters in it, as groups");
+  }
+}
+
+void GradScalerImpl::restore(const LossScaleSnapshot& snapshot) {
+  scale.restore(snapshot);
+  for (const auto& [optimizer, step] : steps) step->forget_overflows();
+}
+
+GradScalerImpl& impl_of(const GradScaler& scaler) { return *scaler.impl_; }
+
+}  // namespace detail
 
 GradScaler::GradScaler(const GradScalerOptions& options)
-    : scaler_(std::make_shared<detail::Scaler>(detail::initial_scaler(options))) {}
+    : impl_(std::make_shared<detail::GradScalerImpl>(options)) {}
 
-at::Tensor GradScaler::scale(const at::Tensor& loss) { return scaler_->scale(loss); }
+at::Tensor GradScaler::scale(const at::Tensor& loss) {
+  at::Tensor scaled = impl_->scale.scale(loss);
+  impl_->drop_failed_steps();
+  return scaled;
+}
 void GradScaler::unscale_(const detail::OptimizerRef& optimizer) {
-  scaler_->unscale(*optimizer, {});
+  impl_->step_of(*optimizer, "unscale_").plain_unscale(impl_->scale);
 }
 StepResult GradScaler::step(const detail::OptimizerRef& optimizer) {
-  return scaler_->step(*optimizer, {.exact_clipping = !scaler_->enabled()});
+  return impl_->step_of(*optimizer, "step").plain_step(impl_->scale);
 }
-void GradScaler::update() { scaler_->update(); }
+void GradScaler::update() { impl_->update(); }
 
-double GradScaler::get_scale() const { return scaler_->snapshot().state.scale; }
-bool GradScaler::is_enabled() const { return scaler_->enabled(); }
+double GradScaler::get_scale() const { return impl_->scale.snapshot().state.scale; }
+bool GradScaler::is_enabled() const { return impl_->scale.enabled(); }
 
 StateDict GradScaler::state_dict() const {
   StateDict state;
-  detail::write_scaler(scaler_->snapshot(), "", state);
+  impl_->scale.snapshot().write("", state);
   return state;
 }
 
 void GradScaler::load_state_dict(const StateDict& state) {
-  scaler_->require_between_rounds("load_state_dict");
-  scaler_->require_outside_window("load_state_dict");
+  impl_->require_between_steps("load_state_dict");
+  impl_->require_outside_window("load_state_dict");
   detail::StateReader reader(state, "load_state_dict");
-  const detail::ScalerSnapshot loaded = detail::read_scaler(scaler_->snapshot(), "", reader);
+  const detail::LossScaleSnapshot loaded = impl_->scale.snapshot().after_loading("", reader);
   reader.require_all_read();
-  scaler_->restore(loaded);
+  impl_->restore(loaded);
 }
-
-detail::Scaler& detail::engine_of(const GradScaler& scaler) { return *scaler.scaler_; }
 
 }  // namespace ampengine

@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "amp/optimizer_core.h"
+#include "amp/wrappers.h"
 #include "runtime/tensor_values.h"
 
 namespace ampengine {
@@ -24,7 +24,7 @@ void check_dtype(const NaiveAMPOptions& options) {
           options.dtype, "; choose torch::kFloat16 or torch::kBFloat16");
 }
 
-OptimizerCore::Settings core_settings(const NaiveAMPOptions& naive) {
+AMPOptions amp_options(const NaiveAMPOptions& naive) {
   check_dtype(naive);
   require(naive.clip_grad_norm >= 0, kCall, ": clip_grad_norm is ", naive.clip_grad_norm,
           "; it must be above 0, or 0 for no clipping");
@@ -35,11 +35,7 @@ OptimizerCore::Settings core_settings(const NaiveAMPOptions& naive) {
   options.scaler.growth_interval = naive.scaler.growth_interval.value_or(1000);
   options.scaler.hysteresis = naive.scaler.hysteresis.value_or(2);
   options.scaler.dynamic = naive.scaler.dynamic && naive.dynamic_grad_scale;
-  return {.call = kCall,
-          .dtype = naive.dtype,
-          .options = options,
-          .with_masters = true,
-          .log_scale = naive.verbose};
+  return options;
 }
 
 template <class... Types>
@@ -136,7 +132,7 @@ void narrow_weights(nn::Module& model, const NaiveAMPOptions& options) {
 }
 
 void settle_masters(const NaiveAMPOptimizer& optimizer) {
-  core_of(optimizer).masters()->settle(optimizer.inner());
+  impl_of(optimizer).step().masters()->settle(optimizer.inner());
 }
 
 void TensorCaster::cast(at::Tensor& tensor) {
@@ -154,7 +150,10 @@ void TensorCaster::cast(at::Tensor& tensor) {
 
 NaiveAMPOptimizer::NaiveAMPOptimizer(detail::OptimizerRef optimizer, const NaiveAMPOptions& options,
                                      std::shared_ptr<torch::nn::Module> model)
-    : AMPOptimizer(std::make_shared<detail::OptimizerCore>(
-          std::move(optimizer), detail::core_settings(options), std::move(model))) {}
+    : AMPOptimizer(std::make_shared<detail::AMPOptimizerImpl>(
+          std::move(optimizer), options.dtype, detail::amp_options(options), /*with_masters=*/true,
+          std::move(model), detail::kCall)) {
+  if (options.verbose) detail::impl_of(*this).scale().log_changes();
+}
 
 }  // namespace ampengine

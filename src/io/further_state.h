@@ -16,7 +16,7 @@ inline unsigned& step_count(torch::optim::LRScheduler& scheduler) {
 
 inline void check_scaler(detail::AnyOptimizer optimizer, const CheckpointOptions& options,
                          const char* call) {
-  detail::require(optimizer.core == nullptr || options.scaler == nullptr, call,
+  detail::require(optimizer.wrapper == nullptr || options.scaler == nullptr, call,
                   ": options.scaler is set, but the AMPOptimizer brings its own; leave it null");
 }
 

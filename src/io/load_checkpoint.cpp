@@ -1,13 +1,14 @@
 // Every part is read and checked, and gives a function that loads it. Only then are those called.
 #include <ATen/Context.h>
 
-#include "amp/optimizer_core.h"
+#include "amp/wrappers.h"
 #include "ampengine/io/checkpoint_file.h"
 #include "base/log.h"
 #include "io/checkpoint_format.h"
 #include "io/further_state.h"
 #include "io/named_state.h"
 #include "io/replica_files.h"
+#include "optim/optimizer_state.h"
 #include "runtime/random_state.h"
 
 namespace ampengine {
@@ -100,7 +101,7 @@ class Loader {
       if (state.scalars.erase(detail::joined("master.", i)) > 0)
         had_masters_.insert(parameters_[i].tensor.unsafeGetTensorImpl());
     }
-    if (optimizer_.core == nullptr) {
+    if (optimizer_.wrapper == nullptr) {
       drop(state, "grad_scaler.");
       if (drop(state, "schedule."))
         warnings_.emplace_back("the schedule needs an AMPOptimizer, and is not loaded");
@@ -108,21 +109,22 @@ class Loader {
         warnings_.emplace_back(
             "the open accumulation window needs an AMPOptimizer, and is not loaded");
     }
-    if (optimizer_.core != nullptr && optimizer_.core->has_schedule() &&
+    if (optimizer_.wrapper != nullptr && optimizer_.wrapper->step().has_schedule() &&
         !state.scalars.contains("schedule.position")) {
       warnings_.emplace_back(
           "the file has no schedule, so the optimizer's stays where it is; set_schedule takes a "
           "position");
     }
     detail::StateReader reader(state, kLoadCall, detail::Copy::kNo);
-    commits_.push_back(optimizer_.core != nullptr
-                           ? optimizer_.core->prepare_load(reader)
+    commits_.push_back(optimizer_.wrapper != nullptr
+                           ? optimizer_.wrapper->prepare_load(reader)
                            : detail::prepare_optimizer_load(*optimizer_.inner, reader));
   }
 
   void prepare_model() {
     commits_.emplace_back([this] { copy_values(weights_); });
-    detail::Masters* masters = optimizer_.core != nullptr ? optimizer_.core->masters() : nullptr;
+    detail::Masters* masters =
+        optimizer_.wrapper != nullptr ? optimizer_.wrapper->step().masters() : nullptr;
     if (masters == nullptr) return;
     for (const NamedTensor& named : parameters_) {
       const at::Tensor& parameter = named.tensor;
@@ -137,13 +139,12 @@ class Loader {
   }
 
   void prepare_scaler(GradScaler& scaler) {
-    detail::Scaler& engine = detail::engine_of(scaler);
-    engine.require_between_rounds(kLoadCall);
+    detail::GradScalerImpl& impl = detail::impl_of(scaler);
+    impl.require_between_steps(kLoadCall);
     const StateDict state = contents_.under(kScalerPrefix);
     detail::StateReader reader(state, kLoadCall);
-    commits_.emplace_back([&engine, saved = detail::read_scaler(engine.snapshot(), "", reader)] {
-      engine.restore(saved);
-    });
+    commits_.emplace_back(
+        [&impl, saved = impl.scale.snapshot().after_loading("", reader)] { impl.restore(saved); });
   }
 
   void prepare_scheduler(torch::optim::LRScheduler& scheduler) {

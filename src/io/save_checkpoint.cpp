@@ -1,9 +1,10 @@
-#include "amp/optimizer_core.h"
+#include "amp/wrappers.h"
 #include "ampengine/io/checkpoint_file.h"
 #include "io/checkpoint_format.h"
 #include "io/further_state.h"
 #include "io/named_state.h"
 #include "io/replica_files.h"
+#include "optim/optimizer_state.h"
 #include "runtime/random_state.h"
 
 namespace ampengine {
@@ -30,8 +31,8 @@ void add_optimizer(detail::AnyOptimizer optimizer, const std::vector<NamedTensor
   detail::require_savable(*optimizer.inner, kSaveCall);
   const std::vector<NamedTensor> parameters = name_parameters(*optimizer.inner, model);
   StateDict state =
-      by_name(optimizer.core != nullptr ? optimizer.core->state(Copy::kNo, kSaveCall)
-                                        : detail::optimizer_state(*optimizer.inner, Copy::kNo),
+      by_name(optimizer.wrapper != nullptr ? optimizer.wrapper->state(Copy::kNo, kSaveCall)
+                                           : detail::optimizer_state(*optimizer.inner, Copy::kNo),
               *optimizer.inner, parameters);
   for (const NamedTensor& parameter : parameters) {
     // A master stands in for its weight, which is its rounding.

@@ -10,7 +10,8 @@
 #include "optim/fused_options.h"
 #include "optim/optimizer_state.h"
 #include "optim/param_groups.h"
-#include "optim/pipeline.h"
+#include "optim/param_table.h"
+#include "optim/parameters.h"
 
 namespace ampengine::detail {
 namespace {
@@ -22,11 +23,19 @@ void require_group(const torch::optim::Optimizer& optimizer, std::size_t group, 
 
 }  // namespace
 
+/// For the optimizer's own `step`. Under a wrapper, that one's `Step` does the work instead.
+struct FusedOptimizer::Buffers {
+  ParameterList parameters;
+  ParamTable table;
+  DeviceDecision clipped;
+  DeviceDecision as_they_are;  ///< Never written.
+};
+
 FusedOptimizer::FusedOptimizer(const char* name, const std::vector<ParamGroup>& groups,
                                const OptimizerConfig& config)
     : Optimizer(std::vector<torch::optim::OptimizerParamGroup>(),
                 FusedOptions(name + std::strlen("Fused")).with(config, name).clone()),
-      pipeline_(std::make_unique<Pipeline>()) {
+      buffers_(std::make_unique<Buffers>()) {
   for (const ParamGroup& group : groups) append_group(*this, group, name);
   require(!all_parameters(*this).empty(), name,
           ": the list of parameters is empty; register the model's layers with register_module");
@@ -49,7 +58,22 @@ at::Tensor FusedOptimizer::step(LossClosure closure) {
     const c10::AutoGradMode enable_grad(true);
     loss = closure();
   }
-  pipeline_->step(*this, {});
+  const c10::NoGradGuard no_grad;
+  auto& [parameters, table, clipped, as_they_are] = *buffers_;
+  parameters.refresh(*this, "step");
+  require_replayable(*this, parameters.tensors(), capture_of_first_gpu(parameters.tensors()));
+  const StepTensors tensors = gather_for_update(*this, /*masters=*/nullptr, "step");
+  if (tensors.params.empty()) return loss;
+  table.load(tensors);
+  // With no loss scale, only clipping has a use for a scan.
+  const bool clips = tensors.max_grad_norm != HUGE_VAL;
+  DeviceDecision& decision = clips ? clipped : as_they_are;
+  const c10::Device device = table.decision_device();
+  const kernels::DecisionInputs inputs{.decision = decision.on(device),
+                                       .max_grad_norm = tensors.max_grad_norm};
+  if (clips) table.scan_and_decide(inputs, device);
+  table.update(decision);
+  tensors.finish_writing();
   return loss;
 }
 

@@ -116,6 +116,7 @@ StepTensors gather_for_update(torch::optim::Optimizer& optimizer, Masters* maste
       }
       result.params.push_back(std::move(param));
     }
+    if (result.groups.empty()) result.max_grad_norm = options.max_grad_norm();
     result.groups.push_back(options.values());
   }
   for (const std::size_t place : overlapping(result.params, &ParamTensors::weight)) {

@@ -37,6 +37,7 @@ struct ParamTensors {
 struct StepTensors {
   std::vector<ParamTensors> params;
   std::vector<kernels::GroupOptions> groups;
+  double max_grad_norm = HUGE_VAL;  ///< The optimizer's own option, if it has one.
   /// Tensors that kernels cannot address, each with the dense copy that they get instead.
   std::vector<std::pair<at::Tensor, at::Tensor>> stand_ins;
 

@@ -1,9 +1,12 @@
 #include "optim/parameters.h"
 
+#include <algorithm>
 #include <unordered_set>
 #include <utility>
 
 #include "base/require.h"
+#include "optim/fused_options.h"
+#include "runtime/devices.h"
 
 namespace ampengine::detail {
 
@@ -39,6 +42,26 @@ std::vector<at::Tensor> all_parameters(const torch::optim::Optimizer& optimizer)
     all.insert(all.end(), group.params().begin(), group.params().end());
   }
   return all;
+}
+
+std::uint64_t capture_of_first_gpu(const std::vector<at::Tensor>& parameters) {
+  const auto on_gpu = std::ranges::find_if(parameters, &at::Tensor::is_cuda);
+  return on_gpu != parameters.end() ? capture_id(on_gpu->device()) : 0;
+}
+
+void require_replayable(const torch::optim::Optimizer& optimizer,
+                        const std::vector<at::Tensor>& parameters, std::uint64_t capture) {
+  if (capture == 0) return;
+  require<std::logic_error>(
+      is_fused(optimizer),
+      "step: a stock optimizer waits for the GPU, so it cannot be captured in "
+      "a CUDA graph; use one of get_optimizer's");
+  const auto captured = [&](const at::Tensor& parameter) {
+    return !parameter.grad().defined() || capture_id(parameter.device()) == capture;
+  };
+  require<std::logic_error>(std::ranges::all_of(parameters, captured),
+                            "step: a CUDA graph is being captured, and would replay only the part "
+                            "of the step that is on its GPU; put all parameters there");
 }
 
 void ParameterList::refresh(torch::optim::Optimizer& optimizer, const char* call) {

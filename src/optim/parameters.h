@@ -18,6 +18,12 @@ void list_once(torch::optim::Optimizer& optimizer, const char* call);
 /// Every group's parameters in turn. Messages and saved state number parameters in this order.
 std::vector<at::Tensor> all_parameters(const torch::optim::Optimizer& optimizer);
 
+/// The CUDA graph capture that is going on on the first GPU among the parameters' devices, or 0.
+std::uint64_t capture_of_first_gpu(const std::vector<at::Tensor>& parameters);
+/// Throws if a graph is being captured, and its replays would not do all that this step does.
+void require_replayable(const torch::optim::Optimizer& optimizer,
+                        const std::vector<at::Tensor>& parameters, std::uint64_t capture);
+
 /// Notices when an optimizer's parameters are no longer those it last saw.
 class ParameterList {
  public:

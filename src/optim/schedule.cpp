@@ -1,5 +1,6 @@
+#include "optim/schedule.h"
+
 #include "base/require.h"
-#include "optim/schedule_rule.h"
 
 namespace ampengine {
 

@@ -1,4 +1,4 @@
-// The pipeline's update for optimizers that are not ours.
+// `Step`'s update for optimizers that are not ours. The host reads the decision, and so waits.
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/nn/utils/clip_grad.h>
@@ -6,7 +6,7 @@
 
 #include <exception>
 
-#include "optim/pipeline.h"
+#include "step/step.h"
 
 namespace ampengine::detail {
 namespace {
@@ -46,16 +46,15 @@ class Snapshot {
 
 }  // namespace
 
-std::optional<kernels::StepDecision> Pipeline::prepare_gradients(const StepSettings& settings) {
+std::optional<kernels::StepDecision> Step::prepare_gradients(LossScale& scale,
+                                                             const Settings& settings) {
   const c10::NoGradGuard no_grad;
   if (settings.masters != nullptr) widen_gradients(parameters());
   const bool clip_apart =
-      settings.exact_clipping && settings.divisor == 1 && !settings.across_ranks;
+      settings.stock_clipping && settings.divisor == 1 && !settings.across_ranks;
   const Access access = clip_apart ? Access::kRead : Access::kWrite;
   StepTensors tensors = gather_gradients(parameters(), access, "step");
-  if (!load(step_batches_, tensors, settings)) return std::nullopt;
-  decide(step_batches_, settings, HUGE_VAL);
-  step_scanned_ = true;
+  if (!scan_and_decide(table_, tensors, scale, settings)) return std::nullopt;
   result_ = std::make_shared<Readback>(decision_.bytes());
   const auto decision = result_->get<kernels::StepDecision>();
   if (decision.found_inf) return decision;
@@ -63,29 +62,28 @@ std::optional<kernels::StepDecision> Pipeline::prepare_gradients(const StepSetti
   if (clip_apart) {
     if (settings.max_norm) torch::nn::utils::clip_grad_norm_(parameters(), *settings.max_norm);
   } else if (decision.grad_factor != 1) {
-    step_batches_.multiply(decision_);
+    table_.multiply(decision_);
     tensors.finish_writing();
   }
   if (settings.masters == nullptr) narrow_gradients(parameters());  // they added up in fp32
-  unscaled_ = true;  // should the optimizer throw, a second try must not unscale again
+  phase_ = Phase::kUnscaled;  // should the optimizer throw, a second try must not unscale again
   return decision;
 }
 
-bool Pipeline::step_with_closure(torch::optim::Optimizer& optimizer, const StepSettings& settings,
-                                 MastersInPlace& masters) {
-  Snapshot before(optimizer, parameters());
+bool Step::step_with_closure(LossScale& scale, const Settings& settings, MastersInPlace& masters) {
+  Snapshot before(*optimizer_, parameters());
   const std::shared_ptr<const Readback> first_result = result_;
-  StepSettings later = settings;
-  later.schedule = nullptr;
+  Settings later = settings;
+  later.scheduled = false;
   bool first = true;
   try {
-    optimizer.step([&] {
+    optimizer_->step([&] {
       if (std::exchange(first, false)) return settings.first_loss;
-      unscaled_ = false;
+      phase_ = Phase::kSynced;  // so that the closure can call backward again
       masters.leave();
       at::Tensor loss = settings.closure();
       masters.enter();
-      const std::optional<kernels::StepDecision> decision = prepare_gradients(later);
+      const std::optional<kernels::StepDecision> decision = prepare_gradients(scale, later);
       if (decision && decision->found_inf) throw NotFinite();
       return loss;
     });
@@ -103,33 +101,33 @@ bool Pipeline::step_with_closure(torch::optim::Optimizer& optimizer, const StepS
   return true;
 }
 
-void Pipeline::step_stock(torch::optim::Optimizer& optimizer, const StepSettings& settings) {
-  const std::optional<kernels::StepDecision> decision = prepare_gradients(settings);
+void Step::update_stock(LossScale& scale, const Settings& settings) {
+  const std::optional<kernels::StepDecision> decision = prepare_gradients(scale, settings);
   if (!decision || decision->found_inf) return;
 
   // The groups hold the scheduled rate only during the update, so that outside it they hold the
   // base rate, as a fused optimizer's do.
-  auto& groups = optimizer.param_groups();
+  auto& groups = optimizer_->param_groups();
   std::vector<double> base_rates;
   bool stepped = false;
   const auto tidy = c10::make_scope_exit([&] {
     for (std::size_t i = 0; i < base_rates.size(); ++i) groups[i].options().set_lr(base_rates[i]);
-    if (!stepped && settings.schedule != nullptr) {
-      settings.schedule->position.write(settings.schedule->position.read() - 1);
+    if (!stepped && settings.scheduled) {
+      schedule_position_.write(schedule_position_.read() - 1);
     }
   });
-  if (settings.schedule != nullptr) {
+  if (settings.scheduled) {
     for (auto& group : groups) {
       group.options().set_lr(base_rates.emplace_back(group.options().get_lr()) *
                              decision->lr_factor);
     }
   }
-  MastersInPlace masters(settings.masters, optimizer);
+  MastersInPlace masters(settings.masters, *optimizer_);
   masters.enter();
   if (settings.closure) {
-    stepped = step_with_closure(optimizer, settings, masters);
+    stepped = step_with_closure(scale, settings, masters);
   } else {
-    optimizer.step();
+    optimizer_->step();
     stepped = true;
   }
   masters.leave();

@@ -67,7 +67,6 @@ double Window::begin_backward(std::optional<double> weight) {
 void Window::end_backward(std::optional<double> weight) {
   weighted_ = weight.has_value();
   weight_ += weight.value_or(0);
-  in_batch_ = true;
 }
 
 void Window::end_batch() {
@@ -75,23 +74,19 @@ void Window::end_batch() {
   widen_gradients(with_gradients_);
   std::erase_if(with_gradients_, std::not_fn(has_gradient));
   ++batches_;
-  in_batch_ = false;
 }
 
-double Window::begin_update(bool with_batch) {
-  closing_ = true;
-  if (weighted_.value_or(false)) return weight_ > 0 ? weight_ / unit_ : 0;
-  return static_cast<double>(batches_ + (with_batch ? 1 : 0));
+double Window::close(bool with_batch) {
+  const double tokens = weight_ > 0 ? weight_ / unit_ : 0;
+  divisor_ =
+      weighted_.value_or(false) ? tokens : static_cast<double>(batches_ + (with_batch ? 1 : 0));
+  return *divisor_;
 }
 
 void Window::clear() { *this = Window(*optimizer_, length_); }
 
-void Window::save(double scale, Copy copy, const char* call, StateDict& to) const {
+void Window::save(double scale, Copy copy, StateDict& to) const {
   if (batches_ == 0) return;
-  require<std::logic_error>(
-      !in_batch_ && !closing_, call,
-      ": called between backward() or unscale_() and step() in an accumulation "
-      "window; save after step()");
   to.scalars["window.batches"] = static_cast<double>(batches_);
   to.scalars["window.scale"] = scale;
   if (weighted_.value_or(false)) {

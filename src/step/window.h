@@ -6,12 +6,12 @@
 #include <optional>
 #include <vector>
 
-#include "optim/optimizer_state.h"
+#include "optim/state_reader.h"
 
 namespace ampengine::detail {
 
-/// The batches whose gradients add up to one update. Gradients are summed as they come, and the
-/// step divides by `divisor()` along with the loss scale.
+/// An accumulation window: the batches whose gradients add up to one update. Gradients are summed
+/// as they come, and the step divides them by what `close` returns, along with the loss scale.
 class Window {
  public:
   /// What an open window saves.
@@ -31,16 +31,20 @@ class Window {
 
   [[nodiscard]] std::int64_t length() const { return length_; }
   /// Whether it holds finished batches that wait for their update.
-  [[nodiscard]] bool open() const { return batches_ > 0 && !closing_; }
-  /// Whether `backward` was called since the last `step`.
-  [[nodiscard]] bool in_batch() const { return in_batch_; }
+  [[nodiscard]] bool open() const { return batches_ > 0 && !divisor_; }
+  /// How many of them. The batch that is under way does not count.
+  [[nodiscard]] std::int64_t batches() const { return batches_; }
   /// Whether `backward` was given weights; unset before its first call.
   [[nodiscard]] std::optional<bool> weighted() const { return weighted_; }
   /// What turns the gradients into the sum over batches or tokens.
   [[nodiscard]] double unit() const { return unit_ > 0 ? unit_ : 1; }
   [[nodiscard]] bool next_step_updates() const { return batches_ + 1 >= length_; }
   /// Whether it holds anything for `flush`.
-  [[nodiscard]] bool started() const { return batches_ > 0 || in_batch_; }
+  [[nodiscard]] bool started() const { return batches_ > 0 || weighted_.has_value(); }
+  /// Whether the gradients are sums or weighted, which only `close` can undo.
+  [[nodiscard]] bool accumulating() const {
+    return batches_ > 0 || weighted_.value_or(false) || (started() && length_ > 1);
+  }
 
   /// Call before each of the calls below, with the CUDA graph capture that is going on, or 0. The
   /// host counts batches and weights, and a replay runs no host code, so this throws unless every
@@ -55,11 +59,11 @@ class Window {
 
   /// Returns what turns the sum into the joined batch's gradient: 0 if all weights were 0.
   /// `with_batch`: one more batch has been added since `end_batch`.
-  double begin_update(bool with_batch);
+  double close(bool with_batch);
   void clear();
 
   /// Writes nothing unless the window is open. `scale` is the loss scale that the gradients have.
-  void save(double scale, Copy copy, const char* call, StateDict& to) const;
+  void save(double scale, Copy copy, StateDict& to) const;
   /// Changes nothing. The gradients are made to have the loss scale `scale`.
   [[nodiscard]] Saved read(double scale, StateReader& from) const;
   void restore(const Saved& saved);
@@ -73,9 +77,8 @@ class Window {
   /// weight so far. No token count can then overflow fp16. 0 until there is a weight above 0.
   double unit_ = 0;
   std::optional<bool> weighted_;
-  std::uint64_t capture_ = 0;  ///< The one in which the first batch or weight was counted.
-  bool in_batch_ = false;
-  bool closing_ = false;
+  std::uint64_t capture_ = 0;      ///< The one in which the first batch or weight was counted.
+  std::optional<double> divisor_;  ///< Set by `close`.
   std::vector<at::Tensor> with_gradients_;  ///< The parameters that had one at `end_batch`.
 };
 

@@ -18,8 +18,8 @@
 namespace ampengine {
 class AMPOptimizer;
 namespace detail {
-class OptimizerCore;
-OptimizerCore& core_of(const AMPOptimizer& optimizer);
+class AMPOptimizerImpl;
+AMPOptimizerImpl& impl_of(const AMPOptimizer& optimizer);
 }  // namespace detail
 
 struct AMPOptions {
@@ -88,11 +88,11 @@ class AMPOptimizer {
   [[nodiscard]] torch::optim::Optimizer& inner() const;
 
  protected:
-  explicit AMPOptimizer(std::shared_ptr<detail::OptimizerCore> core) : core_(std::move(core)) {}
+  explicit AMPOptimizer(std::shared_ptr<detail::AMPOptimizerImpl> impl) : impl_(std::move(impl)) {}
 
  private:
-  friend detail::OptimizerCore& detail::core_of(const AMPOptimizer& optimizer);
-  std::shared_ptr<detail::OptimizerCore> core_;
+  friend detail::AMPOptimizerImpl& detail::impl_of(const AMPOptimizer& optimizer);
+  std::shared_ptr<detail::AMPOptimizerImpl> impl_;
 };
 
 void add_param_group(const AMPOptimizer& optimizer, const ParamGroup& group);

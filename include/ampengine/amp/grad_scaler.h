@@ -13,8 +13,8 @@
 namespace ampengine {
 class GradScaler;
 namespace detail {
-class Scaler;
-Scaler& engine_of(const GradScaler& scaler);
+struct GradScalerImpl;
+GradScalerImpl& impl_of(const GradScaler& scaler);
 }  // namespace detail
 
 struct GradScalerOptions {
@@ -62,8 +62,8 @@ class GradScaler {
   void load_state_dict(const StateDict& state);
 
  private:
-  friend detail::Scaler& detail::engine_of(const GradScaler& scaler);
-  std::shared_ptr<detail::Scaler> scaler_;
+  friend detail::GradScalerImpl& detail::impl_of(const GradScaler& scaler);
+  std::shared_ptr<detail::GradScalerImpl> impl_;
 };
 
 }  // namespace ampengine

@@ -36,10 +36,10 @@ struct AnyOptimizer {
   AnyOptimizer(torch::optim::Optimizer& plain) : inner(&plain) {}
   template <std::derived_from<torch::optim::Optimizer> Derived>
   AnyOptimizer(const std::shared_ptr<Derived>& plain) : inner(&*OptimizerRef(plain)) {}
-  AnyOptimizer(const AMPOptimizer& wrapper) : inner(&wrapper.inner()), core(&core_of(wrapper)) {}
+  AnyOptimizer(const AMPOptimizer& amp) : inner(&amp.inner()), wrapper(&impl_of(amp)) {}
 
   torch::optim::Optimizer* inner = nullptr;
-  OptimizerCore* core = nullptr;
+  AMPOptimizerImpl* wrapper = nullptr;
 };
 
 // NOLINTEND(google-explicit-constructor,modernize-pass-by-value)

@@ -11,8 +11,6 @@
 namespace ampengine {
 namespace detail {
 
-class Pipeline;
-
 /// What the fused optimizers share.
 class FusedOptimizer : public torch::optim::Optimizer {
  public:
@@ -41,7 +39,8 @@ class FusedOptimizer : public torch::optim::Optimizer {
                  const OptimizerConfig& config);
 
  private:
-  std::unique_ptr<Pipeline> pipeline_;
+  struct Buffers;
+  std::unique_ptr<Buffers> buffers_;
 };
 
 /// A string as a template argument.

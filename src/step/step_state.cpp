@@ -1,37 +1,61 @@
-// Saving and loading an `OptimizerCore`.
-#include "amp/optimizer_core.h"
-#include "optim/schedule_rule.h"
+// What a `Step` keeps from one update to the next: reading, saving and loading it.
+#include "optim/optimizer_state.h"
+#include "optim/schedule.h"
+#include "step/step.h"
 
 namespace ampengine::detail {
 namespace {
 
-constexpr const char* kScalerPrefix = "grad_scaler.";
-
 std::string master_name(std::size_t index) { return joined("master.", index); }
 std::string remainder_name(std::size_t index) { return joined("remainder.", index); }
 
-void schedule_fields(const auto& visit, kernels::ScheduleOptions& rule, std::int64_t& position) {
-  visit("schedule.cosine", rule.cosine);
-  visit("schedule.warmup_steps", rule.warmup_steps);
-  visit("schedule.total_steps", rule.total_steps);
-  visit("schedule.floor", rule.floor);
+void schedule_fields(const auto& visit, kernels::ScheduleOptions& schedule,
+                     std::int64_t& position) {
+  visit("schedule.cosine", schedule.cosine);
+  visit("schedule.warmup_steps", schedule.warmup_steps);
+  visit("schedule.total_steps", schedule.total_steps);
+  visit("schedule.floor", schedule.floor);
   visit("schedule.position", position);
 }
 
 }  // namespace
 
-StateDict OptimizerCore::state(Copy copy, const char* call) {
+std::vector<kernels::OverflowCount> Step::overflows() const {
+  std::vector<kernels::OverflowCount> sum(parameters().size());
+  unscale_table_.add_overflows(sum);
+  table_.add_overflows(sum);
+  return sum;
+}
+
+void Step::forget_overflows() {
+  unscale_table_.forget_overflows();
+  table_.forget_overflows();
+}
+
+void Step::set_schedule(const kernels::ScheduleOptions& schedule,
+                        std::optional<std::int64_t> position) {
+  schedule_.write(schedule);
+  if (position || !has_schedule_) schedule_position_.write(position.value_or(0));
+  has_schedule_ = true;
+}
+
+double Step::schedule_factor() const {
+  return has_schedule_ ? kernels::schedule_factor(schedule_.read(), schedule_position_.read()) : 1;
+}
+
+StateDict Step::state(double scale, Copy copy, const char* call) {
+  require<std::logic_error>(phase_ == Phase::kIdle || window_.batches() == 0, call,
+                            ": called between backward() or unscale_() and step() in an "
+                            "accumulation window; save after step()");
   list_once(*optimizer_, call);
   StateDict state = optimizer_state(*optimizer_, copy);
-  const ScalerSnapshot scaler = engine().snapshot();
-  write_scaler(scaler, kScalerPrefix, state);
-  window_.save(scaler.state.scale, copy, call, state);
+  window_.save(scale, copy, state);
   if (has_schedule_) {
-    kernels::ScheduleOptions rule = schedule_.rule.read();
-    std::int64_t position = schedule_.position.read();
+    kernels::ScheduleOptions schedule = schedule_.read();
+    std::int64_t position = schedule_position_.read();
     schedule_fields(
         [&](const char* name, auto value) { state.scalars[name] = static_cast<double>(value); },
-        rule, position);
+        schedule, position);
   }
   const std::vector<at::Tensor> parameters = all_parameters(*optimizer_);
   for (std::size_t i = 0; masters_ && i < parameters.size(); ++i) {
@@ -44,20 +68,17 @@ StateDict OptimizerCore::state(Copy copy, const char* call) {
   return state;
 }
 
-Commit OptimizerCore::prepare_load(StateReader& from) {
-  engine().require_between_rounds(from.call());
+Commit Step::prepare_load(double scale, StateReader& from) {
   list_once(*optimizer_, from.call());
-
-  ScalerSnapshot scaler = engine().snapshot();
-  if (from.has_prefix(kScalerPrefix)) scaler = read_scaler(scaler, kScalerPrefix, from);
   const bool scheduled = from.has_prefix("schedule.");
-  kernels::ScheduleOptions rule;
+  kernels::ScheduleOptions schedule;
   std::int64_t position = 0;
   if (scheduled) {
-    schedule_fields([&](const char* name, auto& value) { from.read(name, value); }, rule, position);
-    checked_schedule({.floor = rule.floor}, from.call());
+    schedule_fields([&](const char* name, auto& value) { from.read(name, value); }, schedule,
+                    position);
+    checked_schedule({.floor = schedule.floor}, from.call());
   }
-  const Window::Saved window = window_.read(scaler.state.scale, from);
+  const Window::Saved window = window_.read(scale, from);
   std::vector<std::pair<at::Tensor, at::Tensor>> masters;
   std::vector<std::pair<at::Tensor, at::Tensor>> remainders;
   const std::vector<at::Tensor> parameters = all_parameters(*optimizer_);
@@ -74,11 +95,10 @@ Commit OptimizerCore::prepare_load(StateReader& from) {
 
   return [=, this] {
     load_optimizer();  // the last step that can fail
-    engine().restore(scaler);
-    if (scheduled) attach(rule, position);
+    if (scheduled) set_schedule(schedule, position);
     window_.restore(window);
     divisor_.reset();
-    engine().set_in_window(window_.open());
+    phase_ = Phase::kIdle;
     if (!masters_) return;
     masters_->settle(*optimizer_);
     for (const auto& [parameter, master] : masters) masters_->assign(parameter, master);

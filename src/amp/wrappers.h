@@ -1,0 +1,69 @@
+// The state that copies of a `GradScaler`, or of an `AMPOptimizer`, share.
+#pragma once
+
+#include <map>
+#include <memory>
+
+#include "amp/buffer_watch.h"
+#include "ampengine/amp/amp_optimizer.h"
+#include "step/step.h"
+
+namespace ampengine::detail {
+
+/// A loss scale, and the step of each optimizer that uses it.
+struct GradScalerImpl {
+  explicit GradScalerImpl(const GradScalerOptions& options);
+
+  /// For a call through `GradScaler`.
+  Step& step_of(torch::optim::Optimizer& optimizer, const char* call);
+  /// Call with each new loss: its gradients are scaled, whatever an update that threw has left.
+  void drop_failed_steps() const;
+  /// Updates the loss scale, which ends every optimizer's step.
+  void update();
+  /// Waits for the GPU.
+  [[nodiscard]] std::vector<std::string> last_overflow() const;
+
+  /// Throws if some gradients are unscaled, or an update of the scale is due.
+  void require_between_steps(const char* call) const;
+  /// Throws if an `AMPOptimizer` other than that of `except` has gradients that only it can use.
+  void require_outside_window(const char* call, const void* except = nullptr) const;
+  void restore(const LossScaleSnapshot& snapshot);
+
+  LossScale scale;
+  /// By optimizer. One that no `AMPOptimizer` holds is dropped after an update without it.
+  std::map<const void*, std::shared_ptr<Step>> steps;
+  /// If an `AMPOptimizer` made this scaler: its optimizer, and its model, which names parameters.
+  const void* owner = nullptr;
+  std::shared_ptr<torch::nn::Module> model;
+};
+
+class AMPOptimizerImpl {
+ public:
+  /// `model` may be null.
+  AMPOptimizerImpl(OptimizerRef optimizer, std::optional<c10::ScalarType> dtype,
+                   const AMPOptions& options, bool with_masters,
+                   std::shared_ptr<torch::nn::Module> model, const char* call);
+  ~AMPOptimizerImpl();
+  AMPOptimizerImpl(const AMPOptimizerImpl&) = delete;
+  AMPOptimizerImpl& operator=(const AMPOptimizerImpl&) = delete;
+
+  [[nodiscard]] Step& step() const { return *step_; }
+  [[nodiscard]] GradScaler& scaler() { return scaler_; }
+  /// The user may have assigned another scaler, so this first enters the step in its list.
+  [[nodiscard]] LossScale& scale();
+  /// Call after each call that may end a step. Returns its argument.
+  StepResult update_scale_if_done(StepResult result = {});
+
+  [[nodiscard]] StateDict state(Copy copy, const char* call);
+  /// Checks `from` and changes nothing. The function that it returns loads it.
+  [[nodiscard]] Commit prepare_load(StateReader& from);
+  [[nodiscard]] PrecisionReport precision_report();
+
+ private:
+  GradScaler scaler_;
+  std::shared_ptr<Step> step_;
+  std::shared_ptr<torch::nn::Module> model_;
+  std::optional<BufferWatch> buffers_;
+};
+
+}  // namespace ampengine::detail

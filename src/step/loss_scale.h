@@ -1,0 +1,66 @@
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <string>
+
+#include "kernels/decide.h"
+#include "optim/state_reader.h"
+#include "runtime/device_memory.h"
+
+namespace ampengine::detail {
+
+/// All that a loss scale saves.
+struct LossScaleSnapshot {
+  kernels::LossScaleOptions options;
+  std::int64_t max_skipped_steps = 0;
+  bool enabled = false;
+  kernels::LossScaleState state;
+
+  /// Throws if an option, or `scale`, is out of range.
+  void check(double scale, const char* call) const;
+  void write(const std::string& prefix, StateDict& to) const;
+  /// What this one becomes by loading.
+  [[nodiscard]] LossScaleSnapshot after_loading(const std::string& prefix, StateReader& from) const;
+};
+
+/// The loss scale and its counters. They move to the GPU with the first loss that is there, and
+/// only kernels change them, so the host need not wait for them.
+class LossScale {
+ public:
+  explicit LossScale(const LossScaleSnapshot& start);
+
+  [[nodiscard]] at::Tensor scale(const at::Tensor& loss);
+  /// Chooses the next scale, if `scanned` says that a step has looked at gradients. Returns 0, or
+  /// how many steps in a row were skipped once that has reached `max_skipped_steps`.
+  [[nodiscard]] std::int64_t update(bool scanned);
+
+  [[nodiscard]] bool enabled() const { return start_.enabled; }
+  /// Whether a loss has been scaled since the last `update`.
+  [[nodiscard]] bool in_use() const { return in_use_; }
+  /// Warns, once, if gradients are being unscaled although no loss ever was scaled.
+  void warn_if_never_used();
+  /// From now on, logs each change of the scale: on a GPU, once the host has heard of it.
+  void log_changes() { logged_scale_ = state_.read().scale; }
+
+  [[nodiscard]] c10::Device device() const { return state_.device(); }
+  [[nodiscard]] kernels::LossScaleState* state_on(c10::Device device) { return state_.on(device); }
+  /// Waits for the GPU.
+  [[nodiscard]] LossScaleSnapshot snapshot() const;
+  void restore(const LossScaleSnapshot& snapshot);
+
+ private:
+  void log_scales();
+  std::int64_t stuck_steps();
+
+  LossScaleSnapshot start_;  ///< As it was made or loaded. Its `state` is not kept up to date.
+  DeviceValue<kernels::LossScaleState> state_;
+  DeviceValue<kernels::LossScaleOptions> options_;
+  std::optional<Readback> earlier_state_;
+  std::optional<float> logged_scale_;
+  std::deque<Readback> unlogged_;
+  bool never_used_;
+  bool in_use_ = false;
+};
+
+}  // namespace ampengine::detail

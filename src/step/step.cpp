@@ -1,0 +1,296 @@
+#include "step/step.h"
+
+#include <c10/util/ScopeExit.h>
+#include <torch/optim/lbfgs.h>
+
+#include "ampengine/diagnostics/profiler.h"
+#include "distributed/placement.h"
+#include "hooks/dispatch.h"
+#include "hooks/shared_gradients.h"
+#include "runtime/devices.h"
+
+namespace ampengine::detail {
+
+Step::Step(OptimizerRef optimizer, const StepOptions& options, const LossScale& scale,
+           std::shared_ptr<torch::nn::Module> model, const char* call)
+    : optimizer_(std::move(optimizer)),
+      options_(options),
+      window_(*optimizer_, options.accumulation_steps),
+      with_other_ranks_(options.data_parallel.enabled && get_world_size() > 1) {
+  require(options.max_norm.value_or(1) > 0, call, ": max_norm is ", options.max_norm.value_or(1),
+          "; it must be above 0, or unset for no clipping");
+  require(window_.length() >= 1, call, ": accumulation_steps is ", window_.length(),
+          "; it must be at least 1");
+  require(!is_lbfgs() || window_.length() == 1, call, ": accumulation_steps is ", window_.length(),
+          ", but LBFGS needs the whole loss in each call of its closure; add the batches up there");
+  require(options.data_parallel.bucket_bytes > 0, call, ": bucket_bytes is ",
+          options.data_parallel.bucket_bytes, "; it must be above 0");
+  require(!is_lbfgs() || !with_other_ranks_, call,
+          ": LBFGS would search another line on each rank; use another optimizer, or turn "
+          "data_parallel.enabled off");
+  list_once(*optimizer_, call);
+  if (with_other_ranks_ && get_world_size(ParallelMode::DATA) > 1) {
+    const std::string shared =
+        c10::str("accumulation_steps ", window_.length(), "\nloss scale ",
+                 static_cast<double>(scale.snapshot().state.scale), "\nmax_norm ",
+                 options.max_norm.value_or(0), "\ndtype ", options.dtype.value_or(at::kFloat));
+    sync_ = std::make_unique<distributed::GradientSync>(
+        all_parameters(*optimizer_), std::move(model), options.data_parallel, shared, call);
+  }
+  if (options.with_masters) masters_.emplace(all_parameters(*optimizer_));
+}
+
+void Step::zero_grad(bool set_to_none) {
+  if (window_.open()) return;
+  optimizer_->zero_grad(set_to_none);
+  give_up();
+}
+
+void Step::backward(LossScale& scale, const at::Tensor& loss, std::optional<double> weight) {
+  require(loss.defined(), "backward: the loss is an undefined tensor; pass the criterion's result");
+  require(loss.numel() == 1, "backward: the loss has shape ", loss.sizes(),
+          "; reduce it to one number with mean() or sum()");
+  require(loss.requires_grad() || weight == 0,
+          "backward: the loss has no autograd history; compute it from the parameters, outside "
+          "NoGradGuard");
+  require(!weight || !is_lbfgs(),
+          "backward: LBFGS takes no weight; pass the loss whose value the closure returns");
+  require<std::logic_error>(phase_ < Phase::kUnscaled,
+                            "backward: called after unscale_(), which would mix scaled and "
+                            "unscaled gradients; call step() or zero_grad() first");
+  const NoAutocast no_autocast;
+  const ProfileScope profile("backward");
+  if (phase_ == Phase::kSynced) give_up();  // the last update threw
+  const std::uint64_t capture = capture_id(loss.device());
+  window_.join_capture(capture, weight.has_value(), "backward");
+  const double factor = window_.begin_backward(weight);
+  // The mean of no tokens is NaN, and adds nothing to the joined batch.
+  if (factor != 0) {
+    at::Tensor scaled;
+    {
+      const c10::AutoGradMode enable_grad(true);
+      scaled = scale.scale(loss);
+      if (factor != 1) scaled = scaled.to(moment_type(scaled.scalar_type())).mul(factor);
+    }
+    if (options_.dtype) {
+      widen_gradients(all_parameters(*optimizer_));  // those that this backward adds to
+      sum_shared_gradients_in_fp32(scaled);
+    }
+    // The window's last batch sends its gradients to the other ranks as they come. A CUDA graph
+    // cannot hold an all-reduce that only the step waits for, so there the step also starts it.
+    if (sync_ && window_.next_step_updates() && capture == 0) {
+      sync_->overlap(all_parameters(*optimizer_), window_.unit(), [&] { scaled.backward(); });
+    } else {
+      scaled.backward();
+    }
+  }
+  window_.end_backward(weight);
+  phase_ = Phase::kBackward;
+  // With several ranks, `GradientSync` has its own warning about edited gradients.
+  if (factor != 0) gradients_.after_backward(*optimizer_, scale.enabled() && !sync_);
+}
+
+void Step::unscale(LossScale& scale) {
+  // Between batches it can only be meant for flush(), unless gradients come without backward().
+  const bool before_flush =
+      phase_ == Phase::kIdle && window_.open() && window_.weighted().has_value();
+  require<std::logic_error>(
+      before_flush || window_.next_step_updates() || phase_ >= Phase::kUnscaled,
+      "unscale_: the next step() does not end the accumulation window, so "
+      "the gradients are not complete; call it only before every ",
+      window_.length(), "-th step(), or between step() and flush()");
+  const ProfileScope profile("unscale");
+  Settings settings = sync(scale, /*with_batch=*/!before_flush);
+  if (settings.divisor == 0) settings.divisor = 1;
+  unscale_with(scale, settings);
+}
+
+StepResult Step::step(LossScale& scale, const std::function<at::Tensor()>& closure) {
+  require(closure || !is_lbfgs(), "step: LBFGS needs a closure; call step(closure)");
+  const auto evaluate = [&closure, callers = AutocastState()] {
+    // Later evaluations come from inside the update, but get the caller's autocast state too.
+    const auto go_back = c10::make_scope_exit([present = AutocastState()] { present.restore(); });
+    callers.restore();
+    const c10::AutoGradMode enable_grad(true);
+    return closure();
+  };
+  const at::Tensor loss = closure ? evaluate() : at::Tensor();
+  if (!window_.next_step_updates()) {
+    require<std::logic_error>(phase_ < Phase::kUnscaled,
+                              "step: the gradients of a short accumulation window were unscaled; "
+                              "end it with flush()");
+    window_.join_capture(capture_id(scale.device()), /*with_weight=*/false, "step");
+    window_.end_batch();
+    if (phase_ == Phase::kBackward) phase_ = Phase::kIdle;
+    return {StepResult(), loss};
+  }
+  const ProfileScope profile("step");
+  Settings settings = sync(scale, /*with_batch=*/true);
+  if (is_lbfgs()) {
+    settings.closure = evaluate;
+    settings.first_loss = loss;
+  }
+  return {finish(scale, std::move(settings)), loss};
+}
+
+StepResult Step::flush(LossScale& scale) {
+  if ((!window_.started() && !sync_) || is_lbfgs()) return {};
+  const ProfileScope profile("step");
+  return finish(scale, sync(scale, /*with_batch=*/phase_ != Phase::kIdle));
+}
+
+// Sync: closes the accumulation window and averages over the ranks, once for each update.
+Step::Settings Step::sync(const LossScale& scale, bool with_batch) {
+  const NoAutocast no_autocast;
+  if (!divisor_) {
+    const std::uint64_t capture = capture_id(scale.device());
+    window_.join_capture(capture, /*with_weight=*/false, "step");
+    require<std::logic_error>(!with_other_ranks_ || capture == 0,
+                              "step: the ranks meet on the host in each step, so with several "
+                              "ranks it cannot be captured in a CUDA graph; capture only forward "
+                              "and backward");
+    gradients_.before_update(*optimizer_);
+    // A rank with no batch left must not add its last update's gradients.
+    if (!with_batch && !window_.started()) optimizer_->zero_grad();
+    double divisor = window_.close(with_batch);
+    if (sync_) {
+      const distributed::GradientSync::Contribution own{.factor = window_.unit(),
+                                                        .count = divisor * window_.unit(),
+                                                        .weighted = window_.weighted()};
+      divisor = sync_->average(all_parameters(*optimizer_), own, window_.length() > 1) ? 1 : 0;
+    }
+    divisor_ = divisor;
+    phase_ = std::max(phase_, Phase::kSynced);
+    if (precision_ && divisor > 0 && capture == 0 && precision_->is_due())
+      precision_->sample(all_parameters(*optimizer_), 1 / (scale.snapshot().state.scale * divisor));
+  }
+  return {.divisor = *divisor_,
+          .masters = masters(),
+          .across_ranks = with_other_ranks_ && distributed::is_spread(all_parameters(*optimizer_))};
+}
+
+// Scan and decide: one read of the gradients gives their norm and any overflow. From those the
+// device decides whether to skip, and on one factor that unscales, averages and clips.
+bool Step::scan_and_decide(ParamTable& table, StepTensors& tensors, LossScale& scale,
+                           const Settings& settings, double max_grad_norm) {
+  if (tensors.params.empty() && !settings.across_ranks) return false;
+  if (settings.across_ranks) tensors.share_among_ranks(parameters());
+  table.load(tensors);
+  // A scale that has reached a GPU stays there, so that several optimizers do not pull it about.
+  const c10::Device device = scale.device().is_cuda() ? scale.device() : table.decision_device();
+  captured_ = captured_ || is_capturing(device);
+  table.scan_and_decide({.decision = decision_.on(device),
+                         .scaler = scale.state_on(device),
+                         .schedule = settings.scheduled ? schedule_.on(device) : nullptr,
+                         .position = settings.scheduled ? schedule_position_.on(device) : nullptr,
+                         .max_norm = settings.max_norm.value_or(HUGE_VAL),
+                         .max_grad_norm = max_grad_norm,
+                         .divisor = settings.divisor,
+                         .already_unscaled = phase_ >= Phase::kUnscaled,
+                         .keep_found_inf = scanned_by_unscale_},
+                        device, settings.across_ranks);
+  table.count_overflows(decision_);
+  scanned_ = true;
+  return true;
+}
+
+// The update that follows skips if this finds an overflow, whatever is done to the gradients
+// between.
+void Step::unscale_with(LossScale& scale, const Settings& settings) {
+  require<std::logic_error>(phase_ != Phase::kDone,
+                            "unscale_: called after step(); call it before");
+  require<std::logic_error>(phase_ < Phase::kUnscaled,
+                            "unscale_: this optimizer's gradients are already unscaled; call it at "
+                            "most once between two updates of the scale");
+  const c10::NoGradGuard no_grad;
+  parameters_.refresh(*optimizer_, "unscale_");
+  if (settings.masters != nullptr) widen_gradients(parameters());  // 16 bits could not hold them
+  StepTensors tensors = gather_gradients(parameters(), Access::kWrite, "unscale_");
+  if (scan_and_decide(unscale_table_, tensors, scale, settings)) {
+    unscale_table_.multiply(decision_);
+    tensors.finish_writing();
+    scanned_by_unscale_ = true;
+  }
+  unscale_capture_ = capture_of(scale);
+  phase_ = Phase::kUnscaled;
+}
+
+StepResult Step::finish(LossScale& scale, Settings settings) {
+  const NoAutocast no_autocast;
+  if (settings.divisor == 0) {
+    zero_grad(/*set_to_none=*/false);
+    return {};
+  }
+  settings.max_norm = options_.max_norm;
+  // A CUDA graph of a fused step must also follow a schedule that is set after its capture.
+  settings.scheduled = has_schedule_ || is_fused(*optimizer_);
+  settings.stock_clipping = !options_.dtype && !scale.enabled();
+  StepResult result = update(scale, settings);
+  clear_window();
+  return result;
+}
+
+// Update: a fused optimizer applies the decision's factor as it loads each gradient, and the host
+// never learns what was decided.
+StepResult Step::update(LossScale& scale, const Settings& settings) {
+  require<std::logic_error>(phase_ != Phase::kDone,
+                            "step: this optimizer was already stepped; call update() first");
+  const auto note_failure = c10::make_scope_exit([&] {
+    if (phase_ == Phase::kUnscaled) phase_ = Phase::kFailed;
+  });
+  parameters_.refresh(*optimizer_, "step");
+  const std::uint64_t capture = capture_of(scale);
+  require<std::logic_error>(
+      phase_ < Phase::kUnscaled || capture == unscale_capture_,
+      "step: only one of unscale_() and step() is in a CUDA graph, whose replays the other would "
+      "know nothing of; capture both or neither");
+  require_replayable(*optimizer_, parameters(), capture);
+  result_.reset();
+  if (is_fused(*optimizer_)) {
+    const c10::NoGradGuard no_grad;
+    StepTensors tensors = gather_for_update(*optimizer_, settings.masters, "step");
+    if (scan_and_decide(table_, tensors, scale, settings, tensors.max_grad_norm)) {
+      table_.update(decision_);
+      tensors.finish_writing();
+      result_ = std::make_shared<Readback>(decision_.bytes());
+    }
+  } else {
+    update_stock(scale, settings);
+  }
+  phase_ = Phase::kDone;
+  if (scanned_) scale.warn_if_never_used();
+  return StepResult(result_);
+}
+
+void Step::give_up() {
+  gradients_.forget();
+  clear_window();
+  phase_ = phase_ >= Phase::kUnscaled ? Phase::kDone : Phase::kIdle;
+}
+
+void Step::clear_window() {
+  window_.clear();
+  divisor_.reset();
+}
+
+void Step::reset() {
+  if (phase_ >= Phase::kUnscaled) {
+    clear_window();
+    phase_ = Phase::kIdle;
+  }
+  scanned_ = scanned_by_unscale_ = false;
+  unscale_capture_ = 0;
+  result_.reset();
+}
+
+bool Step::is_lbfgs() const { return dynamic_cast<torch::optim::LBFGS*>(&*optimizer_) != nullptr; }
+
+std::uint64_t Step::capture_of(const LossScale& scale) const {
+  return scale.device().is_cuda() ? capture_id(scale.device()) : capture_of_first_gpu(parameters());
+}
+
+bool Step::known_to_skip() const {
+  return result_ && result_->ready() && result_->get<kernels::StepDecision>().found_inf;
+}
+
+}  // namespace ampengine::detail

@@ -1,0 +1,159 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "ampengine/optim/optimizer_ref.h"
+#include "ampengine/optim/step_result.h"
+#include "distributed/gradient_sync.h"
+#include "optim/masters.h"
+#include "optim/param_table.h"
+#include "optim/parameters.h"
+#include "step/gradient_watch.h"
+#include "step/loss_scale.h"
+#include "step/precision_watch.h"
+#include "step/window.h"
+
+namespace ampengine::detail {
+
+/// Where an optimizer is in its step. The phases come in this order, and some may be left out.
+enum class Phase : std::uint8_t {
+  kIdle,      ///< Between batches. An accumulation window may be open.
+  kBackward,  ///< This batch has had a backward pass.
+  kSynced,    ///< The gradients are whole and averaged over the ranks, but still scaled.
+  kUnscaled,
+  kFailed,  ///< The update threw, and left the gradients unscaled. It may be tried again.
+  kDone,    ///< Updated, skipped or given up. Only the update of the loss scale is left.
+};
+
+struct StepOptions {
+  std::optional<c10::ScalarType> dtype = std::nullopt;
+  std::optional<double> max_norm = std::nullopt;
+  std::int64_t accumulation_steps = 1;
+  DataParallelOptions data_parallel = {.enabled = false};
+  bool with_masters = false;
+};
+
+/// One optimizer's training step: backward, then sync, scan, decide and update. Every mode is a
+/// setting of it. Several steps may share a loss scale, which their caller updates.
+class Step {
+ public:
+  /// `model` may be null. `call` is for messages.
+  Step(OptimizerRef optimizer, const StepOptions& options, const LossScale& scale,
+       std::shared_ptr<torch::nn::Module> model, const char* call);
+
+  // `AMPOptimizer`'s calls. `closure` may be empty.
+  void zero_grad(bool set_to_none);
+  void backward(LossScale& scale, const at::Tensor& loss, std::optional<double> weight);
+  void unscale(LossScale& scale);
+  StepResult step(LossScale& scale, const std::function<at::Tensor()>& closure);
+  StepResult flush(LossScale& scale);
+
+  // `GradScaler`'s calls, which take the gradients as they are and use none of the options.
+  void plain_unscale(LossScale& scale) { unscale_with(scale, {}); }
+  StepResult plain_step(LossScale& scale) {
+    return update(scale, {.stock_clipping = !scale.enabled()});
+  }
+
+  /// Call when the loss scale has been updated, or to drop a failed step.
+  void reset();
+
+  [[nodiscard]] Phase phase() const { return phase_; }
+  /// Whether the step has used the present loss scale, which must then be updated before the next.
+  [[nodiscard]] bool used_scale() const { return phase_ >= Phase::kUnscaled; }
+  /// Whether it has met any gradient since `reset`.
+  [[nodiscard]] bool scanned() const { return scanned_; }
+  /// Whether a CUDA graph holds addresses of this object's memory.
+  [[nodiscard]] bool captured() const { return captured_; }
+  /// Whether the step was skipped, as far as the host knows without waiting.
+  [[nodiscard]] bool known_to_skip() const;
+  [[nodiscard]] const Window& window() const { return window_; }
+
+  /// The parameters at the last step, and how often each caused a skip. Waits for the GPU.
+  [[nodiscard]] const std::vector<at::Tensor>& parameters() const { return parameters_.tensors(); }
+  [[nodiscard]] std::vector<kernels::OverflowCount> overflows() const;
+  void forget_overflows();
+
+  void set_schedule(const kernels::ScheduleOptions& schedule, std::optional<std::int64_t> position);
+  [[nodiscard]] double schedule_factor() const;
+  [[nodiscard]] bool has_schedule() const { return has_schedule_; }
+
+  /// `scale` is the loss scale's value.
+  [[nodiscard]] StateDict state(double scale, Copy copy, const char* call);
+  /// Checks all that `from` has left, and changes nothing. The function that it returns loads it.
+  [[nodiscard]] Commit prepare_load(double scale, StateReader& from);
+
+  [[nodiscard]] torch::optim::Optimizer& optimizer() const { return *optimizer_; }
+  [[nodiscard]] const StepOptions& options() const { return options_; }
+  /// Null without masters.
+  [[nodiscard]] Masters* masters() { return masters_ ? &*masters_ : nullptr; }
+  [[nodiscard]] std::optional<PrecisionWatch>& precision_watch() { return precision_; }
+
+ private:
+  /// How one update treats the gradients.
+  struct Settings {
+    double divisor =
+        1;  ///< Turns a window's sum into its mean. 0: there is nothing to update with.
+    Masters* masters = nullptr;
+    /// Other ranks hold other parts of the model, and the norm and the skip are decided with them.
+    bool across_ranks = false;
+    std::optional<double> max_norm = std::nullopt;
+    bool scheduled = false;
+    /// A stock optimizer is clipped by LibTorch's own function, to match a hand-written loop.
+    bool stock_clipping = false;
+    /// For LBFGS, which evaluates the loss itself. It was called once already, and gave
+    /// `first_loss`.
+    std::function<at::Tensor()> closure = nullptr;
+    at::Tensor first_loss = {};
+  };
+
+  Settings sync(const LossScale& scale, bool with_batch);
+  /// Returns false if there is no gradient, and so nothing to decide.
+  bool scan_and_decide(ParamTable& table, StepTensors& tensors, LossScale& scale,
+                       const Settings& settings, double max_grad_norm = HUGE_VAL);
+  void unscale_with(LossScale& scale, const Settings& settings);
+  StepResult finish(LossScale& scale, Settings settings);
+  StepResult update(LossScale& scale, const Settings& settings);
+  void give_up();
+  void clear_window();
+  [[nodiscard]] bool is_lbfgs() const;
+  [[nodiscard]] std::uint64_t capture_of(const LossScale& scale) const;
+
+  // In stock_step.cpp.
+  void update_stock(LossScale& scale, const Settings& settings);
+  /// Leaves the gradients unscaled and clipped, unless the step is skipped.
+  std::optional<kernels::StepDecision> prepare_gradients(LossScale& scale,
+                                                         const Settings& settings);
+  /// Returns false, with everything as it was, if a later evaluation was not finite.
+  bool step_with_closure(LossScale& scale, const Settings& settings, MastersInPlace& masters);
+
+  OptimizerRef optimizer_;
+  StepOptions options_;
+  Phase phase_ = Phase::kIdle;
+  Window window_;
+  std::optional<double> divisor_;  ///< Set by `sync`.
+  bool with_other_ranks_;
+  std::unique_ptr<distributed::GradientSync> sync_;  ///< Null with one data-parallel rank.
+  std::optional<Masters> masters_;
+
+  ParameterList parameters_;
+  // Two tables, so that calling `unscale` on every step does not make each send its rows again.
+  ParamTable table_, unscale_table_;
+  DeviceDecision decision_;
+  std::shared_ptr<const Readback> result_;
+  bool scanned_ = false;
+  bool scanned_by_unscale_ = false;
+  bool captured_ = false;
+  std::uint64_t unscale_capture_ = 0;  ///< The CUDA graph capture that `unscale` was called in.
+
+  // On the device, so that a CUDA graph follows their changes. They start as a factor of 1.
+  DeviceValue<kernels::ScheduleOptions> schedule_;
+  DeviceValue<std::int64_t> schedule_position_;
+  bool has_schedule_ = false;
+
+  GradientWatch gradients_;
+  std::optional<PrecisionWatch> precision_;
+};
+
+}  // namespace ampengine::detail
