@@ -1,7 +1,6 @@
 # The kernels: raw pointers, no LibTorch. They are optimised whatever the build type.
 add_library(ampengine_kernels OBJECT
   kernels/layers/attention.cpp
-  kernels/cpu/instruction_set.cpp
   kernels/layers/matmul.cpp
   kernels/cpu/portable.cpp)
 target_include_directories(ampengine_kernels PUBLIC .)
@@ -39,99 +38,10 @@ target_link_libraries(ampengine_files PRIVATE ampengine_format)
 target_compile_options(ampengine_files PRIVATE -O3)  # the checksum is twice as fast as at -O2
 ampengine_warnings(ampengine_files)
 
-add_library(ampengine SHARED
-  $<TARGET_OBJECTS:ampengine_files>
-  $<TARGET_OBJECTS:ampengine_kernels>
-  $<TARGET_OBJECTS:ampengine_logging>
-  amp/amp_optimizer.cpp
-  amp/argument_watch.cpp
-  amp/autocast.cpp
-  amp/buffer_watch.cpp
-  amp/forward_scope.cpp
-  amp/fp16_range.cpp
-  amp/grad_scaler.cpp
-  amp/long_sums.cpp
-  amp/naive_amp.cpp
-  amp/norm_parameters.cpp
-  amp/stock_ops.cpp
-  amp/widened_ops.cpp
-  data/sampler.cpp
-  diagnostics/devices.cpp
-  diagnostics/host_memory.cpp
-  diagnostics/memory.cpp
-  diagnostics/memory_monitor.cpp
-  diagnostics/precision_advice.cpp
-  diagnostics/profiler.cpp
-  diagnostics/timer.cpp
-  distributed/at_exit.cpp
-  distributed/bucket.cpp
-  distributed/collectives.cpp
-  distributed/gradient_sync.cpp
-  distributed/group.cpp
-  distributed/launch_environment.cpp
-  distributed/placement.cpp
-  distributed/ranks.cpp
-  distributed/sockets.cpp
-  distributed/sync.cpp
-  distributed/world.cpp
-  hooks/allocations.cpp
-  hooks/direct_gradient.cpp
-  hooks/dispatch.cpp
-  hooks/gradient_hooks.cpp
-  hooks/saved_tensors.cpp
-  hooks/shared_gradients.cpp
-  hooks/widening_scope.cpp
-  hooks/write_watch.cpp
-  io/checkpoint_format.cpp
-  io/load_checkpoint.cpp
-  io/model_match.cpp
-  io/named_state.cpp
-  io/replica_files.cpp
-  io/save_checkpoint.cpp
-  io/tensor_file.cpp
-  io/weights.cpp
-  ops/attention.cpp
-  ops/casts.cpp
-  ops/chunked_loss.cpp
-  ops/cpu_op.cpp
-  ops/dropout.cpp
-  ops/embedding.cpp
-  ops/gelu.cpp
-  ops/layer_norm.cpp
-  ops/linear.cpp
-  ops/linear_cross_entropy.cpp
-  optim/aten_update.cpp
-  optim/clip.cpp
-  optim/compact_moments.cpp
-  optim/factory.cpp
-  optim/fused.cpp
-  optim/fused_options.cpp
-  optim/masters.cpp
-  optim/multi_tensor.cpp
-  optim/newton_schulz.cpp
-  optim/optimizer_state.cpp
-  optim/param_groups.cpp
-  optim/param_state.cpp
-  optim/param_table.cpp
-  optim/param_tensors.cpp
-  optim/parameters.cpp
-  optim/remainders.cpp
-  optim/schedule.cpp
-  recompute/checkpoint.cpp
-  recompute/replay_state.cpp
-  runtime/device_memory.cpp
-  runtime/devices.cpp
-  runtime/gemm.cpp
-  runtime/kernel_info.cpp
-  runtime/layout.cpp
-  runtime/random_state.cpp
-  step/gradient_watch.cpp
-  step/loss_scale.cpp
-  step/precision_watch.cpp
-  step/step.cpp
-  step/step_state.cpp
-  step/stock_step.cpp
-  step/window.cpp)
+file(GLOB sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" */*.cpp)
+list(FILTER sources EXCLUDE REGEX "^base/|/(trace_copies|bytes|header|safetensors)\\.cpp")
+add_library(ampengine SHARED ${sources}
+  $<TARGET_OBJECTS:ampengine_files> $<TARGET_OBJECTS:ampengine_kernels> $<TARGET_OBJECTS:ampengine_logging>)
 add_library(ampengine::ampengine ALIAS ampengine)
 target_compile_features(ampengine PUBLIC cxx_std_20)
 target_include_directories(ampengine
@@ -151,29 +61,23 @@ ampengine_warnings(ampengine)
 
 if(AMPENGINE_WITH_CUDA)
   target_sources(ampengine_kernels PRIVATE ${AMPENGINE_CUDA_SOURCES})
-  target_sources(ampengine PRIVATE hooks/with_cuda.cpp runtime/with_cuda.cpp)
+  target_compile_definitions(ampengine PRIVATE AMPENGINE_WITH_CUDA)
   target_include_directories(ampengine SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   target_link_libraries(ampengine PRIVATE ${AMPENGINE_CUDA_LIBRARIES})
   set_target_properties(ampengine PROPERTIES LINKER_LANGUAGE CXX CUDA_RUNTIME_LIBRARY None)
-else()
-  target_sources(ampengine PRIVATE hooks/without_cuda.cpp runtime/without_cuda.cpp)
 endif()
 
 if(AMPENGINE_GLOO)
-  target_sources(ampengine PRIVATE distributed/with_gloo.cpp)
+  target_compile_definitions(ampengine PRIVATE AMPENGINE_WITH_GLOO)
   # After LibTorch's folders: this one may hold another fmt.
-  set_source_files_properties(distributed/with_gloo.cpp PROPERTIES COMPILE_OPTIONS "-idirafter${AMPENGINE_GLOO}")
-else()
-  target_sources(ampengine PRIVATE distributed/without_gloo.cpp)
+  set_source_files_properties(distributed/gloo.cpp PROPERTIES COMPILE_OPTIONS "-idirafter${AMPENGINE_GLOO}")
 endif()
 
 if(AMPENGINE_NCCL)
-  target_sources(ampengine PRIVATE distributed/with_nccl.cpp)
+  target_compile_definitions(ampengine PRIVATE AMPENGINE_WITH_NCCL)
   # Before the CUDA toolkit's folder, which may hold another nccl.h.
-  set_source_files_properties(distributed/with_nccl.cpp PROPERTIES INCLUDE_DIRECTORIES "${AMPENGINE_NCCL}")
+  set_source_files_properties(distributed/nccl.cpp PROPERTIES INCLUDE_DIRECTORIES "${AMPENGINE_NCCL}")
   target_link_libraries(ampengine PRIVATE "${AMPENGINE_TORCH}/lib/libtorch_cuda.so")
-else()
-  target_sources(ampengine PRIVATE distributed/without_nccl.cpp)
 endif()
 
 ampengine_compile_by_folder(ampengine)

@@ -5,8 +5,8 @@
 #include "amp/wrappers.h"
 #include "ampengine/amp/autocast.h"
 #include "ampengine/optim/factory.h"
-#include "diagnostics/precision_advice.h"
 #include "optim/schedule.h"
+#include "step/precision_watch.h"
 
 namespace ampengine {
 namespace detail {

@@ -5,7 +5,7 @@
 #include "base/log.h"
 #include "hooks/dispatch.h"
 #include "runtime/devices.h"
-#include "runtime/tensor_values.h"
+#include "runtime/layout.h"
 
 namespace ampengine::detail {
 

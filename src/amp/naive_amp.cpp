@@ -9,7 +9,7 @@
 #include <unordered_set>
 
 #include "amp/wrappers.h"
-#include "runtime/tensor_values.h"
+#include "runtime/layout.h"
 
 namespace ampengine {
 namespace detail {

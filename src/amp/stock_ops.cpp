@@ -15,7 +15,7 @@
 #include "ampengine/ops/dropout.h"
 #include "ampengine/ops/gelu.h"
 #include "hooks/dispatch.h"
-#include "ops/casts.h"
+#include "ops/cpu_op.h"
 #include "ops/stock_layers.h"
 #include "runtime/devices.h"
 

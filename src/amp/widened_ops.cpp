@@ -1,11 +1,13 @@
-// Gives the matrix multiplications and convolutions of an `Autocast` scope the fastest kernel:
-// ours, or on a CPU without a 16-bit unit, where LibTorch's 16-bit code is up to 100 times slower
-// than its fp32 code, the latter. Sparse matmuls, and some convolutions, are also widened because
-// LibTorch would add them up in 16 bits.
+// The CPU operators that an `Autocast` scope runs in fp32 or on our kernel. First the matmuls and
+// convolutions, for speed: without a 16-bit unit, LibTorch's 16-bit code is up to 100 times slower
+// than its fp32 code. It would also add up sparse matmuls, and some convolutions, in 16 bits.
 #include <ATen/native/ConvUtils.h>
 #include <ATen/ops/empty.h>
 
+#include <algorithm>
+
 #include "hooks/dispatch.h"
+#include "hooks/gradient_hooks.h"
 #include "hooks/widening.h"
 #include "runtime/gemm.h"
 
@@ -84,6 +86,104 @@ AMPENGINE_BELOW_AUTOGRAD(library) {
   add<Convolution, ops::convolution>(library);
   add<Convolution, ops::_convolution>(library);
   add<ConvolutionBackward, ops::convolution_backward>(library);
+}
+
+struct OfOneType : Always {
+  static bool applies(const Operands& operands, const auto&... /*arguments*/) {
+    return operands.narrow && operands.have_one_type();
+  }
+};
+
+// The CPU operators whose backward LibTorch adds up in the gradient's own type. In bf16 a sum of
+// ones stops growing at 256, and in fp16 at 2,048, so these run in fp32 on every processor.
+// tests/amp/long_sums_test.cpp also goes through the operators that need no help.
+
+/// For scatters that models call too, often in place on a few rows of a large tensor.
+struct InBackward : Always {
+  static bool applies(const Operands& operands, const auto&... /*arguments*/) {
+    return operands.narrow && !operands.has_fp32 && !operands.has_sparse && in_backward_formula();
+  }
+};
+
+/// `index_put` and `put`, which sum only if asked to.
+struct IfAccumulating : Always {
+  static bool applies(const Operands& operands, const at::Tensor& /*self*/, const auto& /*indices*/,
+                      const at::Tensor& /*values*/, bool accumulate, const auto&... /*rest*/) {
+    return accumulate && InBackward::applies(operands);
+  }
+};
+
+/// Most pooling puts each input into only a few windows, and is spared the copies.
+struct IfWindowsOverlap : Always {
+  static bool applies(const Operands& operands, const at::Tensor& /*grad_output*/,
+                      const at::Tensor& /*input*/, at::IntArrayRef kernel, at::IntArrayRef stride,
+                      const auto&... /*rest*/) {
+    if (!operands.narrow || kernel.empty() || stride.empty()) return false;
+    const auto windows = [](std::int64_t size, std::int64_t step) {
+      return step > 0 ? (size + step - 1) / step : 0;
+    };
+    return windows(kernel.front(), stride.front()) * windows(kernel.back(), stride.back()) >
+           kShortSum;
+  }
+};
+
+/// Dilated windows can meet at any stride.
+struct MaxPoolBackward : Always {
+  static bool applies(const Operands& operands, const at::Tensor& grad_output,
+                      const at::Tensor& input, at::IntArrayRef kernel, at::IntArrayRef stride,
+                      at::IntArrayRef /*padding*/, at::IntArrayRef dilation,
+                      const auto&... /*rest*/) {
+    const bool dilated = std::ranges::any_of(dilation, [](std::int64_t gap) { return gap > 1; });
+    return dilated ? operands.narrow.has_value()
+                   : IfWindowsOverlap::applies(operands, grad_output, input, kernel, stride);
+  }
+};
+
+/// Adaptive pooling uses an input many times only if it enlarges the image.
+struct IfEnlarging : Always {
+  static bool applies(const Operands& operands, const at::Tensor& grad_output,
+                      const at::Tensor& input, const auto&... /*rest*/) {
+    return operands.narrow && grad_output.dim() >= 2 && input.dim() >= 2 &&
+           (grad_output.size(-1) > input.size(-1) || grad_output.size(-2) > input.size(-2));
+  }
+};
+
+/// Weights in fp32 get their gradients in fp32.
+struct LayerNormBackward : Always {
+  static void round(auto& result, c10::ScalarType type, const Operands& operands) {
+    operands.has_fp32 ? narrow(std::get<0>(result), type) : narrow(result, type);
+  }
+};
+
+/// The second result, the log-sum-exp, is fp32 for every input type.
+struct FlashAttention : Always {
+  static void round(auto& result, c10::ScalarType type, const Operands& /*operands*/) {
+    narrow(std::get<0>(result), type);
+  }
+};
+
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization,cert-err58-cpp)
+AMPENGINE_BELOW_AUTOGRAD(library) {
+  namespace ops = at::_ops;
+  add<Always, ops::embedding_dense_backward>(library);
+  add<Always, ops::_embedding_bag_dense_backward>(library);
+  add<IfAccumulating, ops::_index_put_impl, ops::_index_put_impl_>(library);
+  add<IfAccumulating, ops::put, ops::put_>(library);
+  add<InBackward, ops::index_add, ops::index_add_>(library);
+  add<Always, ops::unfold_backward>(library);
+  add<Always, ops::col2im>(library);
+  add<IfWindowsOverlap, ops::avg_pool2d_backward>(library);
+  add<MaxPoolBackward, ops::max_pool2d_with_indices_backward>(library);
+  add<IfEnlarging, ops::_adaptive_avg_pool2d_backward>(library);
+  add<IfEnlarging, ops::adaptive_max_pool2d_backward>(library);
+  add<LayerNormBackward, ops::native_layer_norm_backward>(library);
+  add<OfOneType, ops::addbmm, ops::addbmm_, ops::addbmm_out>(library);
+  add<OfOneType, ops::_trilinear>(library);
+  // These backward kernels read what their forward left, so both must have one type.
+  add<FlashAttention, ops::_scaled_dot_product_flash_attention_for_cpu>(library);
+  add<Always, ops::_scaled_dot_product_flash_attention_for_cpu_backward>(library);
+  add<Always, ops::mkldnn_rnn_layer>(library);
+  add<Always, ops::mkldnn_rnn_layer_backward>(library);
 }
 
 }  // namespace

@@ -8,7 +8,7 @@
 #include "base/log.h"
 #include "base/require.h"
 #include "diagnostics/host_memory.h"
-#include "hooks/gpu_allocator.h"
+#include "hooks/allocations.h"
 
 namespace ampengine {
 namespace {

@@ -1,11 +1,14 @@
 #include "diagnostics/host_memory.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 #include <array>
 #include <fstream>
 #include <iomanip>
 #include <sstream>
 
+#include "ampengine/diagnostics/memory.h"
 #include "base/require.h"
 
 namespace ampengine::detail {
@@ -75,3 +78,18 @@ std::string in_units(double bytes) {
 }
 
 }  // namespace ampengine::detail
+
+namespace ampengine {
+
+bool keep_freed_memory() {
+#ifdef __GLIBC__
+  constexpr int kLargestThreshold = 32 << 20;
+  constexpr int kNeverTrim = -1;
+  return mallopt(M_MMAP_THRESHOLD, kLargestThreshold) != 0 &&
+         mallopt(M_TRIM_THRESHOLD, kNeverTrim) != 0;
+#else
+  return false;
+#endif
+}
+
+}  // namespace ampengine

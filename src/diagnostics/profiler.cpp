@@ -16,7 +16,6 @@
 #include "base/require.h"
 #include "diagnostics/host_memory.h"
 #include "diagnostics/recording.h"
-#include "diagnostics/trace_copies.h"
 
 namespace ampengine {
 namespace {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <iosfwd>
 #include <memory>
 #include <mutex>
 
@@ -22,5 +23,9 @@ struct Recording {
 /// Counts a collective that starts now. The result, empty without a profiler, is to be called when
 /// it ends.
 std::function<void()> record_collective(const char* name, double volume);
+
+/// The host-device copies in a trace from LibTorch's profiler, whose events in memory lack the
+/// sizes.
+std::map<std::string, TransferProfile> copies_in_trace(std::istream& trace);
 
 }  // namespace ampengine::detail

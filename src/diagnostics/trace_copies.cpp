@@ -1,9 +1,9 @@
-#include "diagnostics/trace_copies.h"
-
 #include <nlohmann/json.hpp>
 
 #include <istream>
 #include <stdexcept>
+
+#include "diagnostics/recording.h"
 
 namespace ampengine::detail {
 

@@ -1,4 +1,4 @@
-// The build picks a file for each of these, by what its LibTorch has.
+// c10d's back ends, each of which a build may lack.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>

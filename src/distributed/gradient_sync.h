@@ -7,7 +7,6 @@
 #include <mutex>
 #include <optional>
 #include <unordered_map>
-#include <unordered_set>
 #include <vector>
 
 #include "ampengine/distributed/replicas.h"

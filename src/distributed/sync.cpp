@@ -10,8 +10,7 @@
 #include "ampengine/distributed/replicas.h"
 #include "base/require.h"
 #include "distributed/placement.h"
-#include "distributed/sync_listener.h"
-#include "runtime/tensor_values.h"
+#include "runtime/layout.h"
 
 namespace ampengine {
 namespace distributed {

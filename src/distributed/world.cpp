@@ -10,7 +10,6 @@
 
 #include "base/require.h"
 #include "distributed/group.h"
-#include "distributed/sockets.h"
 
 namespace ampengine::distributed {
 namespace {

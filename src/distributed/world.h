@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "ampengine/distributed/ranks.h"
-#include "distributed/launch_environment.h"
+#include "distributed/rendezvous.h"
 
 namespace ampengine::distributed {
 

@@ -9,7 +9,6 @@
 #include <unordered_map>
 
 #include "base/require.h"
-#include "hooks/gpu_allocator.h"
 
 namespace ampengine::detail {
 

@@ -1,4 +1,4 @@
-// Listens to LibTorch's allocators. Checked on LibTorch 2.11 and 2.16.
+// Listens to LibTorch's allocators. Tested on LibTorch 2.11, and built on 2.16.
 #pragma once
 
 #include <c10/core/Device.h>
@@ -36,5 +36,13 @@ class AllocationWatch {
   std::int64_t bytes_ = 0;
   std::int64_t peak_ = 0;
 };
+
+// What only LibTorch's CUDA allocator offers.
+double gpu_memory_fraction(c10::Device device);
+void set_gpu_memory_fraction(c10::Device device, double fraction);
+
+/// From now on, for good. A size of 0 is a free. The listener runs under the allocator's lock.
+void listen_to_gpu_allocator(void (*listener)(c10::Device device, std::uintptr_t address,
+                                              std::int64_t size));
 
 }  // namespace ampengine::detail

@@ -1,6 +1,6 @@
 // Lets a backward kernel write or add straight into a parameter's `.grad`. Through the autograd
 // engine, every gradient after the first costs an allocation and a pass of its own to add it.
-// Checked on LibTorch 2.11 and 2.16.
+// Tested on LibTorch 2.11, and built on 2.16.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -5,8 +5,7 @@
 namespace ampengine::detail {
 
 // Operators without a kernel of ours pass straight through the key.
-// NOLINTNEXTLINE(bugprone-throwing-static-initialization,cert-err58-cpp): LibTorch's way to
-// register
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization,cert-err58-cpp)
 TORCH_LIBRARY_IMPL(_, AutocastIPU, library) {
   library.fallback(torch::CppFunction::makeFallthrough());
 }

@@ -1,5 +1,5 @@
 // The dispatch keys at which ampengine sees LibTorch's operators, and a thread's autocast state.
-// Checked on LibTorch 2.11 and 2.16.
+// Tested on LibTorch 2.11, and built on 2.16.
 #pragma once
 
 #include <ATen/autocast_mode.h>

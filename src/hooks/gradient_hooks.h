@@ -1,4 +1,4 @@
-// Hooks on autograd's accumulation of gradients. Checked on LibTorch 2.11 and 2.16.
+// Hooks into how autograd adds up gradients. Tested on LibTorch 2.11, and built on 2.16.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -14,5 +14,13 @@ using GradientListener = std::function<void(const at::Tensor& parameter)>;
 /// The hook is the tensor's own, so it survives a change of type or device.
 void listen_for_gradient(const at::Tensor& parameter,
                          const std::shared_ptr<GradientListener>& listener);
+
+/// A sum of this many terms may be formed in 16 bits: it loses no more than a few roundings.
+inline constexpr std::int64_t kShortSum = 4;
+
+/// Autograd adds up the gradients from a tensor's uses in that tensor's type, and in bf16 a sum of
+/// ones stops growing at 256. This changes the graph behind `loss` so that the gradients of each
+/// 16-bit tensor with more than `kShortSum` uses are added up in fp32, and rounded once.
+void sum_shared_gradients_in_fp32(const at::Tensor& loss);
 
 }  // namespace ampengine::detail

@@ -1,10 +1,9 @@
 // Runs one of LibTorch's CPU operators on fp32 copies of its 16-bit operands, and rounds the result
-// once, as tensor cores do. amp/widened_ops.cpp does so for speed, and amp/long_sums.cpp for
-// accuracy.
+// once, as tensor cores do. amp/widened_ops.cpp lists them.
 //
 // Their kernels sit at the BackendSelect key, below autograd, which so keeps its own formulas and
 // saves the 16-bit tensors. They act only on what an `Autocast` scope runs or has recorded.
-// Checked on LibTorch 2.11 and 2.16.
+// Tested on LibTorch 2.11, and built on 2.16.
 #pragma once
 
 #include <ATen/Operators.h>
@@ -18,7 +17,7 @@
 
 #include "hooks/dispatch.h"
 #include "hooks/widening_scope.h"
-#include "runtime/tensor_values.h"
+#include "runtime/layout.h"
 
 namespace ampengine::detail::widening {
 

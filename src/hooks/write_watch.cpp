@@ -48,8 +48,7 @@ void record_stream(c10::DispatchKeySet keys, at::Tensor& tensor, c10::Stream str
   if (lift) mark(tensor);
 }
 
-// NOLINTNEXTLINE(bugprone-throwing-static-initialization,cert-err58-cpp): LibTorch's way to
-// register
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization,cert-err58-cpp)
 AMPENGINE_BELOW_AUTOGRAD(library) { library.impl("record_stream", TORCH_FN(record_stream)); }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Notices writes to a tensor. Checked on LibTorch 2.11 and 2.16.
+// Notices writes to a tensor. Tested on LibTorch 2.11, and built on 2.16.
 #pragma once
 
 #include <ATen/core/Tensor.h>

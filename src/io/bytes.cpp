@@ -10,7 +10,6 @@
 #include <random>
 #include <string>
 #include <system_error>
-#include <utility>
 
 namespace ampengine::io {
 namespace {

@@ -3,8 +3,7 @@
 #include <array>
 #include <charconv>
 
-#include "base/require.h"
-#include "optim/remainders.h"
+#include "optim/compact_state.h"
 
 namespace ampengine::io {
 namespace {

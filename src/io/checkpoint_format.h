@@ -5,7 +5,9 @@
 #include <functional>
 #include <string>
 
+#include "ampengine/io/checkpoint_file.h"
 #include "ampengine/optim/state_dict.h"
+#include "base/require.h"
 #include "io/tensor_file.h"
 
 namespace ampengine::io {
@@ -49,6 +51,20 @@ Map items_under(const Map& map, const std::string& prefix) {
     result.emplace_hint(result.end(), item->first.substr(prefix.size()), item->second);
   }
   return result;
+}
+
+/// All the state of LibTorch's schedulers besides the groups' rates. It is a protected member.
+inline unsigned& step_count(torch::optim::LRScheduler& scheduler) {
+  struct Access : torch::optim::LRScheduler {
+    static auto member() { return &Access::step_count_; }
+  };
+  return scheduler.*Access::member();
+}
+
+inline void check_scaler(detail::AnyOptimizer optimizer, const CheckpointOptions& options,
+                         const char* call) {
+  detail::require(optimizer.wrapper == nullptr || options.scaler == nullptr, call,
+                  ": options.scaler is set, but the AMPOptimizer brings its own; leave it null");
 }
 
 }  // namespace ampengine::io

@@ -5,7 +5,6 @@
 #include "ampengine/io/checkpoint_file.h"
 #include "base/log.h"
 #include "io/checkpoint_format.h"
-#include "io/further_state.h"
 #include "io/named_state.h"
 #include "io/replica_files.h"
 #include "optim/optimizer_state.h"

@@ -8,7 +8,6 @@
 
 #include "base/require.h"
 #include "runtime/layout.h"
-#include "runtime/tensor_values.h"
 
 namespace ampengine::io {
 namespace {

@@ -1,13 +1,12 @@
 #include "io/named_state.h"
 
 #include <array>
-#include <cmath>
 #include <optional>
 #include <unordered_map>
 
 #include "io/checkpoint_format.h"
 #include "optim/optimizer_state.h"
-#include "optim/parameters.h"
+#include "optim/param_groups.h"
 
 namespace ampengine::io {
 namespace {

@@ -1,4 +1,3 @@
-#include "ops/casts.h"
 
 #include <atomic>
 #include <map>

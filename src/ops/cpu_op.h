@@ -3,6 +3,7 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/autocast_mode.h>
+#include <ATen/core/Tensor.h>
 #include <c10/util/FunctionRef.h>
 #include <torch/csrc/autograd/custom_function.h>
 
@@ -115,5 +116,14 @@ void over_pieces(const at::Tensor& x, const auto& body) {
         }
       });
 }
+
+/// An ordinary CPU tensor as `type`; the tensor itself if it has that type.
+///
+/// The uses of one fp32 weight share one cast for as long as any of them holds it, which in
+/// training is from the first use in forward to the end of backward. Do not write to the result.
+at::Tensor cast_operand(const at::Tensor& tensor, c10::ScalarType type);
+
+/// Whether this is an fp32 leaf of the autograd graph or a view of one, such as `weight.t()`.
+bool is_fp32_weight(const at::Tensor& tensor);
 
 }  // namespace ampengine::detail

@@ -4,9 +4,8 @@
 
 #include <cmath>
 
-#include "optim/newton_schulz.h"
+#include "optim/compact_state.h"
 #include "optim/param_state.h"
-#include "optim/remainders.h"
 
 namespace ampengine::detail {
 namespace {

@@ -1,5 +1,7 @@
-// The passes in ATen operators, for a device that has no kernels of ours. They wait for it.
+// The parts of an update that are ATen operators.
 #pragma once
+
+#include <vector>
 
 #include "optim/param_tensors.h"
 
@@ -8,9 +10,14 @@ namespace ampengine::detail {
 /// A p-norm that overflows only if the result does.
 double norm_of(const at::Tensor& tensor, double p);
 
+// The passes, for a device that has no kernels of ours. They wait for it.
 kernels::Sums scan_with_aten(const ParamTensors& param);
 void multiply_with_aten(const ParamTensors& param, double factor);
 /// Runs the passes of the parameter's rule, with whole tensors as their elements.
 void update_with_aten(const ParamTensors& param, const kernels::StepDecision& decision);
+
+/// Replaces the direction in the scratch array of each of Muon's parameters among these, all on one
+/// device, by its Newton-Schulz iterate. It does not wait for a GPU.
+void orthogonalise(const std::vector<const ParamTensors*>& params);
 
 }  // namespace ampengine::detail

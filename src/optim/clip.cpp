@@ -8,8 +8,8 @@
 #include "base/require.h"
 #include "distributed/placement.h"
 #include "optim/aten_update.h"
+#include "optim/param_groups.h"
 #include "optim/param_table.h"
-#include "optim/parameters.h"
 
 namespace ampengine {
 namespace {

@@ -11,7 +11,6 @@
 #include "optim/optimizer_state.h"
 #include "optim/param_groups.h"
 #include "optim/param_table.h"
-#include "optim/parameters.h"
 
 namespace ampengine::detail {
 namespace {

@@ -1,6 +1,5 @@
 #include "optim/fused_options.h"
 
-#include <algorithm>
 #include <cctype>
 
 #include "base/require.h"

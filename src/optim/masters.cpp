@@ -5,9 +5,9 @@
 #include <ATen/ops/zeros_like.h>
 #include <c10/core/GradMode.h>
 
+#include "optim/compact_state.h"
 #include "optim/optimizer_state.h"
-#include "optim/parameters.h"
-#include "optim/remainders.h"
+#include "optim/param_groups.h"
 #include "runtime/layout.h"
 
 namespace ampengine::detail {

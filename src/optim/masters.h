@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "distributed/sync_listener.h"
+#include "distributed/sync.h"
 #include "optim/fused_options.h"
 
 namespace ampengine::detail {

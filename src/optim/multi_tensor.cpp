@@ -5,8 +5,8 @@
 #include <c10/core/GradMode.h>
 
 #include "base/require.h"
+#include "optim/param_groups.h"
 #include "optim/param_table.h"
-#include "optim/parameters.h"
 #include "runtime/devices.h"
 
 namespace ampengine {

@@ -1,5 +1,3 @@
-#include "optim/newton_schulz.h"
-
 #include <ATen/ops/baddbmm.h>
 #include <ATen/ops/bmm.h>
 #include <ATen/ops/empty.h>
@@ -7,11 +5,11 @@
 #include <ATen/ops/stack.h>
 
 #include <algorithm>
-#include <cmath>
 #include <map>
 #include <tuple>
 
 #include "hooks/dispatch.h"
+#include "optim/aten_update.h"
 #include "optim/param_state.h"
 #include "runtime/gemm.h"
 

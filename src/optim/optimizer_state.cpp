@@ -9,7 +9,7 @@
 
 #include "optim/masters.h"
 #include "optim/optimizer_fields.h"
-#include "optim/parameters.h"
+#include "optim/param_groups.h"
 
 namespace ampengine::detail {
 namespace {

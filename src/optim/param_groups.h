@@ -2,11 +2,40 @@
 
 #include <torch/optim/optimizer.h>
 
+#include <vector>
+
 #include "ampengine/optim/config.h"
 
 namespace ampengine::detail {
 
 /// `add_param_group`, with `call` in its messages.
 void append_group(torch::optim::Optimizer& optimizer, const ParamGroup& group, const char* call);
+
+/// The tensors without repeats, in their order.
+std::vector<at::Tensor> unique_tensors(const std::vector<at::Tensor>& tensors, const char* call);
+
+/// Reduces a parameter that a group lists several times to one entry. One that two groups list is
+/// refused, before anything changes: its options would be ambiguous.
+void list_once(torch::optim::Optimizer& optimizer, const char* call);
+
+/// Every group's parameters in turn. Messages and saved state number parameters in this order.
+std::vector<at::Tensor> all_parameters(const torch::optim::Optimizer& optimizer);
+
+/// The CUDA graph capture that is going on on the first GPU among the parameters' devices, or 0.
+std::uint64_t capture_of_first_gpu(const std::vector<at::Tensor>& parameters);
+/// Throws if a graph is being captured, and its replays would not do all that this step does.
+void require_replayable(const torch::optim::Optimizer& optimizer,
+                        const std::vector<at::Tensor>& parameters, std::uint64_t capture);
+
+/// Notices when an optimizer's parameters are no longer those it last saw.
+class ParameterList {
+ public:
+  /// Calls `list_once` if they changed.
+  void refresh(torch::optim::Optimizer& optimizer, const char* call);
+  [[nodiscard]] const std::vector<at::Tensor>& tensors() const { return tensors_; }
+
+ private:
+  std::vector<at::Tensor> tensors_;
+};
 
 }  // namespace ampengine::detail

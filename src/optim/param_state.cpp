@@ -6,7 +6,6 @@
 #include <ATen/ops/zeros_like.h>
 
 #include <algorithm>
-#include <array>
 #include <numeric>
 #include <vector>
 

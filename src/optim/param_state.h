@@ -7,7 +7,7 @@
 #include <memory>
 #include <string>
 
-#include "optim/compact_moments.h"
+#include "optim/compact_state.h"
 #include "optim/fused_options.h"
 #include "optim/state_reader.h"
 

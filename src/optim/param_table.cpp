@@ -13,7 +13,6 @@
 #include "kernels/passes.h"
 #include "optim/aten_update.h"
 #include "optim/masters.h"
-#include "optim/newton_schulz.h"
 #include "optim/param_state.h"
 #include "runtime/devices.h"
 

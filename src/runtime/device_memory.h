@@ -5,7 +5,6 @@
 #include <c10/core/Event.h>
 
 #include <cstddef>
-#include <cstring>
 #include <memory>
 #include <optional>
 #include <span>

@@ -33,7 +33,7 @@ bool is_ordinary_cpu_tensor(const at::Tensor& tensor);
 void override_cpu_backend(std::optional<const kernels::Backend*> backend,
                           const kernels::cpu::InstructionSet* set = nullptr);
 
-// The build picks with_cuda.cpp or without_cuda.cpp for these.
+// In a build without CUDA these give null or 0.
 const kernels::Backend* cuda_backend(c10::Device device);
 kernels::Stream current_stream(c10::Device device);
 /// Tells apart the CUDA graph captures of the device's current stream. 0: it is not being captured.

@@ -36,4 +36,6 @@ class PrecisionWatch {
   std::unordered_map<std::size_t, Sample> samples_;
 };
 
+std::vector<std::string> advice_for(const PrecisionReport& report, bool in_fp16);
+
 }  // namespace ampengine::detail

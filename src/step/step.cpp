@@ -6,7 +6,7 @@
 #include "ampengine/diagnostics/profiler.h"
 #include "distributed/placement.h"
 #include "hooks/dispatch.h"
-#include "hooks/shared_gradients.h"
+#include "hooks/gradient_hooks.h"
 #include "runtime/devices.h"
 
 namespace ampengine::detail {

@@ -6,8 +6,8 @@
 #include <cmath>
 
 #include "optim/masters.h"
+#include "optim/param_groups.h"
 #include "optim/param_tensors.h"
-#include "optim/parameters.h"
 
 namespace ampengine::detail {
 namespace {

@@ -3,7 +3,7 @@
 #include <thread>
 
 #include "diagnostics/host_memory.h"
-#include "diagnostics/trace_copies.h"
+#include "diagnostics/recording.h"
 #include "io/support.h"
 
 namespace ampengine::test {

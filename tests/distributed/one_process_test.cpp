@@ -1,5 +1,5 @@
 #include "distributed/group.h"
-#include "distributed/launch_environment.h"
+#include "distributed/rendezvous.h"
 #include "support/fixtures.h"
 
 namespace ampengine::test {

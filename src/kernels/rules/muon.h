@@ -66,7 +66,7 @@ struct Muon : RuleDefaults {
     bool nesterov;
   };
 
-  /// This pass is matmuls, which the host queues: see optim/newton_schulz.h.
+  /// This pass is matmuls, which the host queues: see optim/newton_schulz.cpp.
   struct Orthogonalise : PassOver<Over::kHost> {};
 
   template <class T>

@@ -10,7 +10,7 @@
 #include "cuda/stand_in/device.h"
 #include "diagnostics/recording.h"
 #include "kernels/cuda/cuda_backend.h"
-#include "optim/parameters.h"
+#include "optim/param_groups.h"
 #include "support/host_grid.h"
 
 namespace ampengine {

@@ -1,6 +1,7 @@
+#ifdef AMPENGINE_WITH_CUDA
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
-
+#endif
 #include <map>
 #include <mutex>
 
@@ -8,7 +9,7 @@
 #include "runtime/devices.h"
 
 namespace ampengine::detail {
-
+#ifdef AMPENGINE_WITH_CUDA
 const kernels::Backend* cuda_backend(c10::Device device) {
   static std::mutex mutex;
   static std::map<c10::DeviceIndex, bool> usable;
@@ -30,5 +31,9 @@ std::uint64_t capture_id(c10::Device device) {
   const c10::cuda::CUDAGuard guard(device);
   return kernels::cuda::capture_id(current_stream(device));
 }
-
+#else
+const kernels::Backend* cuda_backend(c10::Device /*device*/) { return nullptr; }
+kernels::Stream current_stream(c10::Device /*device*/) { return nullptr; }
+std::uint64_t capture_id(c10::Device /*device*/) { return 0; }
+#endif
 }  // namespace ampengine::detail

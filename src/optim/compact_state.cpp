@@ -1,4 +1,4 @@
-#include "optim/compact_moments.h"
+#include "optim/compact_state.h"
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
@@ -79,6 +79,11 @@ CompactMoments part_of(const CompactMoments& whole, const Slice& slice) {
           .scales = whole.scales.slice(0, first, first + kSliceElements / kGroupSize)};
 }
 
+/// A remainder counts in units of this many steps of fp32.
+constexpr int kRemainderUnit = 256;
+
+at::Tensor fp32_bits(const at::Tensor& values) { return values.to(at::kFloat).view(at::kInt); }
+
 }  // namespace
 
 std::int64_t CompactMoments::groups_in(std::int64_t size) {
@@ -141,6 +146,39 @@ at::Tensor dither_like(const at::Tensor& model, std::int64_t step) {
   copy_from_groups(in_memory_order(words),
                    (keys.to(model.device()) + strides).bitwise_and_(std::int64_t{0xffffffff}));
   return words;
+}
+
+at::Tensor join_remainder(const at::Tensor& weight, const at::Tensor& remainder) {
+  const at::Tensor codes = laid_out_like(weight, remainder, at::kChar);
+  at::Tensor values = at::empty_like(weight, at::kFloat);
+  for_each_slice(weight.numel(), [&](const Slice& slice) {
+    const at::Tensor rounded = slice(weight).to(at::kFloat);
+    // -128 is a tie, which rounding to even could give to the neighbour.
+    const at::Tensor offset =
+        slice(codes).to(at::kInt).mul_(kRemainderUnit).clamp_min_(1 - 128 * kRemainderUnit);
+    offset.mul_(rounded.isfinite().logical_and_(rounded != 0));
+    slice(values).copy_(offset.add_(fp32_bits(rounded)).view(at::kFloat));
+  });
+  return values;
+}
+
+at::Tensor remainder_of(const at::Tensor& values) {
+  at::Tensor remainder = at::empty_like(values, at::kChar);
+  for_each_slice(values.numel(), [&](const Slice& slice) {
+    const at::Tensor exact = slice(values).to(at::kFloat).nan_to_num(0, 0, 0);
+    const at::Tensor offset = fp32_bits(exact) - fp32_bits(exact.to(at::kBFloat16));
+    slice(remainder).copy_(offset.add_(kRemainderUnit / 2).bitwise_right_shift_(8).clamp_max_(127));
+  });
+  return remainder;
+}
+
+void split_with_dither(const at::Tensor& values, const at::Tensor& dither, const at::Tensor& weight,
+                       const at::Tensor& remainder) {
+  const at::Tensor bits =
+      fp32_bits(values.masked_fill(values.isnan(), NAN)) + dither.bitwise_and(0xff).to(at::kInt);
+  const at::Tensor rounded = (bits + 0x8000).bitwise_and_(~0xffff);
+  weight.copy_(rounded.view(at::kFloat));
+  remainder.copy_((bits - rounded).bitwise_right_shift_(8));
 }
 
 }  // namespace ampengine::detail

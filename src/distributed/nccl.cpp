@@ -1,13 +1,14 @@
 // The layout of c10d's options depends on nccl.h, so the build takes the one that came with
 // LibTorch.
+#ifdef AMPENGINE_WITH_NCCL
 #define USE_C10D_NCCL
 #include <c10/util/env.h>
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
-
+#endif
 #include "distributed/back_ends.h"
 
 namespace ampengine::distributed {
-
+#ifdef AMPENGINE_WITH_NCCL
 void require_nccl() {}
 
 c10::intrusive_ptr<c10d::Backend> make_nccl(const BackEndSettings& settings) {
@@ -21,5 +22,18 @@ c10::intrusive_ptr<c10d::Backend> make_nccl(const BackEndSettings& settings) {
 }
 
 bool nccl_has_watchdog() { return !c10d::getCvarBool(c10d::TORCH_NCCL_BLOCKING_WAIT, false); }
+#else
+void require_nccl() {
+  throw std::runtime_error(
+      "this ampengine was built without NCCL, which CUDA tensors need; build it with nvcc and a "
+      "LibTorch that comes with NCCL");
+}
 
+c10::intrusive_ptr<c10d::Backend> make_nccl(const BackEndSettings& /*settings*/) {
+  require_nccl();
+  return {};
+}
+
+bool nccl_has_watchdog() { return false; }
+#endif
 }  // namespace ampengine::distributed
