@@ -95,6 +95,7 @@ add_suite(kernels_grid "*/grid" "")
 add_suite(kernels_cuda "*/cuda" "")
 
 find_package(Python3 REQUIRED COMPONENTS Interpreter)
+add_test(NAME layers COMMAND Python3::Interpreter "${CMAKE_CURRENT_SOURCE_DIR}/scripts/layers_test.py")
 function(add_ranks_test name script target)
   add_test(NAME ${name} COMMAND Python3::Interpreter "${CMAKE_CURRENT_SOURCE_DIR}/${script}"
                                 $<TARGET_FILE:${target}> ${ARGN})

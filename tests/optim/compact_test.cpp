@@ -228,12 +228,13 @@ TEST_P(Compact, ASkippedStepChangesNothing) {
   AMPOptimizer optimizer = compact_adam(weight, {});
   step(optimizer, weight, torch::randn(70));
   const Tensor before = weight.detach().clone();
-  const StateDict state = optimizer.state_dict();
+  StateDict state = optimizer.state_dict();
+  ++state.scalars.at("grad_scaler.skipped_steps");
+  ++state.scalars.at("grad_scaler.stuck_steps");
   weight.grad()[69] = kInf;
   EXPECT_TRUE(optimizer.step().skipped());
   EXPECT_TRUE(identical(weight, before));
-  EXPECT_TRUE(identical(optimizer.state_dict(),
-                        {.tensors = state.tensors, .scalars = optimizer.state_dict().scalars}));
+  EXPECT_TRUE(identical(optimizer.state_dict(), state));
   EXPECT_EQ(steps_taken(optimizer.inner(), 0), 1);
 }
 

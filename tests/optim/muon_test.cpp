@@ -96,8 +96,25 @@ TEST_P(Muon, FollowsItsDefinition) {
                     .ns_coefficients = {{1.875, -1.25, 0.375}},
                     .adjust_lr_fn = AdjustLr::kMatchRmsAdamW},
                    6);
-  // The default one has slopes of up to 4, which multiply them.
-  follow_reference({.lr = 0.1}, 48);
+  // The default one has slopes of up to 4, which multiply them, so here it takes one step.
+  follow_reference({.lr = 0.1, .ns_steps = 1}, 6);
+}
+
+// On a diagonal matrix every sum has one term. So the default iteration can be followed through all
+// its steps with the roundings that the docs give it, and must come out the same.
+TEST_P(Muon, TheDefaultIterationRoundsAsDocumented) {
+  const auto rounded = [](const Tensor& x) { return x.to(torch::kBFloat16).to(torch::kFloat64); };
+  const Tensor diagonal = rounded(torch::linspace(-1, 2, 40));
+  const Tensor weight = torch::zeros({40, 40}).to(device()).requires_grad_();
+  weight.mutable_grad() = diagonal.diag().to(device(), torch::kFloat32);
+  FusedMuon({weight}, {.lr = 1, .use_muon = true, .momentum = 0}).step();
+
+  Tensor x = rounded(diagonal / rounded(diagonal.norm()));
+  for (int step = 0; step < 5; ++step) {
+    const Tensor gram = rounded(x * x);
+    x = rounded(3.4445 * x + rounded(-4.775 * gram + 2.0315 * gram * gram) * x);
+  }
+  EXPECT_TRUE(close(weight, -x.diag(), 0));
 }
 
 TEST_P(Muon, TheOtherGroupsGetAdamWAndAllAreUnscaledAndClippedTogether) {

@@ -83,7 +83,13 @@ testing::AssertionResult identical(const torch::Tensor& actual, const torch::Ten
   if (actual.defined() && expected.defined() && actual.dtype() != expected.dtype()) {
     return testing::AssertionFailure() << c10::str(actual.dtype(), " is not ", expected.dtype());
   }
-  return close(actual, expected, 0);
+  if (auto result = close(actual, expected, 0); !result) return result;
+  const auto signs = [](const torch::Tensor& x) {
+    return x.to(torch::kCPU, torch::kFloat64).signbit();
+  };
+  if (!signs(actual).equal(signs(expected)))
+    return testing::AssertionFailure() << "a zero has the other sign";
+  return testing::AssertionSuccess();
 }
 
 testing::AssertionResult identical(const std::vector<torch::Tensor>& actual,

@@ -55,6 +55,7 @@ testing::AssertionResult close(const torch::Tensor& actual, const torch::Tensor&
                                double relative, double absolute = 0);
 testing::AssertionResult close(const torch::Tensor& actual, const std::vector<double>& expected,
                                double relative = 1e-6);
+/// The same type and values, with -0 apart from 0. A NaN is identical to nothing.
 testing::AssertionResult identical(const torch::Tensor& actual, const torch::Tensor& expected);
 testing::AssertionResult identical(const std::vector<torch::Tensor>& actual,
                                    const std::vector<torch::Tensor>& expected);

@@ -1,0 +1,78 @@
+"""Checks that no folder of src/ includes from one above it, and that only hooks/ uses LibTorch's
+internals. docs/source.md describes the layers.
+
+Usage: check_layers.py ROOT
+"""
+
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+# From the bottom up. Folders on one line may not include from each other.
+LAYERS = [
+    ["base"],
+    ["kernels"],
+    ["runtime"],
+    ["hooks"],
+    ["diagnostics"],
+    ["distributed"],
+    ["optim"],
+    ["step"],
+    ["ops", "recompute"],
+    ["amp"],
+    ["io", "data"],
+]
+HEIGHT = {folder: height for height, line in enumerate(LAYERS) for folder in line}
+
+# A public header belongs to the layer that its folder is named after, but for these, whose paths
+# are part of the released interface.
+PUBLIC_HEADERS = {
+    "ampengine/amp/checkpoint.h": "recompute",
+    "ampengine/detail/": "base",
+    "ampengine/diagnostics/kernel_info.h": "runtime",
+    "ampengine/diagnostics/logging.h": "base",
+}
+
+INTERNALS = re.compile(
+    r"c10::impl::(?!VirtualGuardImpl)|autograd::impl::|DispatchKey::|TORCH_LIBRARY_IMPL"
+    r"|SetCPUAllocator|CUDACachingAllocator"
+    r"|torch/csrc/autograd/(?!custom_function|autograd\.h|profiler)"
+)
+
+
+def layer_of(header: str) -> str:
+    for start, layer in PUBLIC_HEADERS.items():
+        if header.startswith(start):
+            return layer
+    return header.removeprefix("ampengine/").split("/")[0]
+
+
+def faults_in(file: Path, folder: str) -> Iterator[str]:
+    if folder not in HEIGHT:
+        yield f"{file}: its folder is not among the layers"
+        return
+    for number, line in enumerate(file.read_text().splitlines(), start=1):
+        code = line.split("//")[0]
+        if include := re.match(r'#include "(.+)"', code):
+            layer = layer_of(include[1])
+            if layer != folder and HEIGHT.get(layer, len(LAYERS)) >= HEIGHT[folder]:
+                yield f"{file}:{number}: {folder}/ may not include {include[1]}"
+        if folder != "hooks" and (internal := INTERNALS.search(code)):
+            yield f"{file}:{number}: {internal[0]} belongs in hooks/"
+        if folder == "kernels" and re.match(r"#include <(ATen|c10|torch)/", code):
+            yield f"{file}:{number}: kernels/ is compiled without LibTorch"
+
+
+def main(root: Path) -> int:
+    source = root / "src"
+    files = sorted(file for file in source.rglob("*") if file.suffix in (".h", ".cpp", ".cu"))
+    faults = [
+        fault for file in files for fault in faults_in(file, file.relative_to(source).parts[0])
+    ]
+    print(*faults, f"layers: {len(faults)} faults in {len(files)} files", sep="\n")
+    return 1 if faults or not files else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1])))
