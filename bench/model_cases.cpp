@@ -170,7 +170,7 @@ Work output_loss(const Json& spec, torch::Device device) {
   const torch::Tensor head = torch::randn({words, width}, device).mul_(0.02).requires_grad_();
   const torch::Tensor targets = torch::randint(words, {tokens}).to(device);
   const bool chunked = spec.at("chunked");
-  // On the CPU both get ampengine's matrix products, so that the loss itself is what is compared.
+  // On the CPU both get ampengine's matmuls, so that the loss itself is what is compared.
   const auto loss = [=](const torch::Tensor& x) {
     return chunked ? ampengine::linear_cross_entropy(x, head, targets)
                    : plain_loss(x, head, targets);

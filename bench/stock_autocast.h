@@ -5,7 +5,7 @@
 
 namespace bench {
 
-/// LibTorch's own autocast, with none of ampengine's matrix products.
+/// LibTorch's own autocast, with none of ampengine's matmuls.
 class StockAutocast {
  public:
   StockAutocast(torch::Device device, torch::Dtype dtype) : device_(device.type()) {

@@ -121,7 +121,7 @@ AMPOptimizer::AMPOptimizer(detail::OptimizerRef optimizer, std::optional<c10::Sc
 
 void AMPOptimizer::zero_grad(bool set_to_none) {
   impl_->step().zero_grad(set_to_none);
-  impl_->update_scale_if_done();  // for an update that was given up after unscale_()
+  impl_->update_scale_if_done();  // ends a step that was abandoned after unscale_()
 }
 void AMPOptimizer::backward(const at::Tensor& loss) {
   impl_->step().backward(impl_->scale(), loss, std::nullopt);

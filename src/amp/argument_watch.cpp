@@ -14,7 +14,7 @@ class ArgumentWatch {
   void check(const at::Tensor& argument, const at::Tensor& cast) {
     if (warned_ || argument.layout() != at::kStrided || argument.is_nested() || argument.is_meta())
       return;
-    // A look at a GPU's values waits for it, so only the first few arguments get one.
+    // Reading a GPU tensor's values synchronises, so only the first few arguments are checked.
     constexpr std::int64_t kGpuChecks = 16;
     if (!argument.is_cpu() && (is_capturing(argument.device()) || gpu_checks_++ >= kGpuChecks))
       return;
@@ -28,7 +28,7 @@ class ArgumentWatch {
   }
 
  private:
-  /// Rounding does ordinary features no harm. Time steps, positions and ids are another matter.
+  /// Rounding is harmless for ordinary features, but not for time steps, positions or ids.
   static const char* change_of_meaning(const at::Tensor& argument, const at::Tensor& cast) {
     // bf16 holds every whole number up to here, and fp16 more.
     constexpr double kAlwaysExact = 256;

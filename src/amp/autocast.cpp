@@ -33,8 +33,8 @@ Autocast::Autocast(c10::Device device, std::optional<c10::ScalarType> dtype, boo
   at::autocast::set_autocast_enabled(device_, on);
   if (on) {
     at::autocast::set_autocast_dtype(device_, *dtype);
-    // LibTorch's cache goes by the tensor alone. It would serve a cast made before an update, in
-    // another type or on another thread, or one made under no-grad, which passes no gradient.
+    // LibTorch's cast cache is keyed by the tensor alone. It could return a cast made before an
+    // update, in another type, on another thread, or under no-grad, which passes no gradient.
     at::autocast::set_autocast_cache_enabled(false);
   }
 }

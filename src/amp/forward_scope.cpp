@@ -40,7 +40,7 @@ AutocastScopes::AutocastScopes(const std::vector<c10::DeviceType>& devices,
 
 AutocastScopes::~AutocastScopes() { close(); }
 
-// A vector would destroy the first scope first.
+// Scopes must end in reverse order, but a vector would destroy the first one first.
 void AutocastScopes::close() {
   if (outer_widening_) leave_widening(*outer_widening_);
   while (!scopes_.empty()) scopes_.pop_back();

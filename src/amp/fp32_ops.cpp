@@ -50,8 +50,8 @@ void run_in_fp32(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   op.redispatchBoxed(after_autocast_key(keys), stack);
 }
 
-/// For operators that insist on one type, and may now meet an fp32 result beside an fp16 tensor.
-/// In place, the written tensor decides; otherwise fp32 wins.
+/// For operators whose inputs must share a dtype, and may now get an fp32 result beside an fp16
+/// tensor. In-place operators cast to the written tensor's dtype, the others to fp32.
 void match_types(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                  torch::jit::Stack* stack) {
   const std::span<c10::IValue> arguments = fp16_arguments(op, *stack);

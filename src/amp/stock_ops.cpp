@@ -1,6 +1,6 @@
 // Sends LibTorch's own layers to ampengine's kernels under 16-bit autocast on the CPU, so that an
-// unchanged model gains. A call that they do not serve goes on to LibTorch, as does a wrong one,
-// for its error.
+// unchanged model gets faster. A call that our kernels do not support falls back to LibTorch. So
+// does an invalid call, so that LibTorch reports the error.
 #include <ATen/ATen.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/TracerMode.h>
@@ -70,7 +70,7 @@ at::Tensor serve_addmm(c10::ScalarType type, const at::Tensor& bias, const at::T
 at::Tensor serve_embedding(c10::ScalarType /*type*/, const at::Tensor& weight,
                            const at::Tensor& indices, c10::SymInt padding_index,
                            bool scale_grad_by_freq, bool sparse) {
-  // A table with fewer rows than there are lookups has little to skip.
+  // Our backward skips unused rows, which gains little with fewer rows than lookups.
   if (!is_served(weight) || weight.dim() != 2 || !weight.requires_grad() || scale_grad_by_freq ||
       sparse || !indices.defined() || !indices.is_cpu() || indices.is_nested() ||
       indices.numel() == 0 || indices.numel() >= weight.size(0)) {
@@ -150,7 +150,7 @@ at::Tensor serve_attention(c10::ScalarType type, const at::Tensor& query, const 
   return own_attention(query.to(type), key.to(type), value.to(type), call);
 }
 
-/// A trace must hold LibTorch's operators.
+/// Unset under `jit` tracing, as a trace must record LibTorch's own operators.
 std::optional<c10::ScalarType> type_to_serve() {
   return at::tracer::impl::is_dispatch_enabled() ? std::nullopt : autocast_type_of_model_call();
 }

@@ -98,7 +98,7 @@ struct OfOneType : Always {
 // ones stops growing at 256, and in fp16 at 2,048, so these run in fp32 on every processor.
 // tests/amp/long_sums_test.cpp also goes through the operators that need no help.
 
-/// For scatters that models call too, often in place on a few rows of a large tensor.
+/// Only in backward: models also call these scatters, often in place on a few rows of many.
 struct InBackward : Always {
   static bool applies(const Operands& operands, const auto&... /*arguments*/) {
     return operands.narrow && !operands.has_fp32 && !operands.has_sparse && in_backward_formula();
@@ -113,7 +113,7 @@ struct IfAccumulating : Always {
   }
 };
 
-/// Most pooling puts each input into only a few windows, and is spared the copies.
+/// Most pooling puts each input into only a few windows, and so needs no fp32 copies.
 struct IfWindowsOverlap : Always {
   static bool applies(const Operands& operands, const at::Tensor& /*grad_output*/,
                       const at::Tensor& /*input*/, at::IntArrayRef kernel, at::IntArrayRef stride,
@@ -127,7 +127,7 @@ struct IfWindowsOverlap : Always {
   }
 };
 
-/// Dilated windows can meet at any stride.
+/// Dilated windows can overlap at any stride.
 struct MaxPoolBackward : Always {
   static bool applies(const Operands& operands, const at::Tensor& grad_output,
                       const at::Tensor& input, at::IntArrayRef kernel, at::IntArrayRef stride,

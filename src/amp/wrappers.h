@@ -14,9 +14,9 @@ namespace ampengine::detail {
 struct GradScalerImpl {
   explicit GradScalerImpl(const GradScalerOptions& options);
 
-  /// For a call through `GradScaler`.
+  /// The optimizer's `Step`, created on first use. For calls made through `GradScaler`.
   Step& step_of(torch::optim::Optimizer& optimizer, const char* call);
-  /// Call with each new loss: its gradients are scaled, whatever an update that threw has left.
+  /// Call for each new loss: it resets any step whose update threw, as new gradients are scaled.
   void drop_failed_steps() const;
   /// Updates the loss scale, which ends every optimizer's step.
   void update();
@@ -25,7 +25,7 @@ struct GradScalerImpl {
 
   /// Throws if some gradients are unscaled, or an update of the scale is due.
   void require_between_steps(const char* call) const;
-  /// Throws if an `AMPOptimizer` other than that of `except` has gradients that only it can use.
+  /// Throws if an `AMPOptimizer`, other than that of `except`, is accumulating gradients.
   void require_outside_window(const char* call, const void* except = nullptr) const;
   void restore(const LossScaleSnapshot& snapshot);
 
@@ -49,7 +49,7 @@ class AMPOptimizerImpl {
 
   [[nodiscard]] Step& step() const { return *step_; }
   [[nodiscard]] GradScaler& scaler() { return scaler_; }
-  /// The user may have assigned another scaler, so this first enters the step in its list.
+  /// First registers the step with the scaler, since the user may have assigned a new one.
   [[nodiscard]] LossScale& scale();
   /// Call after each call that may end a step. Returns its argument.
   StepResult update_scale_if_done(StepResult result = {});

@@ -28,12 +28,12 @@ std::int64_t bytes_after(const fs::path& file, const std::string& key) {
   return kibibytes * 1024;
 }
 
-/// A container often has its own group mounted as the root, where the rest of the path is absent.
+/// The lowest limit along a cgroup's path. A container often has only the root of that path.
 std::int64_t least_limit(fs::path folder, const fs::path& group, const char* file) {
   std::int64_t least = INT64_MAX;
   const auto look = [&] {
     if (std::int64_t limit = 0; std::ifstream(folder / file) >> limit)
-      least = std::min(least, limit);  // not "max"
+      least = std::min(least, limit);  // reading fails for "max", which means no limit
   };
   look();
   for (const fs::path& part : group.relative_path()) {

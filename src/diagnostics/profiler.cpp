@@ -39,7 +39,7 @@ struct Running {
   }
 };
 
-/// LibTorch writes a name into its JSON as it is.
+/// LibTorch writes names into the trace's JSON without escaping them.
 std::string safe_in_trace(std::string name) {
   std::ranges::replace_if(
       name, [](unsigned char c) { return c < ' ' || c > '~' || c == '"' || c == '\\'; }, '_');
@@ -115,7 +115,7 @@ Profiler::Profiler(const ProfilerOptions& options)
   if (trace.empty() && state_->on_gpu)
     trace = state_->scratch.emplace(c10::make_tempfile("ampengine-trace-")).name;
   if (!trace.empty()) {
-    // LibTorch would fail in silence, and only at the end.
+    // Check the path now: LibTorch would open it only at the end, and fail silently.
     detail::require<std::runtime_error>(std::ofstream(trace, std::ios::app).is_open(),
                                         "Profiler: cannot write ", trace,
                                         "; its folder must exist");
@@ -124,7 +124,7 @@ Profiler::Profiler(const ProfilerOptions& options)
         torch::profiler::impl::ProfilerState::KINETO);
     std::set<ActivityType> activities = {ActivityType::CPU};
     if (state_->on_gpu) activities.insert(ActivityType::CUDA);
-    // Without a GPU, its start logs an error about that.
+    // Without a GPU, Kineto (LibTorch's profiler) logs an error when it starts.
     if (!state_->on_gpu) c10::utils::set_env("KINETO_LOG_LEVEL", "6", /*overwrite=*/false);
     kineto::prepareProfiler(config, activities);
     kineto::enableProfiler(config, activities);
@@ -201,7 +201,7 @@ ProfileScope::~ProfileScope() {
              .seconds = phase.seconds + seconds,
              .peak_bytes = std::max(phase.peak_bytes, peak)};
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
-                                     // The GPU's error will come again.
+                                     // A later CUDA call reports the error again.
   }
 }
 

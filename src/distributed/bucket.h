@@ -26,12 +26,12 @@ class Bucket {
   [[nodiscard]] bool sent() const { return started_; }
   /// Whether `send` would now send something else than it did.
   [[nodiscard]] bool outdated(double factor) const;
-  /// Waits for the sum, and forgets the sending.
+  /// Waits for the all-reduce, and marks the bucket as not sent.
   void finish();
   [[nodiscard]] bool in_flight() const { return !pending_.finished(); }
 
-  /// On a GPU: puts a NaN into the i-th parameter's sum unless all of the group's sums so far were
-  /// completed. The step that is queued behind them is then skipped. Every rank must call it.
+  /// On a GPU: writes NaN into the i-th parameter's sum if any of the group's all-reduces so far
+  /// was aborted, so that the step queued behind them is skipped. Every rank must call it.
   void spoil_unless_completed(std::size_t i) const;
 
   /// Makes the i-th parameter's gradient the sum x `factor`. Its type and layout are the same on

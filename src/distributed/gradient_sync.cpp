@@ -20,8 +20,8 @@ using detail::require;
 
 constexpr const char* kStep = "step";
 
-/// The places in a report, which is summed over the ranks. Then come each rank's count and, for
-/// each bucket, "sent", "outdated", and whether each parameter has a gradient.
+/// Indices into the status vector that `report` makes and the ranks all-reduce. After these come
+/// each rank's count and, for each bucket, "sent", "outdated" and which parameters have gradients.
 enum Field : std::uint8_t { kStale, kWeighted, kUnweighted, kCounts };
 
 Group& data_group() { return World::get().group(ParallelMode::DATA); }
@@ -57,7 +57,7 @@ GradientSync::GradientSync(const std::vector<at::Tensor>& parameters,
 }
 
 GradientSync::~GradientSync() {
-  // A sum that the other ranks never start would keep its connection from closing.
+  // An all-reduce that the other ranks never join would keep its connection from closing.
   if (std::ranges::none_of(buckets_, &Bucket::in_flight)) return;
   for (const auto& [ranks, group] : groups_) group->abandon();
 }
@@ -179,8 +179,8 @@ void GradientSync::overlap(const std::vector<at::Tensor>& parameters, double fac
   send_gpu_buckets(factor, /*stale=*/false);
 }
 
-// A sum that waits for another rank occupies the GPU, and any wait for that GPU would keep this
-// rank from the meeting at which the other learns of it. So every rank sends these unasked.
+// An all-reduce that waits for a peer blocks the GPU, and a host that waits for that GPU never
+// reaches the exchange that tells the peer to join in. So every rank always sends all GPU buckets.
 void GradientSync::send_gpu_buckets(double factor, bool stale) {
   for (Bucket& bucket : buckets_) {
     if (bucket.on_gpu() && !bucket.sent()) stale ? bucket.send_as_is() : bucket.send(factor);
@@ -255,7 +255,7 @@ bool GradientSync::average(const std::vector<at::Tensor>& parameters, const Cont
     const bool used =
         wanted && std::ranges::any_of(row.used, [](double ranks) { return ranks > 0; });
     if (row.bucket->sent() || (!row.sent && !used)) continue;
-    // After a change of plan this only answers the ranks that had begun.
+    // If the parameters have changed, this only matches the all-reduces that others have begun.
     stale ? row.bucket->send_as_is() : row.bucket->send(own.factor);
   }
   for (const Row& row : rows) {

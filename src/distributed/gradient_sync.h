@@ -18,10 +18,10 @@ namespace ampengine::distributed {
 
 /// Averages an optimizer's gradients over the DATA ranks, once an update.
 ///
-/// Buckets go out in one fixed order, each during backward if all its gradients have come by then.
-/// Ranks may get differently far. In `average` they first tell each other how far, and which sent
-/// gradients have changed since; then they send the rest, and those again. The buckets have
-/// connections of their own, so that the user's collectives can come in between.
+/// Buckets are all-reduced in a fixed order, each during backward if its gradients are ready by
+/// then. Ranks may have sent different numbers of them, so in `average` they first exchange which
+/// were sent and which have changed since; then they send the rest, and the changed ones again. The
+/// buckets have their own connections, so that the user's collectives can run in between.
 class GradientSync {
  public:
   /// What a rank's gradients are: `gradient x factor` is a sum of `count` batches or tokens.

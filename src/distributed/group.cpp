@@ -203,9 +203,9 @@ at::Tensor Group::reduce_scatter(const at::Tensor& tensor, ReduceOp op, const ch
   return own;
 }
 
-// NCCL works through its queue in order, and once it has given up no longer waits for other ranks'
-// terms. So a further sum tells. Its term is new each time, as NCCL's buffers may still hold the
-// last. A rank that has given up still sends its own term, so the result is summed once more.
+// NCCL runs its queue in order, and after an abort no longer waits for other ranks' data, so one
+// more all-reduce of a known token reveals an abort. The token changes each time, as NCCL's buffers
+// may hold the last one. An aborted rank still sends its own, so the result is summed once more.
 at::Tensor Group::all_completed(c10::Device gpu, const char* call) {
   const at::Tensor token = at::full({}, ++token_, at::TensorOptions(at::kLong).device(gpu));
   const auto sum = [](c10d::Backend& back_end, Tensors& tensors) {

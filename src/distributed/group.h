@@ -48,8 +48,8 @@ class Group {
   /// Leaves the connections open for good, so that nothing waits for them to close.
   void abandon() noexcept;
 
-  /// Waits for all, and throws on all unless they give the same `call` and `detail`. Each exchange
-  /// begins so, because Gloo ends the process when messages of different sizes meet.
+  /// A barrier that throws on all ranks unless they give the same `call` and `detail`. Every
+  /// exchange starts with it, because Gloo ends the process if message sizes differ.
   void meet(const char* call, const std::string& detail = {});
 
   Pending all_reduce(const at::Tensor& tensor, ReduceOp op, const char* call);
@@ -74,7 +74,7 @@ class Group {
   using Start =
       std::function<c10::intrusive_ptr<c10d::Work>(c10d::Backend&, std::vector<at::Tensor>&)>;
   Pending start(const at::Tensor& tensor, const char* call, const Start& begin);
-  /// The profiler does not count the ranks' meetings.
+  /// `counted` is false for the exchanges of `meet`, which the profiler leaves out.
   at::Tensor gather(const at::Tensor& tensor, const char* call, bool counted);
   /// What each rank sends of a tensor that is cut into a part for each.
   [[nodiscard]] double others_parts(const at::Tensor& tensor) const {
@@ -83,7 +83,7 @@ class Group {
 
   Ranks ranks_;
   int rank_;
-  std::int64_t token_ = 0x5bd1e995;  ///< Unlike the small numbers that ranks exchange.
+  std::int64_t token_ = 0x5bd1e995;  ///< See `all_completed`. Unlike any real count or size.
   c10::intrusive_ptr<c10d::Store> store_;
   c10::intrusive_ptr<c10d::Backend> gloo_;
   c10::intrusive_ptr<c10d::Backend> nccl_;

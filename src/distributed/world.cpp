@@ -20,7 +20,7 @@ using namespace std::chrono_literals;
 
 constexpr const char* kInitCall = "init_distributed";
 constexpr auto kPoll = 20ms;
-/// Rank 0 may host the store, so it stays this long for the others to read a verdict.
+/// Rank 0 may host the store, so after a failure it waits this long for others to read the cause.
 constexpr auto kLinger = 300ms;
 /// How long ranks get to answer after a failure.
 constexpr std::chrono::milliseconds kRollCall = 5s;

@@ -51,8 +51,8 @@ class Ledger {
 
 namespace {
 
-/// Stands in front of the CPU's allocator. LibTorch's own memory hook serves one thread, and is the
-/// slot that its profiler needs.
+/// Wraps the CPU allocator. LibTorch's own memory reporting hook will not do: it covers only one
+/// thread, and LibTorch's profiler needs it.
 class WatchedAllocator final : public c10::Allocator {
  public:
   static void install() {

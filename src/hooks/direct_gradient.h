@@ -22,8 +22,8 @@ class DirectGradient {
   /// The gradient so far, shaped like the input, for the caller to add to. Undefined if there is
   /// none, or it is not available.
   [[nodiscard]] at::Tensor to_add_to() const;
-  /// Makes `gradient`, which is no one else's, the first. Returns what the node must return:
-  /// nothing, or else `gradient`.
+  /// Stores `gradient`, which must not be shared, as the first `.grad` if it can. Returns what the
+  /// node must return: an undefined tensor if it was stored, and otherwise `gradient`.
   [[nodiscard]] at::Tensor offer(at::Tensor gradient) const;
 
  private:

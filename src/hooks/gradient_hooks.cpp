@@ -48,8 +48,8 @@ struct Use {
 
   void redirect(const Edge& to) const {
     node->next_edges()[index] = to;
-    // An in-place write to a view wraps the operator's own node. But for the first, which leads to
-    // the view, their edges must agree.
+    // For an in-place write to a view, `CopySlices` wraps the operator's own node. The two must
+    // keep the same edges, except for the first, which leads to the view.
     auto* wrapper = dynamic_cast<torch::autograd::CopySlices*>(node);
     if (wrapper != nullptr && wrapper->fn && index > 0) Use{wrapper->fn.get(), index}.redirect(to);
   }

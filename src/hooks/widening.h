@@ -33,7 +33,7 @@ struct Operands {
   bool all_on_cpu = true;
   bool differentiable = false;
 
-  /// Otherwise the call is wrong, and goes on to LibTorch's error.
+  /// If not, the call is invalid, and is passed on so that LibTorch reports the error.
   [[nodiscard]] bool have_one_type() const {
     return !has_other_types && has_fp32 != narrow.has_value();
   }

@@ -14,7 +14,7 @@
 namespace ampengine::detail {
 namespace {
 
-/// Autograd gives each node the next number of the thread that made it. So the nodes of a scope,
+/// Autograd gives each node a sequence number, counted per thread. So the nodes made in a scope,
 /// built-in or the user's own, are a range of numbers, and the graph itself needs no change.
 class RecordedRanges {
  public:
@@ -109,7 +109,7 @@ bool in_backward_formula() {
 }
 
 bool in_widening_scope(bool differentiable) {
-  // A scope speaks for the code that opened it, not for a backward pass started from inside it.
+  // A scope applies to the code that opened it, not to a backward pass started inside it.
   const auto node = torch::autograd::get_current_node();
   if (node.get() == current_scope.node) return current_scope.on;
   if (!node || !RecordedRanges::instance().contains(*node)) return false;

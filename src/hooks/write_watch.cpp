@@ -40,7 +40,7 @@ void unmark(const at::Tensor& tensor) { static_cast<void>(tensor.storage().mutab
 
 std::atomic<std::int64_t> marked_tensors = 0;
 
-/// The CUDA allocator does not know marked memory for its own, and would ignore this call.
+/// The CUDA allocator does not recognise copy-on-write memory, and would ignore this call.
 void record_stream(c10::DispatchKeySet keys, at::Tensor& tensor, c10::Stream stream) {
   const bool lift = marked_tensors > 0 && is_marked(tensor);
   if (lift) unmark(tensor);

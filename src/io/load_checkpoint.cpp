@@ -1,4 +1,4 @@
-// Every part is read and checked, and gives a function that loads it. Only then are those called.
+// A load first reads and checks every part, and changes the model only once all have passed.
 #include <ATen/Context.h>
 
 #include "amp/wrappers.h"

@@ -55,7 +55,7 @@ void require_fit(const at::Tensor& values, c10::ScalarType type, const std::stri
               type == at::kHalf ? "fp16" : c10::toString(type),
               "; use a type with more range for it");
     } else {
-      // fp64 tells -1 from 255, and the way back tells apart integers that fp64 would round.
+      // Comparing in fp64 tells -1 from 255; casting back catches integers that fp64 would round.
       require(before.equal(after) && cast.to(stored).equal(part), quote(name), " is ", stored,
               " in the file, and has a value that the model's ", type,
               " cannot hold; give it the file's type");

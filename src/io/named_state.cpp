@@ -53,7 +53,7 @@ StateDict with_ids(const StateDict& state, const Texts& ids) {
 
 using Scalars = std::map<std::string, double>;
 
-/// Which optimizer a state is from, by an option that it has and those before it here lack.
+/// Names the optimizer that saved a state, by the first of these options that the state has.
 const char* kind_of(const StateDict& state) {
   constexpr std::pair<const char*, const char*> kKinds[] = {
       {"use_muon", "FusedMuon"},   {"use_nvlamb", "FusedLAMB"},

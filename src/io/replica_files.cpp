@@ -27,7 +27,7 @@ void copy_all(const Contents& from, const std::string& old_prefix, const std::st
     to.texts[new_prefix + name] = text;
 }
 
-/// What each rank would hold if all had had the same gradients, with the saved sum.
+/// The saved ranks' mean accumulation window, for resuming on another number of ranks.
 StateDict mean_window(const Contents& contents, std::int64_t ranks) {
   StateDict mean;
   double weight = 0;
@@ -122,7 +122,7 @@ void restore_own_part(Contents& contents, const Group& group) {
   }
 }
 
-// The first message holds the source's facts, and an empty one ends the file.
+// The first message holds the source's `may_go_on` and `size`, and an empty one ends the file.
 class SharedFile::Sending final : public Source {
  public:
   Sending(SharedFile& shared, std::unique_ptr<Source> real)

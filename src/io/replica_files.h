@@ -14,7 +14,7 @@
 namespace ampengine::io {
 
 struct Replicas {
-  /// Meets all ranks. With `alone`, both groups are this rank by itself.
+  /// A barrier for all ranks. With `alone`, both groups are this rank by itself.
   Replicas(const std::vector<NamedTensor>& model, bool alone, const char* call);
 
   /// Throws if ranks with different weights would write one path.
@@ -42,7 +42,7 @@ class SharedFile {
  public:
   SharedFile(distributed::Group& group, const char* call) : group_(&group), call_(call) {}
 
-  /// Calls `use` on every rank. They end in step, however much each has read.
+  /// Calls `use` on every rank. They return together, however much each has read.
   void read(const detail::InputFile& file, const std::function<void(std::unique_ptr<Source>)>& use);
 
  private:

@@ -34,7 +34,7 @@ void add_optimizer(detail::AnyOptimizer optimizer, const std::vector<NamedTensor
                                            : detail::optimizer_state(*optimizer.inner, Copy::kNo),
               *optimizer.inner, parameters);
   for (const NamedTensor& parameter : parameters) {
-    // A master stands in for its weight, which is its rounding.
+    // The master is saved in place of the 16-bit weight, which is just the master rounded.
     const std::string& name = parameter.names.front();
     const auto master = state.tensors.extract("master." + name);
     const auto remainder = state.tensors.extract("remainder." + name);

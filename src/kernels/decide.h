@@ -11,7 +11,7 @@ namespace ampengine::kernels {
 
 struct LossScaleState {
   float scale = 1;         ///< First, so that the state can be viewed as a float tensor.
-  bool found_inf = false;  ///< Whether any scan since the scale's last update found an overflow.
+  bool found_inf = false;  ///< Whether a gradient has overflowed since the scale's last update.
   std::int64_t clean_steps = 0;  ///< Since the last overflow or growth.
   std::int64_t overflows_since_growth = 0;
   std::int64_t stuck_steps = 0;  ///< Skipped in a row, with a scale that could not fall.

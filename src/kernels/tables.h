@@ -18,7 +18,7 @@ inline constexpr std::int64_t kChunkSize = 8192;
 /// The most arrays of optimizer state that a parameter can have.
 inline constexpr int kMaxState = 3;
 
-/// An optimizer's place in the list in rules/all.h.
+/// An optimizer's index in the list in rules/all.h.
 using RuleId = std::uint8_t;
 
 /// One parameter. Its arrays are dense and in the same order. The passes over gradients need only
@@ -38,7 +38,7 @@ struct ParamRow {
   double norm_share = 1;       ///< Below 1 where other ranks add the same gradient to the norm.
   std::int32_t group = 0;
   Dtype dtype = Dtype::kF32;  ///< Of `grad`; full state is `Real` of it.
-  /// Differs only where `grad` is fp32 and there is a master or remainder.
+  /// Differs from `dtype` only where `grad` is fp32 and there is a master or remainder.
   Dtype weight_dtype = dtype;
   RuleId rule = 0;
   std::uint8_t padding = 0;
@@ -113,7 +113,7 @@ struct PassInputs {
   RuleId rule = 0;                         ///< An optimizer's pass leaves other rules' rows alone.
 };
 
-/// A pass works on each chunk, on each row, or on the sums of ranges of chunks; or it is no kernel.
+/// What a pass iterates over. `kSums` reduces ranges of chunks, and `kHost` is not a kernel.
 enum class Over : std::uint8_t { kChunks, kRows, kSums, kHost };
 enum class When : std::uint8_t { kAlways, kUnlessSkipped, kIfSkipped };
 

@@ -38,7 +38,7 @@ class SharedCasts {
       if (auto storage = found->second.lock()) {
         at::Tensor cast = at::empty({0}, type).set_(c10::Storage(std::move(storage)), 0,
                                                     weight.sizes(), weight.strides());
-        // A write through `data()` or a pointer leaves no trace, so only the values can tell.
+        // Writes through `data()` or a pointer bump no version counter, so compare the values.
         if (is_cast_of(weight, cast)) return cast;
       }
     }

@@ -17,7 +17,7 @@
 
 namespace ampengine::detail {
 
-/// The type that a floating tensor has once autocast has had its say on a matmul.
+/// The dtype to which autocast would cast this floating-point tensor for a matmul.
 inline c10::ScalarType type_under_autocast(const at::Tensor& tensor) {
   const c10::DeviceType device = tensor.device().type();
   const bool casts = tensor.scalar_type() != at::kDouble &&
@@ -85,7 +85,7 @@ at::Tensor sum_over_rows(std::int64_t rows, std::int64_t width, SumOfSomeRows su
 /// `matrix.sum(0)` in fp32, for a matrix that is not empty.
 at::Tensor sum_of_rows(const at::Tensor& matrix);
 
-/// An operator written in LibTorch's own, for fp32 inputs.
+/// The same operator composed of LibTorch's operators, for fp32 inputs.
 using PlainForm = c10::function_ref<at::Tensor(const std::vector<at::Tensor>& inputs)>;
 /// A backward for what kernels cannot do, `create_graph` above all: it runs the plain form again,
 /// and lets autograd differentiate that. Inputs may be undefined.

@@ -73,7 +73,7 @@ void multiply(at::Tensor out, const at::Tensor& a, const at::Tensor& b, const at
   }
 }
 
-/// Some tokens' logits, which become their gradients, times `scale`, unless that is 0.
+/// A chunk of logits. Unless `scale` is 0, they are overwritten with their gradients times it.
 struct Rows {
   at::Tensor logits;
   at::Tensor target;
@@ -106,7 +106,7 @@ void softmax_by_kernel(const Rows& rows) {
                           1 + kernels::kChunkSize / vocab_size, some_rows);
 }
 
-/// The twin in ATen operators. Columns from `vocab_size` on are padding.
+/// `softmax_by_kernel` in ATen operators. Columns from `vocab_size` on are padding.
 void softmax_of_slice(Rows rows, std::int64_t vocab_size) {
   rows.logits.slice(1, vocab_size).fill_(-HUGE_VAL);
   const at::Tensor ignored = rows.target.eq(rows.ignore_index).unsqueeze(1);
@@ -293,7 +293,7 @@ void check_shapes(const at::Tensor& input, const at::Tensor& weight, const at::T
   }
 }
 
-/// On a GPU this would wait, so there the kernels' own assertion reports it, as in LibTorch.
+/// Checking on a GPU would synchronise, so there a device-side assert reports it, as in LibTorch.
 void check_targets(const at::Tensor& target, std::int64_t vocab_size, std::int64_t ignore_index) {
   if (!target.is_cpu()) return;
   for (const std::int64_t token :

@@ -14,7 +14,7 @@ at::Tensor widened(const at::Tensor& tensor) {
   return tensor.to(moment_type(tensor.scalar_type()));
 }
 
-/// It has the members of `kernels::RuleOnChunk::Elements`.
+/// What a rule's body gets as `at`: `kernels::RuleOnChunk::Elements`, but on whole tensors.
 struct AtenElements {
   struct Maths {
     static at::Tensor root(const at::Tensor& x) { return x.sqrt(); }

@@ -10,7 +10,7 @@ namespace ampengine::detail {
 /// A p-norm that overflows only if the result does.
 double norm_of(const at::Tensor& tensor, double p);
 
-// The passes, for a device that has no kernels of ours. They wait for it.
+// The fallback for a device that has no kernels of ours. These synchronise with it.
 kernels::Sums scan_with_aten(const ParamTensors& param);
 void multiply_with_aten(const ParamTensors& param, double factor);
 /// Runs the passes of the parameter's rule, with whole tensors as their elements.

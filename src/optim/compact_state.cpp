@@ -79,7 +79,7 @@ CompactMoments part_of(const CompactMoments& whole, const Slice& slice) {
           .scales = whole.scales.slice(0, first, first + kSliceElements / kGroupSize)};
 }
 
-/// A remainder counts in units of this many steps of fp32.
+/// One unit of a remainder is this many fp32 ulps.
 constexpr int kRemainderUnit = 256;
 
 at::Tensor fp32_bits(const at::Tensor& values) { return values.to(at::kFloat).view(at::kInt); }

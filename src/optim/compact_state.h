@@ -1,4 +1,4 @@
-// Adam's moments in 8 bits, in ATen operators. kernels/compact_codes.h defines the codes.
+// Adam's moments in 8 bits, in ATen operators. kernels/storage/compact_codes.h defines the codes.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -22,7 +22,7 @@ void require_group(const torch::optim::Optimizer& optimizer, std::size_t group, 
 
 }  // namespace
 
-/// For the optimizer's own `step`. Under a wrapper, that one's `Step` does the work instead.
+/// For the optimizer's own `step()`. Under `AMPOptimizer` or `GradScaler`, `Step` does the work.
 struct FusedOptimizer::Buffers {
   ParameterList parameters;
   ParamTable table;
@@ -64,7 +64,7 @@ at::Tensor FusedOptimizer::step(LossClosure closure) {
   const StepTensors tensors = gather_for_update(*this, /*masters=*/nullptr, "step");
   if (tensors.params.empty()) return loss;
   table.load(tensors);
-  // With no loss scale, only clipping has a use for a scan.
+  // Without a loss scale, the gradients' norm is needed only for clipping.
   const bool clips = tensors.max_grad_norm != HUGE_VAL;
   DeviceDecision& decision = clips ? clipped : as_they_are;
   const c10::Device device = table.decision_device();

@@ -129,7 +129,7 @@ void Masters::assign_remainder(const at::Tensor& parameter, const at::Tensor& co
 MastersInPlace::MastersInPlace(Masters* masters, torch::optim::Optimizer& optimizer)
     : masters_(masters), optimizer_(&optimizer) {}
 
-// Reached with weights still out only if the optimizer threw. What it wrote is then dropped.
+// Parameters still hold their masters here only if the optimizer threw. Its writes are dropped.
 MastersInPlace::~MastersInPlace() {
   for (const auto& [parameter, weight] : weights_) parameter.set_data(weight);
 }

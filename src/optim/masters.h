@@ -28,8 +28,8 @@ void narrow_gradients(const std::vector<at::Tensor>& parameters);
 /// The fp32 masters of 16-bit weights. The optimizer's groups keep listing the weights, so its
 /// `zero_grad`, its state and groups added later need no translation.
 ///
-/// A master counts only where it rounds to its weight. Elsewhere the user has written to the
-/// weight, and that value stands.
+/// A master's element is valid only if it rounds to the weight's. Otherwise the user has written to
+/// the weight, and that value is used.
 ///
 /// A bf16 weight may have an 8-bit remainder instead. Asking for one form converts the other.
 class Masters {
@@ -62,14 +62,14 @@ class Masters {
 
  private:
   struct Pair {
-    at::Tensor parameter;  ///< Keeps the key in use.
+    at::Tensor parameter;  ///< Keeps the address that is the map's key from being reused.
     at::Tensor master;
-    /// Where both are defined this one counts, and `master` is memory that a CUDA graph may use.
+    /// If defined, this is used, and `master` is kept only as a CUDA graph may point at it.
     at::Tensor remainder = {};
   };
 
   std::unordered_map<const void*, Pair> pairs_;
-  /// Leaves a parameter with no digits beyond its weight's.
+  /// Resets the master from its weight when `sync_model_param` finds that the ranks differed.
   distributed::SyncListener listener_{[this](const at::Tensor& parameter) {
     if (has(parameter)) assign(parameter, parameter);
   }};

@@ -31,7 +31,7 @@ void require_apart(const StepTensors& written, const char* call) {
 at::Tensor add_tensor(StepTensors& list, const at::Tensor& tensor, const at::Tensor& model) {
   at::Tensor dense =
       laid_out_like(model, tensor.is_conj() ? tensor.resolve_conj() : tensor, tensor.scalar_type());
-  if (!dense.is_same(tensor)) list.stand_ins.emplace_back(tensor, dense);
+  if (!dense.is_same(tensor)) list.dense_copies.emplace_back(tensor, dense);
   list.params.push_back({.grad = dense});
   return dense;
 }

@@ -94,12 +94,12 @@ void write_fields(const Optimizer& optimizer, Copy copy, StateDict& to) {
 void keep_addresses(const States& old_states, States& loaded_states) {
   for (const auto& [key, any] : old_states) {
     const auto& old = dynamic_cast<const FusedParamState&>(*any);
-    auto& slot = loaded_states[key];
-    if (slot != nullptr) {
-      dynamic_cast<FusedParamState&>(*slot).take_memory_of(old);
+    auto& loaded = loaded_states[key];
+    if (loaded != nullptr) {
+      dynamic_cast<FusedParamState&>(*loaded).take_memory_of(old);
     } else {
       old.clear();
-      slot = old.clone();
+      loaded = old.clone();
     }
   }
 }

@@ -13,8 +13,8 @@ StateDict optimizer_state(const torch::optim::Optimizer& optimizer, Copy copy = 
 /// Throws for an optimizer whose fields are not known here and whose `save` writes nothing.
 void require_savable(const torch::optim::Optimizer& optimizer, const char* call);
 
-/// Takes all the names that `reader` has left, and changes nothing. Only an archive can still be
-/// refused by the result, which then leaves the optimizer as it was. `with_masters`: a stock
+/// Checks the rest of `reader`, changes nothing, and returns the function that loads it. That can
+/// fail only for an archive, and then leaves the optimizer as it was. `with_masters`: a stock
 /// optimizer's state for 16-bit weights is fp32.
 Commit prepare_optimizer_load(torch::optim::Optimizer& optimizer, StateReader& reader,
                               bool with_masters = false);

@@ -14,8 +14,8 @@ void append_group(torch::optim::Optimizer& optimizer, const ParamGroup& group, c
 /// The tensors without repeats, in their order.
 std::vector<at::Tensor> unique_tensors(const std::vector<at::Tensor>& tensors, const char* call);
 
-/// Reduces a parameter that a group lists several times to one entry. One that two groups list is
-/// refused, before anything changes: its options would be ambiguous.
+/// Removes repeats of a parameter within a group. A parameter that two groups list is refused,
+/// before anything changes: its options would be ambiguous.
 void list_once(torch::optim::Optimizer& optimizer, const char* call);
 
 /// Every group's parameters in turn. Messages and saved state number parameters in this order.

@@ -23,7 +23,7 @@ struct FusedParamState final : torch::optim::OptimizerParamState {
                                                const FusedOptions& options);
   void write(const std::string& prefix, Copy copy, StateDict& to) const;
 
-  /// Whether `follow` can be called. `weight`, here and there, is dense.
+  /// Whether `follow` can be called. In both functions `weight` must be dense.
   [[nodiscard]] bool fits(const at::Tensor& weight, kernels::RuleId wanted) const;
   /// Takes the weight's device, type and order in memory, and becomes compact or full as `wanted`.
   void follow(const at::Tensor& weight, kernels::RuleId wanted, bool needs_state);

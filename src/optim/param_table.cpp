@@ -104,7 +104,7 @@ StepTensors gather_for_update(torch::optim::Optimizer& optimizer, Masters* maste
         // Where it can, it keeps the order in memory, which compact state's groups follow.
         param.weight = is_plain(parameter) ? laid_out_like(parameter, parameter, type)
                                            : plain_copy(parameter, type);
-        result.stand_ins.emplace_back(parameter, param.weight);
+        result.dense_copies.emplace_back(parameter, param.weight);
       }
       param.grad = laid_out_like(param.weight, grad, grad_type);
       param.state = &state_for(optimizer, parameter, param, call);
@@ -202,7 +202,7 @@ struct ParamTable::OnDevice {
   }
 
   void update(const kernels::StepDecision* decision) {
-    // A GPU's kernels test this themselves, so that the host need not wait to know.
+    // Skip on overflow. GPU kernels check `found_inf` themselves, so the host need not wait.
     if (table_device.is_cpu() && decision->found_inf) return;
     if (backend == nullptr) {
       for (const ParamTensors* param : params) update_with_aten(*param, *decision);
@@ -237,7 +237,7 @@ struct ParamTable::OnDevice {
   std::vector<const ParamTensors*> params;
   std::vector<kernels::ParamRow> rows;
   std::vector<std::int32_t> chunk_rows;
-  std::bitset<kernels::Rules::kSize> rules;  ///< Those that some row has.
+  std::bitset<kernels::Rules::kSize> rules;  ///< The optimizers that the rows use.
   std::vector<at::Tensor> overflows;  ///< The last is in use. A CUDA graph may write to the others.
   DeviceBuffer row_buffer{table_device}, chunk_buffer{table_device}, group_buffer{table_device};
   DeviceBuffer factors{table_device}, chunk_sums{table_device}, total{table_device};

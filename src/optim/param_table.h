@@ -30,7 +30,7 @@ class ParamTable {
   /// `tensors` must stay alive for the four calls that launch passes.
   void load(const StepTensors& tensors);
 
-  /// Where the decision is best made: on the first GPU with kernels, or else on the CPU.
+  /// Where to decide whether to skip and clip: the first GPU with kernels, or else the CPU.
   [[nodiscard]] c10::Device decision_device() const;
 
   /// Scans the gradients and decides, on `device`, where the pointers in `inputs` must be.
@@ -44,7 +44,7 @@ class ParamTable {
   /// Runs each rule's passes, which apply that factor themselves.
   void update(DeviceDecision& decision);
 
-  /// Adds to a list by `ParamTensors::parameter`. Waits for the GPU.
+  /// Adds the overflow counts to `sum`, indexed by `ParamTensors::parameter`. Waits for the GPU.
   void add_overflows(std::vector<kernels::OverflowCount>& sum) const;
   void forget_overflows();
 

@@ -51,9 +51,9 @@ std::vector<std::size_t> overlapping(const std::vector<ParamTensors>& params,
   std::vector<Range> ranges;
   for (std::size_t i = 0; i < params.size(); ++i) {
     const at::Tensor& tensor = params[i].*member;
-    // Sorting is spared for a tensor that alone uses its storage, unless that very tensor may be in
-    // two places. Weights never are. A gradient that is not has two owners, its parameter and this
-    // list.
+    // A tensor that is the only user of its storage cannot overlap another, unless it is itself
+    // listed twice. Weights never are. A gradient that is listed once has just two references: its
+    // parameter's and this list's.
     const bool listed_once = member == &ParamTensors::weight || tensor.use_count() <= 2;
     if (tensor.numel() == 0 || (listed_once && tensor.storage().use_count() == 1)) continue;
     const auto begin = reinterpret_cast<std::uintptr_t>(tensor.const_data_ptr());
@@ -83,7 +83,7 @@ void StepTensors::finish_writing() const {
     const at::Tensor& written = param.weight.defined() ? param.weight : param.grad;
     if (!written.is_inference()) written.unsafeGetTensorImpl()->bump_version();
   }
-  for (const auto& [original, stand_in] : stand_ins) original.copy_(stand_in);
+  for (const auto& [original, stand_in] : dense_copies) original.copy_(stand_in);
 }
 
 StepTensors gather_gradients(const std::vector<at::Tensor>& parameters, Access access,
@@ -96,7 +96,7 @@ StepTensors gather_gradients(const std::vector<at::Tensor>& parameters, Access a
     require_supported(values, i, call);
     if (!is_plain(values)) {
       values =
-          result.stand_ins.emplace_back(values, plain_copy(values, values.scalar_type())).second;
+          result.dense_copies.emplace_back(values, plain_copy(values, values.scalar_type())).second;
     }
     result.params.push_back({.parameter = i, .grad = std::move(values)});
   }

@@ -19,7 +19,7 @@ struct FusedParamState;
 /// One parameter's tensors: dense, with their elements in the same order. Only `grad` is defined
 /// unless they are for a fused update.
 struct ParamTensors {
-  std::size_t parameter = 0;  ///< Its place in the list that was gathered.
+  std::size_t parameter = 0;  ///< Its index in the list of parameters that was gathered.
   std::int32_t group = 0;
   double norm_share = 1;  ///< See `kernels::ParamRow`.
   at::Tensor grad = {};
@@ -38,7 +38,7 @@ struct StepTensors {
   std::vector<kernels::GroupOptions> groups;
   double max_grad_norm = HUGE_VAL;  ///< The optimizer's own option, if it has one.
   /// Tensors that kernels cannot address, each with the dense copy that they get instead.
-  std::vector<std::pair<at::Tensor, at::Tensor>> stand_ins;
+  std::vector<std::pair<at::Tensor, at::Tensor>> dense_copies;
 
   /// Sets each `norm_share` for a norm over all ranks.
   void share_among_ranks(const std::vector<at::Tensor>& parameters);

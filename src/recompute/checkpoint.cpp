@@ -1,6 +1,6 @@
-// The forward builds its usual graph, but each tensor that an operator saves is dropped and leaves
-// a numbered dropped. The first dropped that backward meets runs the function again, which fills
-// them all. Backward so runs the same nodes in the same order as without a checkpoint.
+// The forward builds its usual graph, but each tensor that an operator saves is replaced by a
+// numbered placeholder. The first placeholder that backward unpacks runs the function again, which
+// fills them all. Backward so runs the same nodes in the same order as without a checkpoint.
 #include "ampengine/amp/checkpoint.h"
 
 #include <algorithm>
@@ -27,7 +27,7 @@ struct DroppedTensor {
 constexpr const char* kSameOperators =
     "; it must run the same operators each time, and what it refers to must not change";
 
-/// One call of `checkpoint`. The hooks of the tensors that it did not save own it.
+/// One call of `checkpoint`. It is owned by the saved-tensor hooks of its placeholders.
 class Frame {
  public:
   Frame(CheckpointScope::Replay replay, const std::vector<at::Tensor>& arguments, bool offload,
@@ -81,8 +81,8 @@ class Frame {
     bool requires_grad = false;
   };
 
-  /// Keeps a tensor of the replay for the replay's own graph, and hands it to the forward that
-  /// dropped it.
+  /// Keeps a tensor that the recomputation saves, for the recomputation's own graph, and fills the
+  /// original forward's placeholder with it.
   class ReplayHooks final : public SavedTensorHooks {
    public:
     ReplayHooks(Frame& frame, std::size_t& filled) : frame_(&frame), filled_(&filled) {}
@@ -133,8 +133,8 @@ class Frame {
     return tensors;
   }
 
-  // The replay runs to its end, even past the last dropped. An operator may save a tensor before it
-  // has written it, as rrelu does, and only the full count shows that the same operators ran.
+  // The replay does not stop at the last placeholder. An operator may save a tensor before it has
+  // written it, as rrelu does, and only the full count shows that the same operators ran.
   void recompute() {
     const std::vector<at::Tensor> arguments = unpack_arguments();
     std::size_t filled = 0;

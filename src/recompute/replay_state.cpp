@@ -13,8 +13,8 @@
 namespace ampengine::detail {
 namespace {
 
-/// Buffers up to this size are always kept: batch_norm writes its statistics without counting it
-/// as a write. Masks and tables, which no forward changes, can be far larger.
+/// Buffers up to this size are always kept, as batch_norm updates its statistics without bumping
+/// their version counters. Masks and tables, which no forward changes, can be far larger.
 constexpr std::size_t kAlwaysKeptBytes = std::size_t{1} << 16U;
 
 const void* storage_of(const at::Tensor& tensor) {

@@ -21,15 +21,15 @@ const kernels::Backend& backend_or_host(c10::Device device);
 enum class Forced16Bit : std::uint8_t { kNo, kWiden, kNative };
 Forced16Bit forced_16_bit_mode();
 
-/// The best one, or the one that AMPENGINE_CPU_KERNELS names.
+/// The fastest that this processor supports, or the one that AMPENGINE_CPU_KERNELS names.
 const kernels::cpu::InstructionSet& cpu_instruction_set();
 kernels::cpu::Threads libtorch_threads();
 
 /// Whether the CPU kernels of the layers can take this tensor: strided, and fp32, fp16 or bf16.
 bool is_ordinary_cpu_tensor(const at::Tensor& tensor);
 
-/// For tests: CPU tensors get this back end, null being the ATen twins, until `std::nullopt`. The
-/// layers and the matmul get `set`, if there is one.
+/// For tests: CPU tensors get this back end (null means the ATen fallback) until a call with
+/// `std::nullopt`. The layers and the matmul get `set`, if there is one.
 void override_cpu_backend(std::optional<const kernels::Backend*> backend,
                           const kernels::cpu::InstructionSet* set = nullptr);
 

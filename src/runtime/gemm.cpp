@@ -49,9 +49,9 @@ Gemm choose_gemm(c10::ScalarType dtype, std::int64_t rows, std::int64_t depth,
                  std::int64_t columns) {
   const kernels::cpu::InstructionSet& set = cpu_instruction_set();
   const bool has_wide_vectors = &set != &kernels::cpu::kPortable;
-  // Without a unit, LibTorch's 16-bit matmuls are up to 100 times slower than its fp32 ones.
+  // Without 16-bit instructions, LibTorch's 16-bit matmuls are up to 100 times slower than fp32.
   if (cpu_needs_widening(dtype)) return has_wide_vectors ? Gemm::kOwn : Gemm::kLibTorchInFp32;
-  // On Intel's processors MKL, and oneDNN with AMX, are at home. On AMD's we are faster.
+  // MKL, and oneDNN with AMX, are tuned for Intel's processors. On AMD's our kernel is faster.
   const bool contested = forced_16_bit_mode() == Forced16Bit::kNo
                              ? processor().is_amd
                              : forced_16_bit_mode() == Forced16Bit::kWiden;

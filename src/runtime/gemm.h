@@ -37,7 +37,7 @@ Gemm choose_gemm(c10::ScalarType dtype, std::int64_t rows, std::int64_t depth,
 /// The same; never `kOwn` for operands that our kernel cannot take.
 Gemm choose_gemm(const GemmOperands& operands, std::int64_t dimensions = 2);
 
-/// Whether LibTorch multiplies `dtype` in fp32 faster than as it is, for want of a unit for it.
+/// Whether the CPU lacks instructions for 16-bit `dtype`, so that LibTorch is faster in fp32.
 bool cpu_needs_widening(c10::ScalarType dtype);
 
 /// The operands must fit. Each tensor may be fp32, fp16 or bf16; `out` has dense rows.

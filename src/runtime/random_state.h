@@ -8,7 +8,7 @@
 
 namespace ampengine::detail {
 
-/// It starts none of them.
+/// Counts the GPUs without initialising any of them.
 int gpu_count();
 
 /// The states of LibTorch's default generators: the CPU's, and that of each GPU in use.

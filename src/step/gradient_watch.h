@@ -24,7 +24,7 @@ class GradientWatch {
     const void* gradient = nullptr;
     std::uint32_t version = 0;
   };
-  /// The first and the last gradient stand for all. An edit of a single layer is seldom a clip.
+  /// Only the first and last gradient are watched: clipping changes all, and so changes these.
   using Ends = std::array<Seen, 2>;
   static std::optional<Ends> ends_of(const torch::optim::Optimizer& optimizer);
 

@@ -20,7 +20,7 @@ struct LossScaleSnapshot {
   /// Throws if an option, or `scale`, is out of range.
   void check(double scale, const char* call) const;
   void write(const std::string& prefix, StateDict& to) const;
-  /// What this one becomes by loading.
+  /// This snapshot with the saved state loaded over it.
   [[nodiscard]] LossScaleSnapshot after_loading(const std::string& prefix, StateReader& from) const;
 };
 

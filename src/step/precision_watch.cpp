@@ -76,7 +76,7 @@ bool PrecisionWatch::describe(std::size_t parameter, double scale, GradientPreci
 
 namespace ampengine {
 
-// The words of a precision report.
+// The text of a precision report.
 namespace detail {
 namespace {
 

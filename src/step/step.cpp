@@ -64,7 +64,7 @@ void Step::backward(LossScale& scale, const at::Tensor& loss, std::optional<doub
   const std::uint64_t capture = capture_id(loss.device());
   window_.join_capture(capture, weight.has_value(), "backward");
   const double factor = window_.begin_backward(weight);
-  // The mean of no tokens is NaN, and adds nothing to the joined batch.
+  // The factor is 0 for a batch of no tokens, whose loss is NaN and must add nothing.
   if (factor != 0) {
     at::Tensor scaled;
     {
@@ -91,7 +91,7 @@ void Step::backward(LossScale& scale, const at::Tensor& loss, std::optional<doub
 }
 
 void Step::unscale(LossScale& scale) {
-  // Between batches it can only be meant for flush(), unless gradients come without backward().
+  // Between batches, `unscale_` can only precede flush(), unless backward() is not being used.
   const bool before_flush =
       phase_ == Phase::kIdle && window_.open() && window_.weighted().has_value();
   require<std::logic_error>(
@@ -176,7 +176,7 @@ bool Step::scan_and_decide(ParamTable& table, StepTensors& tensors, LossScale& s
   if (tensors.params.empty() && !settings.across_ranks) return false;
   if (settings.across_ranks) tensors.share_among_ranks(parameters());
   table.load(tensors);
-  // A scale that has reached a GPU stays there, so that several optimizers do not pull it about.
+  // Once the scale is on a GPU it stays there, so that optimizers do not move it back and forth.
   const c10::Device device = scale.device().is_cuda() ? scale.device() : table.decision_device();
   captured_ = captured_ || is_capturing(device);
   table.scan_and_decide({.decision = decision_.on(device),

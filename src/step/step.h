@@ -35,8 +35,8 @@ struct StepOptions {
   bool with_masters = false;
 };
 
-/// One optimizer's training step: backward, then sync, scan, decide and update. Every mode is a
-/// setting of it. Several steps may share a loss scale, which their caller updates.
+/// One optimizer's training step: backward, average over ranks, check the gradients, decide whether
+/// to skip, and update. Several steps may share a loss scale, which their caller updates.
 class Step {
  public:
   /// `model` may be null. `call` is for messages.
@@ -138,7 +138,7 @@ class Step {
   std::optional<Masters> masters_;
 
   ParameterList parameters_;
-  // Two tables, so that calling `unscale` on every step does not make each send its rows again.
+  // Two tables, so that calling `unscale` on every step does not upload the rows anew each time.
   ParamTable table_, unscale_table_;
   DeviceDecision decision_;
   std::shared_ptr<const Readback> result_;

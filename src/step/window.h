@@ -36,7 +36,7 @@ class Window {
   [[nodiscard]] std::int64_t batches() const { return batches_; }
   /// Whether `backward` was given weights; unset before its first call.
   [[nodiscard]] std::optional<bool> weighted() const { return weighted_; }
-  /// What turns the gradients into the sum over batches or tokens.
+  /// Multiply the gradients by this to get their sum over batches or tokens.
   [[nodiscard]] double unit() const { return unit_ > 0 ? unit_ : 1; }
   [[nodiscard]] bool next_step_updates() const { return batches_ + 1 >= length_; }
   /// Whether it holds anything for `flush`.
@@ -57,7 +57,7 @@ class Window {
   /// Counts a batch that is not the last.
   void end_batch();
 
-  /// Returns what turns the sum into the joined batch's gradient: 0 if all weights were 0.
+  /// Returns the divisor that turns the summed gradients into their mean: 0 if all weights were 0.
   /// `with_batch`: one more batch has been added since `end_batch`.
   double close(bool with_batch);
   void clear();
@@ -77,9 +77,9 @@ class Window {
   /// weight so far. No token count can then overflow fp16. 0 until there is a weight above 0.
   double unit_ = 0;
   std::optional<bool> weighted_;
-  std::uint64_t capture_ = 0;      ///< The one in which the first batch or weight was counted.
+  std::uint64_t capture_ = 0;      ///< The CUDA graph capture of the first batch or weight.
   std::optional<double> divisor_;  ///< Set by `close`.
-  std::vector<at::Tensor> with_gradients_;  ///< The parameters that had one at `end_batch`.
+  std::vector<at::Tensor> with_gradients_;  ///< The parameters with a gradient at `end_batch`.
 };
 
 }  // namespace ampengine::detail

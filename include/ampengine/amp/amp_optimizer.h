@@ -25,7 +25,7 @@ AMPOptimizerImpl& impl_of(const AMPOptimizer& optimizer);
 struct AMPOptions {
   /// Clips the joint L2 norm of the optimizer's gradients. Unset: no clipping.
   std::optional<double> max_norm = std::nullopt;
-  /// Batches in one update: every so many calls of `step()` update as the joined batch would.
+  /// Gradient accumulation: every n-th `step()` updates, as if its n batches were one batch.
   std::int64_t accumulation_steps = 1;
   GradScalerOptions scaler = {};
   /// For `initialize` with AMP off: on the CPU, matmuls use ampengine's kernel where it is
@@ -36,7 +36,7 @@ struct AMPOptions {
 
 /// Wraps any LibTorch optimizer with loss scaling, skipping, clipping and a schedule. Copies share
 /// one state. An optimizer passed by reference must outlive it. A parameter that a group lists
-/// twice, as `parameters()` does with a tied weight, is reduced to one entry.
+/// twice, as `parameters()` does with a tied weight, is kept in the group only once.
 class AMPOptimizer {
  public:
   /// `model`, if given, lets messages name parameters and buffers, and is broadcast with the
@@ -47,12 +47,12 @@ class AMPOptimizer {
                         const AMPOptions& options = {},
                         std::shared_ptr<torch::nn::Module> model = nullptr);
 
-  /// Does nothing while an accumulation window is open.
+  /// Does nothing while gradients are being accumulated for an update that is still to come.
   void zero_grad(bool set_to_none = true);
   /// Use this in place of `loss.backward()`: it applies the loss scale.
   void backward(const at::Tensor& loss);
-  /// For a loss that is the mean over `weight` tokens or samples. The update follows the mean over
-  /// all that were given since the last one.
+  /// For a loss that is the mean over `weight` tokens or samples. The next update then uses the
+  /// mean over all the tokens or samples since the last update, not the mean over batches.
   void backward(const at::Tensor& loss, double weight);
   /// Divides the gradients by the scale, in place. Needed only to read or edit them.
   void unscale_();
@@ -60,7 +60,7 @@ class AMPOptimizer {
   StepResult step();
   /// The closure calls `backward` and returns the loss. LBFGS may call it many times.
   StepResult step(const std::function<at::Tensor()>& closure);
-  /// Updates with the batches of a window that is not full. With none, it does nothing.
+  /// Updates now with the batches accumulated so far. With none, it does nothing.
   StepResult flush();
 
   /// Multiplies every group's learning rate by the schedule's factor. The position advances with
@@ -75,8 +75,8 @@ class AMPOptimizer {
   /// Checks everything before it changes anything. Scaler and schedule may be absent.
   void load_state_dict(const StateDict& state);
 
-  /// These two wait for the GPU. The names are of this rank's gradients that overflowed in the last
-  /// skipped step.
+  /// These two wait for the GPU. `last_overflow` names the parameters whose gradients overflowed on
+  /// this rank in the last skipped step.
   [[nodiscard]] std::int64_t skipped_steps() const;
   [[nodiscard]] std::vector<std::string> last_overflow() const;
   /// Samples all gradients at the next update, and then every `interval` updates, for the report.

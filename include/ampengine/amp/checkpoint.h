@@ -51,7 +51,7 @@ concept ModulePointer = !ModuleReference<T> && std::derived_from<Shared<T>, torc
 template <class Function>
 auto module_of(Function& function) {
   if constexpr (ModuleReference<Function>) {
-    // It is owned if it has an owner, and else must outlive backward.
+    // Shares ownership if a `shared_ptr` holds the module; else it must outlive backward.
     return std::shared_ptr<Function>(function.weak_from_this().lock(), &function);
   } else if constexpr (ModulePointer<Function&>) {
     return Handle(share(function)).ptr();
@@ -71,7 +71,7 @@ auto callable_of(Function& function) {
   }
 }
 
-/// Takes copies, so that every call starts alike.
+/// Takes the callable and arguments by value, so that one call cannot change the next one's.
 template <class Callable, class Arguments>
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the call may change them
 auto call_afresh(Callable callable, Arguments arguments) {

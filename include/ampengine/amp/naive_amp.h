@@ -33,12 +33,12 @@ struct NaiveAMPOptions {
   DataParallelOptions data_parallel = {};
 };
 
-/// An `AMPOptimizer` that keeps an fp32 master of each 16-bit weight, updates that, and rounds it
-/// into the weight. Where the user has changed a weight, the weight wins. In a group with
-/// `compact_state`, a bf16 weight has an 8-bit remainder in place of its master.
+/// An `AMPOptimizer` that keeps an fp32 master copy of each 16-bit weight, updates that, and rounds
+/// it into the weight. A value that the user writes to a weight replaces the master's. In a group
+/// with `compact_state`, a bf16 weight has 8 more bits (its remainder) instead of a master.
 class NaiveAMPOptimizer : public AMPOptimizer {
  public:
-  /// Made before the `NaiveAMPModel`, its masters are the weights before rounding.
+  /// Construct it before the `NaiveAMPModel`, so that the masters get the unrounded weights.
   explicit NaiveAMPOptimizer(detail::OptimizerRef optimizer, const NaiveAMPOptions& options = {},
                              std::shared_ptr<torch::nn::Module> model = nullptr);
 };
@@ -58,7 +58,7 @@ std::shared_ptr<ArgumentWatch> watch_arguments();
 /// Warns, once, if the cast overflowed or turned whole numbers into others.
 void note_cast(ArgumentWatch& watch, const at::Tensor& argument, const at::Tensor& cast);
 
-/// Gives one cast for a tensor that it meets twice, so that a module can tell `f(x, x)`.
+/// Casts each distinct tensor once, so that in `f(x, x)` both arguments are still one tensor.
 class TensorCaster {
  public:
   TensorCaster(c10::ScalarType from, c10::ScalarType to, ArgumentWatch* watch = nullptr)

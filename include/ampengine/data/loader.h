@@ -139,7 +139,7 @@ class DataLoader {
       throw std::invalid_argument("get_dataloader: batch_size is 0; it must be at least 1");
   }
 
-  /// Starts at the epoch's first batch or, once, where `set_position` said.
+  /// Starts at the epoch's first batch or, the first time after `set_position`, at that position.
   Iterator begin() {
     position_ = std::exchange(start_, 0);
     sampler_.reset();

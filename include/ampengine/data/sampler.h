@@ -33,7 +33,7 @@ class DataParallelSampler : public torch::data::samplers::Sampler<> {
                                bool drop_last = false)
       : DataParallelSampler(detail::known_size(dataset.size()), shuffle, seed, drop_last) {}
 
-  /// Nothing else changes the order. It also starts again.
+  /// Restarts, in the order of this epoch. No other call changes the order.
   void set_epoch(std::int64_t epoch);
   [[nodiscard]] std::int64_t epoch() const { return epoch_; }
   /// This rank's samples in an epoch.

@@ -15,10 +15,10 @@ struct GradientPrecision {
   std::map<int, std::int64_t> exponents = {};
   /// In an fp16 run, this includes what has already underflowed.
   double zero_share = 0;
-  /// Times the present scale: below 2^-24, where fp16 ends, and below 2^-14, where it loses digits.
+  /// Shares of |g| x loss scale below 2^-24 (lost in fp16) and below 2^-14 (subnormal in fp16).
   double underflow_share = 0;
   double subnormal_share = 0;
-  /// Not finite, or 2^16 or more times the present scale.
+  /// The share that is not finite, or for which |g| x loss scale is 2^16 or more.
   double overflow_share = 0;
   /// Skipped steps, sampled or not, in which this gradient overflowed.
   std::int64_t skips = 0;

@@ -41,7 +41,7 @@ struct Profile {
 struct ProfilerOptions {
   /// Where to write a trace of every operator, which Perfetto opens. Empty: nowhere.
   std::filesystem::path trace = {};
-  /// Takes the table. Empty: the library's logger does.
+  /// Receives the table of results. If empty, the library's logger does.
   Logger logger = nullptr;
 };
 

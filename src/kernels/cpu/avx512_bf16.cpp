@@ -24,8 +24,8 @@ struct Avx512Bf16 : Avx512Vectors<Avx512Bf16> {
   }
 };
 
-/// The bf16 unit takes subnormal numbers for 0. The optimizers keep clear of it, so that they give
-/// the same bits on every processor with AVX-512.
+/// The bf16 instructions flush subnormal numbers to 0. The optimizers do not use them, so that they
+/// give the same bits on every processor with AVX-512.
 void run_avx512_pass(int pass, const PassInputs& in, std::int64_t begin, std::int64_t end) {
   kAvx512.run_pass(pass, in, begin, end);
 }

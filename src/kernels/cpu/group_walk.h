@@ -7,7 +7,7 @@
 
 namespace ampengine::kernels::cpu {
 
-/// Lanes one group wide. A single vector's chain of divisions would leave the processor idle.
+/// Vectors enough for one quantisation group, as one vector's chain of divisions would stall.
 template <class Isa, class Inner = SimdLanes<Isa>, int N = kGroupSize / Inner::kWidth>
 struct GroupLanes : PackMaths<Inner, N> {
   using Floats = Pack<typename Isa::Floats, N>;

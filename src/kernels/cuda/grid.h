@@ -12,12 +12,12 @@
 
 namespace ampengine::kernels::cuda {
 
-// Four neighbouring threads update one group of compact state, and agree on its scales.
+// A team is four neighbouring threads, which update one group of compact state together.
 
 inline constexpr int kTeamThreads = 4;
 
-/// The members whose work one call does. The host cannot run threads in step, so there a team's
-/// first thread does the work of all.
+/// Which of the team's threads one call does the work of. The host cannot run threads in lockstep,
+/// so there a team's first thread does the work of all.
 #ifdef __CUDA_ARCH__
 inline constexpr int kMembersInCall = 1;
 #else
@@ -78,7 +78,7 @@ struct ThreadWalk {
     PackLanes<Real<Stored>, kWidth> lanes;
     const int packed = pass.aligned() ? length - length % kWidth : 0;
     if constexpr (ElementPass::kReadOnly) {
-      // One load an iteration is too little in flight to fill the memory bus.
+      // Unrolled, as one load in flight for each thread cannot saturate the memory bus.
       AMPENGINE_UNROLL_FOUR
       for (int i = thread * kWidth; i < packed; i += kBlockThreads * kWidth) pass(lanes, i);
     } else {

@@ -9,7 +9,7 @@ namespace ampengine::kernels {
 
 static_assert(kChunkSize % kGroupSize == 0);
 
-/// Where some elements are.
+/// The position of one element, or of the first of a vector of them.
 struct Place {
   int group;          ///< In the chunk.
   int element;        ///< In the group.
@@ -126,7 +126,7 @@ class CompactPass {
     const Moments<float> next = next_scales<Lanes>(old, peaks);
     scales_[group] = stored<Lanes>(next);
     for (int i = 0; i < size; ++i) {
-      // The compiler is free to round them otherwise the second time.
+      // Clamped again, as the compiler may round the moments differently the second time.
       store_codes<Lanes>({group, i, key}, within<Lanes>(update<Lanes>({group, i, key}, old), next),
                          next);
     }

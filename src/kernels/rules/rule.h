@@ -37,7 +37,7 @@ struct List {
   List<Types..., More...> operator+(List<More...>) const;
 };
 
-/// The values that an option may have, and the words for them in an error.
+/// The values that an option may have, and how an error message describes them.
 struct Range {
   double least;
   double most;

@@ -8,7 +8,7 @@
 
 namespace ampengine::kernels {
 
-/// Neighbours in memory that share a scale.
+/// How many elements, adjacent in memory, form a group that shares its quantisation scales.
 inline constexpr int kGroupSize = 32;
 
 /// A first moment m with scale s is the code 127 * 2x / (1 + |x|) for x = m / s, from -127 to 127.
@@ -91,7 +91,7 @@ struct Moments {
   Floats root;  ///< Of the second moment.
 };
 
-/// What can be coded. No NaN is left; it has reached the weight, where it shows.
+/// Clamps moments to the range of the codes. A NaN is dropped here, but has reached the weight.
 template <class Lanes, class Floats>
 AMPENGINE_INLINE Moments<Floats> within(const Moments<Floats>& moments,
                                         const Moments<float>& most = {kLargestMoment,

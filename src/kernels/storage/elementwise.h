@@ -16,8 +16,8 @@ AMPENGINE_INLINE bool is_aligned(const void* address) {
   return reinterpret_cast<std::uintptr_t>(address) % 16 == 0;
 }
 
-/// `StepDecision::grad_factor` as two factors. Clipping a gradient near the top of fp32's range
-/// takes a factor below the bottom of it.
+/// `StepDecision::grad_factor` split into two factors, because clipping a gradient near fp32's
+/// largest value takes a factor that would underflow in fp32.
 template <class T>
 struct GradFactor {
   AMPENGINE_INLINE explicit GradFactor(double value)
@@ -55,8 +55,8 @@ class PlainWeights {
   S* weight_;
 };
 
-/// 16-bit weights with fp32 masters. A weight that is not its rounded master was written by the
-/// user, and takes the master's place.
+/// 16-bit weights with fp32 masters. If a weight differs from its rounded master, the user has
+/// written to it, and its value replaces the master's.
 template <class S>
 class MasteredWeights {
  public:
@@ -82,8 +82,8 @@ class MasteredWeights {
   float* master_;
 };
 
-/// bf16 weights with 8 more bits each. A remainder is at most half a step of bf16, so a weight that
-/// the user wrote stands here too.
+/// bf16 weights, each with an int8 remainder that holds 8 more bits. A remainder is at most half a
+/// bf16 ulp, so a value that the user writes to a weight is kept here too.
 class SplitWeights {
  public:
   AMPENGINE_INLINE SplitWeights(const ParamRow& row, std::int64_t offset)
