@@ -53,7 +53,7 @@ target_link_libraries(ampengine PUBLIC ampengine::torch)
 # the program load LibTorch's runtime, so that there is one thread pool.
 target_compile_options(ampengine PRIVATE -fopenmp)
 target_link_options(ampengine PRIVATE -fopenmp)
-target_compile_options(ampengine PRIVATE "$<$<CONFIG:Release>:-O2>" -fno-semantic-interposition)
+target_compile_options(ampengine PRIVATE "$<$<CONFIG:Release>:-O2>" -fno-semantic-interposition -fno-fast-math)
 target_link_options(ampengine PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
 set_target_properties(ampengine PROPERTIES
                       VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})

@@ -42,14 +42,19 @@ AMPOptimizerImpl::AMPOptimizerImpl(OptimizerRef optimizer, std::optional<c10::Sc
   if (model_) buffers_.emplace(model_);
 }
 
-AMPOptimizerImpl::~AMPOptimizerImpl() {
-  // A copy of the scaler must not keep the optimizer alive.
-  std::erase_if(impl_of(scaler_).steps, [&](const auto& item) { return item.second == step_; });
-}
-
-LossScale& AMPOptimizerImpl::scale() {
-  impl_of(scaler_).steps[&step_->optimizer()] = step_;
-  return impl_of(scaler_).scale;
+LossScale& AMPOptimizerImpl::scale(const char* call) {
+  GradScalerImpl& scaler = impl_of(scaler_);
+  if (&scaler != &impl_of(joined_)) {
+    std::shared_ptr<Step>& listed = scaler.steps[&step_->optimizer()];
+    require<std::logic_error>(!listed || !listed->used_scale(),
+                              "scaler(): it was assigned in the middle of this optimizer's step; "
+                              "assign it before zero_grad()");
+    listed = step_;
+    impl_of(std::exchange(joined_, scaler_)).steps.erase(&step_->optimizer());
+    step_->reset();
+  }
+  if (call != nullptr) scaler.require_usable(&step_->optimizer(), call);
+  return scaler.scale;
 }
 
 StepResult AMPOptimizerImpl::update_scale_if_done(StepResult result) {
@@ -120,6 +125,7 @@ AMPOptimizer::AMPOptimizer(detail::OptimizerRef optimizer, std::optional<c10::Sc
           /*with_masters=*/false, std::move(model), "AMPOptimizer")) {}
 
 void AMPOptimizer::zero_grad(bool set_to_none) {
+  impl_->scale();
   impl_->step().zero_grad(set_to_none);
   impl_->update_scale_if_done();  // ends a step that was abandoned after unscale_()
 }
@@ -131,15 +137,15 @@ void AMPOptimizer::backward(const at::Tensor& loss, double weight) {
   impl_->step().backward(impl_->scale(), loss, weight);
   if (weight != 0) detail::impl_of(scaler()).drop_failed_steps();
 }
-void AMPOptimizer::unscale_() { impl_->step().unscale(impl_->scale()); }
+void AMPOptimizer::unscale_() { impl_->step().unscale(impl_->scale("unscale_")); }
 StepResult AMPOptimizer::step() {
-  return impl_->update_scale_if_done(impl_->step().step(impl_->scale(), nullptr));
+  return impl_->update_scale_if_done(impl_->step().step(impl_->scale("step"), nullptr));
 }
 StepResult AMPOptimizer::step(const std::function<at::Tensor()>& closure) {
   return impl_->update_scale_if_done(impl_->step().step(impl_->scale(), closure));
 }
 StepResult AMPOptimizer::flush() {
-  return impl_->update_scale_if_done(impl_->step().flush(impl_->scale()));
+  return impl_->update_scale_if_done(impl_->step().flush(impl_->scale("flush")));
 }
 
 void AMPOptimizer::set_schedule(const Schedule& schedule, std::optional<std::int64_t> position) {

@@ -41,12 +41,16 @@ std::string listed(std::vector<std::string> names) {
 
 GradScalerImpl::GradScalerImpl(const GradScalerOptions& options) : scale(initial_scale(options)) {}
 
-Step& GradScalerImpl::step_of(torch::optim::Optimizer& optimizer, const char* call) {
-  require_outside_window(call, &optimizer);
+void GradScalerImpl::require_usable(const void* optimizer, const char* call) const {
+  require_outside_window(call, optimizer);
   require<std::logic_error>(
-      owner == nullptr || owner == &optimizer || scale.in_use() || !scale.enabled(), call,
+      owner == nullptr || owner == optimizer || scale.in_use() || !scale.enabled(), call,
       ": this scaler's AMPOptimizer has already stepped and changed the scale; step other "
       "optimizers first, or use a GradScaler of its own for all of them");
+}
+
+Step& GradScalerImpl::step_of(torch::optim::Optimizer& optimizer, const char* call) {
+  require_usable(&optimizer, call);
   if (!steps.contains(&optimizer))
     steps[&optimizer] = std::make_shared<Step>(optimizer, StepOptions(), scale, nullptr, call);
   return *steps[&optimizer];

@@ -14,7 +14,8 @@ namespace ampengine::detail {
 struct GradScalerImpl {
   explicit GradScalerImpl(const GradScalerOptions& options);
 
-  /// The optimizer's `Step`, created on first use. For calls made through `GradScaler`.
+  /// Throws if the optimizer's gradients may belong to another value of the scale.
+  void require_usable(const void* optimizer, const char* call) const;
   Step& step_of(torch::optim::Optimizer& optimizer, const char* call);
   /// Call for each new loss: it resets any step whose update threw, as new gradients are scaled.
   void drop_failed_steps() const;
@@ -43,14 +44,15 @@ class AMPOptimizerImpl {
   AMPOptimizerImpl(OptimizerRef optimizer, std::optional<c10::ScalarType> dtype,
                    const AMPOptions& options, bool with_masters,
                    std::shared_ptr<torch::nn::Module> model, const char* call);
-  ~AMPOptimizerImpl();
+  /// A copy of the scaler must not keep the optimizer alive.
+  ~AMPOptimizerImpl() { impl_of(joined_).steps.erase(&step_->optimizer()); }
   AMPOptimizerImpl(const AMPOptimizerImpl&) = delete;
   AMPOptimizerImpl& operator=(const AMPOptimizerImpl&) = delete;
 
   [[nodiscard]] Step& step() const { return *step_; }
   [[nodiscard]] GradScaler& scaler() { return scaler_; }
-  /// First registers the step with the scaler, since the user may have assigned a new one.
-  [[nodiscard]] LossScale& scale();
+  /// Joins the scaler first, if the user has assigned another. `call`: it is about to unscale.
+  LossScale& scale(const char* call = nullptr);
   /// Call after each call that may end a step. Returns its argument.
   StepResult update_scale_if_done(StepResult result = {});
 
@@ -61,6 +63,7 @@ class AMPOptimizerImpl {
 
  private:
   GradScaler scaler_;
+  GradScaler joined_ = scaler_;  ///< The one that lists `step_`.
   std::shared_ptr<Step> step_;
   std::shared_ptr<torch::nn::Module> model_;
   std::optional<BufferWatch> buffers_;

@@ -4,6 +4,8 @@
 #include <c10/core/impl/COW.h>
 
 #include <atomic>
+#include <mutex>
+#include <unordered_set>
 
 #include "base/checksum.h"
 #include "hooks/dispatch.h"
@@ -29,23 +31,28 @@ std::uint64_t checksum_of(const at::Tensor& tensor) {
 
 // The host would have to wait for a checksum made on a GPU. So GPU memory is marked as
 // copy-on-write instead. It has no other owner, so the first write just removes the mark.
-bool mark(const at::Tensor& tensor) {
-  return static_cast<bool>(
-      c10::impl::cow::lazy_clone_storage(*tensor.storage().unsafeGetStorageImpl()));
+bool is_marked(const c10::Storage& storage) {
+  return c10::impl::cow::is_cow_data_ptr(storage.data_ptr());
 }
-bool is_marked(const at::Tensor& tensor) {
-  return tensor.has_storage() && c10::impl::cow::is_cow_data_ptr(tensor.storage().data_ptr());
+bool mark(const c10::Storage& storage) {
+  c10::impl::cow::lazy_clone_storage(*storage.unsafeGetStorageImpl());
+  return is_marked(storage);
 }
-void unmark(const at::Tensor& tensor) { static_cast<void>(tensor.storage().mutable_data()); }
 
-std::atomic<std::int64_t> marked_tensors = 0;
+std::recursive_mutex marks_mutex;  // a sparse tensor records the stream for its parts
+auto& marked_by_us() {
+  static auto* storages = new std::unordered_multiset<const void*>;  // optimizers may outlive main
+  return *storages;
+}
 
-/// The CUDA allocator does not recognise copy-on-write memory, and would ignore this call.
+/// The CUDA allocator does not know marked memory for its own, and would ignore this call.
 void record_stream(c10::DispatchKeySet keys, at::Tensor& tensor, c10::Stream stream) {
-  const bool lift = marked_tensors > 0 && is_marked(tensor);
-  if (lift) unmark(tensor);
+  const std::scoped_lock lock(marks_mutex);
+  const bool lift = tensor.has_storage() && is_marked(tensor.storage()) &&
+                    marked_by_us().contains(tensor.storage().unsafeGetStorageImpl());
+  if (lift) tensor.storage().mutable_data();
   at::_ops::record_stream::redispatch(after_backend_select(keys), tensor, stream);
-  if (lift) mark(tensor);
+  if (lift) mark(tensor.storage());
 }
 
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization,cert-err58-cpp)
@@ -71,27 +78,27 @@ WriteWatch::WriteWatch(at::Tensor tensor) : tensor_(std::move(tensor)) {
   if (!tensor_.has_storage() || tensor_._is_zerotensor()) return;
   if (tensor_.is_cpu()) {
     checksum_ = checksum_of(tensor_);
-  } else if (mark(tensor_)) {
-    marked_ = true;
-    ++marked_tensors;
+  } else if (const std::scoped_lock lock(marks_mutex); mark(tensor_.storage())) {
+    marked_ = tensor_.storage();
+    marked_by_us().insert(marked_.unsafeGetStorageImpl());
   }
 }
 
-WriteWatch::~WriteWatch() {
+WriteWatch::~WriteWatch() try {
   if (!marked_) return;
-  --marked_tensors;
-  try {
-    unmark(tensor_);
-  } catch (const std::exception&) {
-    return;  // the mark stays until the next write
-  }
+  const std::scoped_lock lock(marks_mutex);
+  marked_by_us().extract(marked_.unsafeGetStorageImpl());
+  marked_.mutable_data();
+} catch (const std::exception&) {
+  return;  // the mark stays until the next write
 }
 
 bool WriteWatch::differs_from(const at::Tensor& present) const {
-  if (!present.is_same(tensor_)) return true;
-  return present.defined() &&
-         (present._version() != version_ || (marked_ && !is_marked(present)) ||
-          (checksum_ && (!present.is_cpu() || checksum_of(present) != *checksum_)));
+  if (!present.is_same(tensor_) || (present.defined() && present._version() != version_))
+    return true;
+  if (checksum_) return !present.is_cpu() || checksum_of(present) != *checksum_;
+  const std::scoped_lock lock(marks_mutex);
+  return marked_ && !is_marked(present.storage());
 }
 
 }  // namespace ampengine::detail

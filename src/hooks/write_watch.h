@@ -38,7 +38,7 @@ class WriteWatch {
   at::Tensor tensor_;
   std::int64_t version_ = 0;
   std::optional<std::uint64_t> checksum_;  ///< Used on the CPU.
-  bool marked_ = false;                    ///< Used on a GPU.
+  c10::Storage marked_;                    ///< Used on a GPU.
 };
 
 }  // namespace ampengine::detail

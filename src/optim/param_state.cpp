@@ -17,6 +17,14 @@ namespace {
 using kernels::RuleId;
 using Dimensions = std::vector<std::int64_t>;
 
+/// Whether one rule's state can serve the other, as Adam's does LAMB.
+bool same_state(RuleId a, RuleId b) {
+  const auto names = [](RuleId id) {
+    return rule_info(id == kCompactAdam ? kAdam : id).state.data();
+  };
+  return a == b || names(a) == names(b);
+}
+
 Dimensions dimensions_of(const at::Tensor& tensor) {
   Dimensions dimensions(static_cast<std::size_t>(tensor.dim()));
   std::iota(dimensions.begin(), dimensions.end(), 0);
@@ -65,16 +73,13 @@ void FusedParamState::set(const CompactMoments& moments) {
 }
 
 bool FusedParamState::fits(const at::Tensor& weight, RuleId wanted) const {
-  const auto full = [](RuleId id) { return id == kCompactAdam ? kAdam : id; };
-  return full(rule) == full(wanted) &&
-         (!arrays[0].defined() || arrays[0].sizes() == weight.sizes());
+  return same_state(rule, wanted) && (!arrays[0].defined() || arrays[0].sizes() == weight.sizes());
 }
 
 void FusedParamState::follow(const at::Tensor& weight, RuleId wanted, bool needs_state) {
   if (step.device() != weight.device()) step = step.to(weight.device());
   if (!arrays[0].defined()) {
-    rule = wanted;
-    if (rule == kCompactAdam) return set(CompactMoments::zeros_for(weight));
+    if (wanted == kCompactAdam) return set(CompactMoments::zeros_for(weight));
     if (!needs_state) return;
   }
   if (rule == kCompactAdam) {
@@ -87,8 +92,8 @@ void FusedParamState::follow(const at::Tensor& weight, RuleId wanted, bool needs
     // Elements that share a scale are neighbours in memory, so another order needs new codes.
     const auto [exp_avg, exp_avg_sq] = compact().expanded();
     arrays = {exp_avg, exp_avg_sq};
-    rule = kAdam;
   }
+  rule = wanted == kCompactAdam ? kAdam : wanted;
   const auto fit = [&](at::Tensor& array, c10::ScalarType type) {
     array = array.defined() ? laid_out_like(weight, array, type) : at::zeros_like(weight, type);
   };
@@ -117,7 +122,7 @@ std::unique_ptr<FusedParamState> FusedParamState::read(StateReader& from, const 
   auto state = std::make_unique<FusedParamState>(wanted == kCompactAdam ? kAdam : wanted, steps,
                                                  parameter.device());
   const RuleInfo& info = rule_info(state->rule);
-  if (state->rule == kAdam && from.has_tensor(prefix + "scales")) {
+  if (same_state(wanted, kAdam) && from.has_tensor(prefix + "scales")) {
     state->set(read_compact(from, prefix, parameter));
   } else if (!info.state_is_optional || from.has_tensor(prefix + info.state[0])) {
     for (std::size_t n = 0; n < info.state.size(); ++n) {

@@ -50,8 +50,10 @@ class Step {
   StepResult step(LossScale& scale, const std::function<at::Tensor()>& closure);
   StepResult flush(LossScale& scale);
 
-  // `GradScaler`'s calls, which take the gradients as they are and use none of the options.
-  void plain_unscale(LossScale& scale) { unscale_with(scale, {}); }
+  // `GradScaler`'s calls, which use none of the options, but do not ignore an open window.
+  void plain_unscale(LossScale& scale) {
+    window_.open() ? unscale(scale) : unscale_with(scale, {});
+  }
   StepResult plain_step(LossScale& scale) {
     return update(scale, {.stock_clipping = !scale.enabled()});
   }

@@ -255,5 +255,26 @@ TEST_P(Wrappers, RefusesBadArguments) {
   EXPECT_TRUE(throws([&] { optimizer.backward(x_.sum()); }, "no autograd history"));
 }
 
+TEST_P(Wrappers, AnotherScalerCanBeAssigned) {
+  const torch::Tensor weight = parameter({1});
+  AMPOptimizer optimizer(std::make_shared<torch::optim::SGD>(std::vector{weight}, 0.5));
+  optimizer.backward(weight.sum());
+  optimizer.unscale_();
+  GradScaler scaler({.init_scale = 8});
+  optimizer.scaler() = scaler;
+  optimizer.zero_grad();
+  scaler.scale(weight.sum()).backward();
+  scaler.unscale_(optimizer.inner());
+  optimizer.step();
+  EXPECT_TRUE(close(weight, {0.5}));
+
+  AMPOptimizer second(std::make_shared<torch::optim::SGD>(std::vector{weight}, 0.5));
+  optimizer.scaler() = second.scaler();
+  optimizer.zero_grad();
+  second.backward(weight.sum());
+  second.step();
+  EXPECT_TRUE(throws<std::logic_error>([&] { optimizer.step(); }, "has already stepped"));
+}
+
 }  // namespace
 }  // namespace ampengine::test

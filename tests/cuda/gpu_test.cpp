@@ -28,6 +28,7 @@ TEST_P(Gpu, RecordStreamWorksOnAWatchedTensorAndIsNoWrite) {
     const detail::WriteWatch watch(grad);
     grad.record_stream(side);
     EXPECT_FALSE(watch.differs_from(grad));
+    EXPECT_EQ(grad.const_data_ptr(), address);
     grad.data().fill_(1);
     EXPECT_TRUE(watch.differs_from(grad));
   }

@@ -112,6 +112,17 @@ TEST_P(Factory, TorchSaveAndLoadCarryStateAndOptions) {
   EXPECT_TRUE(identical(b, a));
 }
 
+TEST_P(Factory, LambCanGoOnWithAdamsState) {
+  const torch::Tensor weight = parameter({3, 4}, {1, 0});
+  FusedAdam adam({weight}, {.lr = 0});
+  adam.step();
+  FusedLAMB lamb({weight}, {.lr = 0.1, .weight_decay = 0.0, .use_nvlamb = true});
+  lamb.state() = std::move(adam.state());
+  lamb.step();
+  EXPECT_TRUE(close(weight, {2.5, 4}));  // Adam's passes would give 2.9
+  EXPECT_EQ(steps_taken(lamb, 0), 2);
+}
+
 TEST_P(Factory, KernelsGetEveryThread) {
   const int before = torch::get_num_threads();
   torch::set_num_threads(3);
