@@ -1,7 +1,6 @@
-#include "amp/buffer_watch.h"
-
 #include <torch/nn/module.h>
 
+#include "amp/wrappers.h"
 #include "ampengine/amp/forward_scope.h"
 #include "base/log.h"
 #include "runtime/devices.h"

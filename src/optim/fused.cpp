@@ -4,7 +4,6 @@
 #include <torch/serialize/archive.h>
 
 #include <algorithm>
-#include <cstring>
 
 #include "base/require.h"
 #include "optim/fused_options.h"
@@ -33,7 +32,7 @@ struct FusedOptimizer::Buffers {
 FusedOptimizer::FusedOptimizer(const char* name, const std::vector<ParamGroup>& groups,
                                const OptimizerConfig& config)
     : Optimizer(std::vector<torch::optim::OptimizerParamGroup>(),
-                FusedOptions(name + std::strlen("Fused")).with(config, name).clone()),
+                FusedOptions(name).with(config, name).clone()),
       buffers_(std::make_unique<Buffers>()) {
   for (const ParamGroup& group : groups) append_group(*this, group, name);
   require(!all_parameters(*this).empty(), name,

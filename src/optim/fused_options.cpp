@@ -102,7 +102,7 @@ void check_ranges(const NamedOptions& options, const char* call) {
 }
 
 FusedOptions::FusedOptions(std::string_view name) {
-  while (rule_info(optimizer_).name != name) ++optimizer_;
+  while (std::string("Fused") + rule_info(optimizer_).name != name) ++optimizer_;
   choose_rule(in_muon() ? kAdam : optimizer_);
 }
 
@@ -162,7 +162,6 @@ void FusedOptions::check(const char* call) const {
 }
 
 double FusedOptions::get(std::string_view name, double otherwise) const {
-  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-const-cast): the visitor only reads
   const_cast<FusedOptions&>(*this).fields([&](const char* own, auto value, const Range& /*range*/) {
     if (own == name) otherwise = static_cast<double>(value);
   });

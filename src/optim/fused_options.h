@@ -38,7 +38,7 @@ void check_ranges(const NamedOptions& options, const char* call);
 
 class FusedOptions final : public torch::optim::OptimizerOptions {
  public:
-  /// The defaults of the optimizer whose rule has this `kName`.
+  /// The defaults of the optimizer of this class name: "Fused" and a rule's `kName`.
   explicit FusedOptions(std::string_view name);
 
   /// A checked copy, changed where `config` is set.

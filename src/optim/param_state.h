@@ -4,8 +4,6 @@
 #include <torch/optim/optimizer.h>
 
 #include <array>
-#include <memory>
-#include <string>
 
 #include "optim/compact_state.h"
 #include "optim/fused_options.h"

@@ -4,13 +4,146 @@
 #include <type_traits>
 
 #include "kernels/backend.h"
-#include "kernels/cpu/group_walk.h"
 #include "kernels/cpu/instruction_set.h"
 #include "kernels/cpu/threads.h"
 #include "kernels/passes.h"
+#include "kernels/rules/compact_adam.h"
+#include "kernels/simd/pack.h"
 #include "kernels/simd/simd_lanes.h"
 
 namespace ampengine::kernels::cpu {
+
+/// Vectors enough for one quantisation group, as one vector's chain of divisions would stall.
+template <class Isa, class Inner = SimdLanes<Isa>, int N = kGroupSize / Inner::kWidth>
+struct GroupLanes : PackMaths<Inner, N> {
+  using Floats = Pack<typename Isa::Floats, N>;
+  using Words = Pack<typename Isa::Words, N>;
+  static constexpr std::ptrdiff_t kStride = Inner::kWidth;
+
+  template <class Stored>
+  static AMPENGINE_INLINE Floats load(const Stored* from) {
+    Floats values;
+    AMPENGINE_UNROLL
+    for (int i = 0; i < N; ++i) values.at[i] = Inner::load(from + i * kStride);
+    return values;
+  }
+  template <class Stored>
+  static AMPENGINE_INLINE void store(Stored* to, const Floats& values) {
+    AMPENGINE_UNROLL
+    for (int i = 0; i < N; ++i) Inner::store(to + i * kStride, values.at[i]);
+  }
+
+  template <class Byte>
+  static AMPENGINE_INLINE Words load_bytes(const Byte* from) {
+    Words words;
+    AMPENGINE_UNROLL
+    for (int i = 0; i < N; ++i) words.at[i] = Isa::load_bytes(from + i * kStride);
+    return words;
+  }
+  template <unsigned Which, class Byte>
+  static AMPENGINE_INLINE void store_byte(Byte* to, const Words& words) {
+    Isa::template store_32_bytes<Which>(to, words.at);
+  }
+  static AMPENGINE_INLINE void store_top_half(BF16* to, const Words& words) {
+    AMPENGINE_UNROLL
+    for (int i = 0; i < N; ++i) Isa::store_halfwords(to + i * kStride, words.at[i] >> 16U);
+  }
+
+  static AMPENGINE_INLINE Floats unless_nan(const Floats& values, const Floats& otherwise) {
+    if (!Isa::any_nan_in_32(values.at)) [[likely]]
+      return values;
+    return PackMaths<Inner, N>::unless_nan(values, otherwise);
+  }
+
+  /// One vector with the largest magnitudes. They are compared as words, so a NaN counts as
+  /// largest.
+  static AMPENGINE_INLINE Moments<typename Isa::Words> fold(const Moments<Floats>& moments) {
+    Moments<typename Isa::Words> top = {};
+    AMPENGINE_UNROLL
+    for (int i = 0; i < N; ++i) {
+      const auto first = Inner::bits(Inner::magnitude(moments.first.at[i]));
+      const auto root = Inner::bits(moments.root.at[i]);  // a sum of squares has no -0
+      top = {.first = first > top.first ? first : top.first,
+             .root = root > top.root ? root : top.root};
+    }
+    return top;
+  }
+};
+
+/// Takes as many groups at a time as a vector has lanes, and works out their scales together.
+template <class Isa>
+class GroupWalk {
+ public:
+  template <class GroupPass>
+  AMPENGINE_INLINE void in_groups(const GroupPass& pass, int length) const {
+    const int whole = length / kGroupSize;
+    for (int first = 0; first < whole; first += kGroups)
+      run(pass, first, whole - first < kGroups ? whole - first : kGroups);
+    if (whole * kGroupSize < length) pass.update_group(whole, length);
+  }
+
+ private:
+  using InGroup = GroupLanes<Isa>;
+  using Across = SimdLanes<Isa>;
+  using Floats = typename Isa::Floats;
+  using Words = typename Isa::Words;
+  using Group = Moments<typename InGroup::Floats>;
+  static constexpr int kGroups = Across::kWidth;
+
+  template <class GroupPass>
+  static AMPENGINE_INLINE void run(const GroupPass& pass, int first, int count) {
+    Words stored = {};
+    copy_words(&stored, pass.scales_at(first), count);
+    const Moments<Floats> old = pass.template decayed<Across>(stored);
+    const Words keys = pass.template keys<Across>(first);
+
+    Group groups[kGroups];
+    for (int g = 0; g < count; ++g)
+      groups[g] =
+          pass.template advance<InGroup>({first + g, 0, keys[g]}, {old.first[g], old.root[g]});
+    for (int g = 0; g < count; ++g)
+      pass.template move_weights<InGroup>({first + g, 0, keys[g]}, groups[g]);
+
+    const Moments<Floats> next = next_scales<Across>(old, peaks_of(groups, count));
+    stored = pass.template stored<Across>(next);
+    copy_words(pass.scales_at(first), &stored, count);
+    for (int g = 0; g < count; ++g)
+      pass.template store_codes<InGroup>({first + g, 0, keys[g]}, groups[g],
+                                         {next.first[g], next.root[g]});
+  }
+
+  /// Bounds the moments first, in the rare case that any needs it.
+  static AMPENGINE_INLINE Moments<Floats> peaks_of(Group* groups, int count) {
+    for (;;) {
+      Words firsts[kGroups];
+      Words roots[kGroups];
+      AMPENGINE_UNROLL
+      for (int g = 0; g < kGroups; ++g) {
+        const Moments<Words> top = InGroup::fold(groups[g < count ? g : 0]);
+        firsts[g] = top.first;
+        roots[g] = top.root;
+      }
+      const Words first = Isa::largest_of_each(firsts);
+      const Words root = Isa::largest_of_each(roots);
+      const Words both = first > root ? first : root;
+      std::uint32_t largest = 0;
+      for (int g = 0; g < kGroups; ++g) largest = both[g] > largest ? both[g] : largest;
+      if (largest <= same_bits<std::uint32_t>(kLargestMoment)) [[likely]]
+        return {.first = Across::from_bits(first), .root = Across::from_bits(root)};
+      for (int g = 0; g < count; ++g) {
+        groups[g] = within<InGroup>(groups[g]);
+      }
+    }
+  }
+
+  static AMPENGINE_INLINE void copy_words(void* to, const void* from, int count) {
+    if (count == kGroups) {
+      memcpy(to, from, sizeof(Words));  // one instruction
+    } else {
+      memcpy(to, from, static_cast<std::size_t>(count) * sizeof(std::uint32_t));
+    }
+  }
+};
 
 /// Whole vectors, then the rest one by one. fp64 is rare and takes the second loop alone.
 template <class Lanes>

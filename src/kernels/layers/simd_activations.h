@@ -6,7 +6,6 @@
 
 #include "kernels/layers/dropout_mask.h"
 #include "kernels/simd/simd_lanes.h"
-#include "kernels/simd/simd_maths.h"
 
 namespace ampengine::kernels::cpu {
 

@@ -10,7 +10,7 @@
 #include "kernels/layers/attention.h"
 #include "kernels/layers/dropout_mask.h"
 #include "kernels/layers/simd_packing.h"
-#include "kernels/simd/simd_maths.h"
+#include "kernels/simd/simd_lanes.h"
 
 namespace ampengine::kernels::cpu {
 

@@ -5,7 +5,6 @@
 
 #include "kernels/layers/layer_norm.h"
 #include "kernels/simd/simd_lanes.h"
-#include "kernels/simd/simd_maths.h"
 
 namespace ampengine::kernels::cpu {
 

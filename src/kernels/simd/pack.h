@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "kernels/portability.h"
+#include "kernels/number_formats.h"
 
 namespace ampengine::kernels {
 
