@@ -59,6 +59,7 @@ add_executable(ampengine_tests
   optim/muon_test.cpp
   optim/property_test.cpp
   optim/schedule_test.cpp
+  optim/sgd_test.cpp
   support/fixtures.cpp)
 target_link_libraries(ampengine_tests PRIVATE ampengine::ampengine test_kernels test_main)
 target_compile_options(ampengine_tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)  # halves the build; the library does the work

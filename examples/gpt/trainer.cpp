@@ -11,6 +11,7 @@ auto wrap(const Gpt& net, const Settings& settings) {
   const bool muon = settings.optimizer == "muon";
   ampengine::OptimizerConfig config{.betas = {0.9, preset.beta2},
                                     .compact_state = settings.states == "8bit"};
+  if (settings.optimizer == "sgd") config = {.momentum = 0.9};
   // With this, one learning rate serves both Muon's matrices and AdamW's parameters.
   if (muon) config.adjust_lr_fn = ampengine::AdjustLr::kMatchRmsAdamW;
   const auto fused = ampengine::get_optimizer(

@@ -18,6 +18,7 @@ constexpr std::pair<std::string_view, decltype(&make_fused<FusedAdam>)> kOptimiz
     {"adamw", make_fused<FusedAdam>},  // with a default weight decay
     {"lamb", make_fused<FusedLAMB>},
     {"muon", make_fused<FusedMuon>},
+    {"sgd", make_fused<FusedSGD>},
 };
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The CUDA passes of compact state and of Muon, run as in kernels_test.cpp.
+// The CUDA passes of the rules besides Adam and LAMB, run as in kernels_test.cpp.
 #include <gtest/gtest.h>
 
 #include <cmath>
@@ -109,6 +109,35 @@ void check_muon(std::size_t size, std::size_t skip) {
     ASSERT_NEAR(master[i], widen(start[i]) * 0.875 - 0.75 * widen(direction[i]), 4e-7)
         << size << ' ' << i;
   }
+}
+
+/// For a rule with one array of state, which starts at 1. `expected(w, g)` gives the new weight and
+/// state.
+template <class Rule>
+void check_one_state(const typename Rule::Options& options, const auto& expected) {
+  for (const std::size_t size : kSizes) {
+    for (const std::size_t skip : {0, 1}) {
+      OneRow<BF16> one(size, skip);
+      const std::vector<BF16> start = one.weights;
+      std::vector<float> state(size, 1), master(size, 7);
+      new (one.options.bytes) Rule::Options(options);
+      one.row.rule = kernels::kRuleId<Rule>;
+      one.row.state[0] = state.data();
+      one.row.master = master.data();
+      launch_update<Rule>(one.table(), one.decision);
+      for (std::size_t i = 0; i < size; ++i) {
+        const auto [w, m] = expected(widen(start[i]), 2.0 * widen(one.grad[i]));
+        ASSERT_NEAR(master[i], w, 4e-7) << size << ' ' << i;
+        ASSERT_NEAR(state[i], m, 4e-7) << size << ' ' << i;
+      }
+    }
+  }
+}
+
+TEST(Grid, Sgd) {
+  check_one_state<kernels::Sgd>({.lr = 0.25, .momentum = 0.5}, [](double w, double g) {
+    return std::pair(w - (0.5 + g) / 4, 0.5 + g);
+  });
 }
 
 TEST(Grid, CompactStateAndMuon) {

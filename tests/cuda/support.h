@@ -12,7 +12,7 @@ inline constexpr std::int64_t kLongSleep = 1'000'000'000;
 class OnGpu : public OnKernels {
  protected:
   /// Each kind of fused update, for `named`.
-  static constexpr std::array kNames = {"adam", "lamb", "muon", "compact"};
+  static constexpr std::array kNames = {"adam", "lamb", "muon", "compact", "sgd"};
 
   /// A matrix of one row. Its gradient is no view, which `zero_grad(false)` could not detach.
   static torch::Tensor row(const std::vector<double>& grad = {}) {
@@ -22,6 +22,7 @@ class OnGpu : public OnKernels {
   }
   static std::shared_ptr<torch::optim::Optimizer> named(const std::string& name,
                                                         const torch::Tensor& weight) {
+    if (name == "sgd") return get_optimizer(name, {weight}, 0.1, {.momentum = 0.5});
     return get_optimizer(name == "compact" ? "adam" : name, {weight}, 0.1,
                          {.compact_state = name == "compact", .use_muon = name == "muon"});
   }

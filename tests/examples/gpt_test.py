@@ -19,7 +19,8 @@ class GptTest(GptCase):
             "--weights=bf16",
             "--weights=fp16",
         ]
-        for flags in (*precisions, "--optimizer=lamb", "--optimizer=muon", "--states=8bit"):
+        optimizers = [f"--optimizer={name}" for name in ("lamb", "muon", "sgd")]
+        for flags in (*precisions, *optimizers, "--states=8bit"):
             with self.subTest(flags):
                 output, metrics = self.train(
                     "--data",

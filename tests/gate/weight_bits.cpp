@@ -29,6 +29,7 @@ std::shared_ptr<torch::optim::Optimizer> make(const std::string& name,
   for (const torch::Tensor& parameter : parameters)
     groups[parameter.dim() == 2 ? 0 : 1].params.push_back(parameter);
   if (name == "compact") return get_optimizer("adamw", groups, 1e-2, {.compact_state = true});
+  if (name == "sgd") return get_optimizer(name, groups, 0.1, {.momentum = 0.9});
   if (name == "adam")
     return get_optimizer(name, groups, 1e-2, {.weight_decay = 0.1, .adamw_mode = false});
   return get_optimizer(name, groups, 1e-2);
@@ -82,7 +83,7 @@ void run_case(const Case& run, torch::Device device) {
 int main(int count, char** arguments) try {
   const torch::Device device(count > 1 ? arguments[1] : "cpu");
   if (c10::utils::has_env("WORLD_SIZE")) ampengine::init_distributed();
-  for (const char* optimizer : {"adam", "adamw", "compact", "lamb", "muon", "stock"}) {
+  for (const char* optimizer : {"adam", "adamw", "compact", "lamb", "muon", "stock", "sgd"}) {
     for (const torch::Dtype dtype : {torch::kFloat32, torch::kFloat16, torch::kBFloat16}) {
       for (const std::int64_t window : {1, 3}) {
         run_case({optimizer, false, dtype, window}, device);

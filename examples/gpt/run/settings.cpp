@@ -4,12 +4,31 @@
 
 #include <cmath>
 #include <iostream>
+#include <map>
 
 namespace gpt {
 namespace {
 
 /// About a minute on two CPU cores.
 constexpr std::int64_t kDemoSteps = 1000;
+
+/// The presets are tuned for AdamW. These factors fit them to each optimizer.
+struct OptimizerRecipe {
+  double lr_factor = 1;
+  double decay_factor = 1;
+  bool has_8_bit_state = false;
+};
+
+const std::map<std::string, OptimizerRecipe>& optimizers() {
+  static const std::map<std::string, OptimizerRecipe> known = {
+      {"adam", {.has_8_bit_state = true}},
+      {"adamw", {.has_8_bit_state = true}},
+      {"lamb", {.lr_factor = 10}},  // its rate is a share of each tensor's norm, not a distance
+      {"muon", {.has_8_bit_state = true}},
+      {"sgd", {.lr_factor = 100, .decay_factor = 1e-3}},  // momentum multiplies its decay by 10
+  };
+  return known;
+}
 
 /// The flags that do not go into `Settings` as they are.
 struct Raw {
@@ -57,8 +76,8 @@ void add_flags(CLI::App& app, Settings& settings, Raw& raw) {
                "Run each block again in backward, to save memory");
   count("--accumulate", settings.accumulate,
         "Work through each batch in this many pieces, to save memory");
-  choice("--optimizer", settings.optimizer, "The fused optimizer [adamw]",
-         {"adam", "adamw", "lamb", "muon"});
+  app.add_option("--optimizer", settings.optimizer, "The fused optimizer [adamw]")
+      ->transform(CLI::IsMember(optimizers(), CLI::ignore_case));
   count("--steps", raw.steps, "The length of the run and of its schedule");
   count("--batch", raw.batch, "Sequences in a step");
   count("--context", settings.context, "Tokens in a sequence");
@@ -95,8 +114,9 @@ void choose_recipe(Settings& settings, const Raw& raw) {
   recipe.steps = raw.steps.value_or(demo ? kDemoSteps : recipe.steps);
   recipe.batch = raw.batch.value_or(recipe.batch);
   recipe.eval_batches = raw.eval_batches.value_or(recipe.eval_batches);
-  // LAMB's rate is a share of each tensor's norm, not a distance, and so is larger than Adam's.
-  recipe.lr = raw.lr.value_or(settings.optimizer == "lamb" ? 10 * recipe.lr : recipe.lr);
+  const OptimizerRecipe& fit = optimizers().at(settings.optimizer);
+  recipe.lr = raw.lr.value_or(fit.lr_factor * recipe.lr);
+  recipe.weight_decay *= fit.decay_factor;
   recipe.shape.dropout = raw.dropout.value_or(recipe.shape.dropout);
 
   if (recipe.lr <= 0 || !std::isfinite(recipe.lr))
@@ -137,8 +157,9 @@ std::optional<Settings> parse_flags(int argc, const char* const* argv) {
                                 settings.weights + ", not in --dtype " + settings.dtype +
                                 "; leave one of them out");
   }
-  if (settings.states == "8bit" && settings.optimizer == "lamb")
-    throw std::invalid_argument("--states 8bit is for Adam, not for --optimizer lamb");
+  if (settings.states == "8bit" && !optimizers().at(settings.optimizer).has_8_bit_state)
+    throw std::invalid_argument("--states 8bit is for Adam, not for --optimizer " +
+                                settings.optimizer);
   settings.by_bytes = raw.tokens == "bytes";
   settings.seed = static_cast<std::uint64_t>(raw.seed);
   return settings;

@@ -87,4 +87,10 @@ class FusedMuon : public detail::FusedOptimizerFor<"FusedMuon"> {
   using FusedOptimizerFor::FusedOptimizerFor;
 };
 
+/// `torch::optim::SGD` without dampening. It is constructed as `FusedAdam` is.
+class FusedSGD : public detail::FusedOptimizerFor<"FusedSGD"> {
+ public:
+  using FusedOptimizerFor::FusedOptimizerFor;
+};
+
 }  // namespace ampengine

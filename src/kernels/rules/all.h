@@ -5,10 +5,11 @@
 #include "kernels/rules/compact_adam.h"
 #include "kernels/rules/lamb.h"
 #include "kernels/rules/muon.h"
+#include "kernels/rules/sgd.h"
 
 namespace ampengine::kernels {
 
-using Rules = List<Adam, CompactAdam, Lamb, Muon>;
+using Rules = List<Adam, CompactAdam, Lamb, Muon, Sgd>;
 
 template <class Rule>
 inline constexpr auto kRuleId = static_cast<RuleId>(Rules::index_of<Rule>());
