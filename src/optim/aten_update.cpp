@@ -59,7 +59,7 @@ void run_passes(AtenElements& at, const kernels::StepDecision& decision) {
     if constexpr (Pass::kOver == kernels::Over::kHost) {
       orthogonalise({&at.param});
     } else if constexpr (Pass::kOver == kernels::Over::kSums) {
-      Rule::use_sums(options, at.sums, factors);
+      Pass::Owner::use_sums(options, at.sums, factors);
     } else {
       typename Pass::template BodyFor<double>(options, factors, decision)(at);
     }

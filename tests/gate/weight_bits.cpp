@@ -44,7 +44,7 @@ void train(const auto& model, ampengine::AMPOptimizer optimizer, const Case& run
     optimizer.zero_grad();
     const torch::Tensor output = model(torch::randn({16, 67}).to(device));
     const torch::Tensor loss = output.to(torch::kFloat32).square().mean() * (step == 7 ? NAN : 1);
-    step % 2 == 0 ? optimizer.backward(loss) : optimizer.backward(loss, 3 + batch % 2);
+    step % 2 == 0 ? optimizer.backward(loss) : optimizer.backward(loss, batch % 2 == 0 ? 3.0 : 4.0);
     if (step % 5 == 4 && (batch + 1) % run.window == 0) optimizer.unscale_();
     optimizer.step();
   }

@@ -68,6 +68,7 @@ struct RuleDefaults {
 /// pass before it has summed over that parameter.
 template <class Rule>
 struct UseSums : PassOver<Over::kSums> {
+  using Owner = Rule;
   static AMPENGINE_INLINE std::int64_t count(const DeviceTable& table) { return table.row_count; }
   static AMPENGINE_INLINE Span chunks(const DeviceTable& table, std::int64_t index) {
     return {.offset = table.rows[index].first_chunk, .length = chunks_in(table.rows[index].size)};
