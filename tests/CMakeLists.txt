@@ -55,6 +55,7 @@ add_executable(ampengine_tests
   optim/compact_test.cpp
   optim/factory_test.cpp
   optim/kernel_faults_test.cpp
+  optim/lion_test.cpp
   optim/multi_tensor_test.cpp
   optim/muon_test.cpp
   optim/property_test.cpp

@@ -18,6 +18,7 @@ at::Tensor widened(const at::Tensor& tensor) {
 struct AtenElements {
   struct Maths {
     static at::Tensor root(const at::Tensor& x) { return x.sqrt(); }
+    static at::Tensor sign(const at::Tensor& x) { return x.where(x.isnan(), x.sign()); }
   };
 
   [[nodiscard]] at::Tensor grad() const { return factor(widened(param.grad)); }

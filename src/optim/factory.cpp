@@ -17,6 +17,7 @@ constexpr std::pair<std::string_view, decltype(&make_fused<FusedAdam>)> kOptimiz
     {"adam", make_fused<FusedAdam>},
     {"adamw", make_fused<FusedAdam>},  // with a default weight decay
     {"lamb", make_fused<FusedLAMB>},
+    {"lion", make_fused<FusedLion>},
     {"muon", make_fused<FusedMuon>},
     {"sgd", make_fused<FusedSGD>},
 };

@@ -140,6 +140,12 @@ TEST(Grid, Sgd) {
   });
 }
 
+TEST(Grid, Lion) {
+  check_one_state<kernels::Lion>({.lr = 0.25, .beta1 = 0.5, .beta2 = 0.75}, [](double w, double g) {
+    return std::pair(g == -1 ? w : w - std::copysign(0.25, 1 + g), 0.75 + g / 4);
+  });
+}
+
 TEST(Grid, CompactStateAndMuon) {
   for (const std::size_t size : kSizes) {
     for (const std::size_t skip : {0, 1}) {

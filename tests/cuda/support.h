@@ -12,7 +12,7 @@ inline constexpr std::int64_t kLongSleep = 1'000'000'000;
 class OnGpu : public OnKernels {
  protected:
   /// Each kind of fused update, for `named`.
-  static constexpr std::array kNames = {"adam", "lamb", "muon", "compact", "sgd"};
+  static constexpr std::array kNames = {"adam", "lamb", "muon", "compact", "sgd", "lion"};
 
   /// A matrix of one row. Its gradient is no view, which `zero_grad(false)` could not detach.
   static torch::Tensor row(const std::vector<double>& grad = {}) {

@@ -19,7 +19,7 @@ class GptTest(GptCase):
             "--weights=bf16",
             "--weights=fp16",
         ]
-        optimizers = [f"--optimizer={name}" for name in ("lamb", "muon", "sgd")]
+        optimizers = [f"--optimizer={name}" for name in ("lamb", "lion", "muon", "sgd")]
         for flags in (*precisions, *optimizers, "--states=8bit"):
             with self.subTest(flags):
                 output, metrics = self.train(

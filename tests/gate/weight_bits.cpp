@@ -83,7 +83,8 @@ void run_case(const Case& run, torch::Device device) {
 int main(int count, char** arguments) try {
   const torch::Device device(count > 1 ? arguments[1] : "cpu");
   if (c10::utils::has_env("WORLD_SIZE")) ampengine::init_distributed();
-  for (const char* optimizer : {"adam", "adamw", "compact", "lamb", "muon", "stock", "sgd"}) {
+  for (const char* optimizer :
+       {"adam", "adamw", "compact", "lamb", "muon", "stock", "sgd", "lion"}) {
     for (const torch::Dtype dtype : {torch::kFloat32, torch::kFloat16, torch::kBFloat16}) {
       for (const std::int64_t window : {1, 3}) {
         run_case({optimizer, false, dtype, window}, device);

@@ -24,6 +24,7 @@ const std::map<std::string, OptimizerRecipe>& optimizers() {
       {"adam", {.has_8_bit_state = true}},
       {"adamw", {.has_8_bit_state = true}},
       {"lamb", {.lr_factor = 10}},  // its rate is a share of each tensor's norm, not a distance
+      {"lion", {.lr_factor = 0.3, .decay_factor = 3}},  // a sign is larger than Adam's direction
       {"muon", {.has_8_bit_state = true}},
       {"sgd", {.lr_factor = 100, .decay_factor = 1e-3}},  // momentum multiplies its decay by 10
   };

@@ -93,4 +93,10 @@ class FusedSGD : public detail::FusedOptimizerFor<"FusedSGD"> {
   using FusedOptimizerFor::FusedOptimizerFor;
 };
 
+/// Lion: every weight moves by the same distance. It is constructed as `FusedAdam` is.
+class FusedLion : public detail::FusedOptimizerFor<"FusedLion"> {
+ public:
+  using FusedOptimizerFor::FusedOptimizerFor;
+};
+
 }  // namespace ampengine

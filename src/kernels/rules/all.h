@@ -4,12 +4,13 @@
 #include "kernels/rules/adam.h"
 #include "kernels/rules/compact_adam.h"
 #include "kernels/rules/lamb.h"
+#include "kernels/rules/lion.h"
 #include "kernels/rules/muon.h"
 #include "kernels/rules/sgd.h"
 
 namespace ampengine::kernels {
 
-using Rules = List<Adam, CompactAdam, Lamb, Muon, Sgd>;
+using Rules = List<Adam, CompactAdam, Lamb, Muon, Sgd, Lion>;
 
 template <class Rule>
 inline constexpr auto kRuleId = static_cast<RuleId>(Rules::index_of<Rule>());

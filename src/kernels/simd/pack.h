@@ -58,6 +58,7 @@ struct PackMaths {
   AMPENGINE_BY_PARTS(Floats, refine(const Floats& coarse, const Floats& fine),
                      Inner::template refine<Stored>(coarse.at[i], fine.at[i]))
   AMPENGINE_BY_PARTS(Floats, root(const Floats& x), Inner::root(x.at[i]))
+  AMPENGINE_BY_PARTS(Floats, sign(const Floats& x), Inner::sign(x.at[i]))
   AMPENGINE_BY_PARTS(Words, lane_numbers(),
                      Inner::lane_numbers() + static_cast<std::uint32_t>(i * Inner::kWidth))
   AMPENGINE_BY_PARTS(Words, bits(const Floats& x), Inner::bits(x.at[i]))

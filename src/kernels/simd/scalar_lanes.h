@@ -34,6 +34,7 @@ class ScalarLanes {
   }
   static AMPENGINE_INLINE float root(float value) { return sqrtf(value); }
   static AMPENGINE_INLINE double root(double value) { return sqrt(value); }
+  static AMPENGINE_INLINE T sign(T x) { return x > 0 ? 1 : x < 0 ? -1 : x; }
 
   // For compact state, which is fp32 alone. Whole numbers are 32-bit words in two's complement.
   template <class Byte>

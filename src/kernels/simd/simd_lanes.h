@@ -104,6 +104,7 @@ class SimdLanes {
   }
 
   static AMPENGINE_INLINE Floats root(Floats values) { return Isa::root(values); }
+  static AMPENGINE_INLINE Floats sign(Floats x) { return x > 0 ? 1.0F : x < 0 ? -1.0F : x; }
   static AMPENGINE_INLINE Floats magnitude(Floats values) {
     return same_bits<Floats>(same_bits<Words>(values) & 0x7fffffffU);
   }
