@@ -84,7 +84,10 @@ Commit AMPOptimizerImpl::prepare_load(StateReader& from) {
 
 PrecisionReport AMPOptimizerImpl::precision_report() {
   const std::optional<PrecisionWatch>& watch = step_->precision_watch();
-  if (!watch) throw std::logic_error("precision_report: call watch_precision() before training");
+  if (!watch) {
+    throw std::logic_error(
+        "precision_report: nothing is being sampled; call watch_precision() before training");
+  }
   const kernels::LossScaleState state = scale().snapshot().state;
   PrecisionReport report{.scale = state.scale, .skipped_steps = state.skipped_steps};
   const std::vector<at::Tensor> parameters = all_parameters(step_->optimizer());

@@ -11,10 +11,6 @@
 #include "ampengine/amp/amp_optimizer.h"
 #include "step/step.h"
 
-namespace torch::nn {
-class Module;
-}
-
 namespace ampengine::detail {
 
 /// Skipping a step protects the weights, but a forward that overflowed has already written to
@@ -37,10 +33,6 @@ class BufferWatch {
   std::set<std::string> known_;
   std::atomic<bool> trained_ = false;
 };
-
-}  // namespace ampengine::detail
-
-namespace ampengine::detail {
 
 /// A loss scale, and the step of each optimizer that uses it.
 struct GradScalerImpl {

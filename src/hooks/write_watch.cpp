@@ -74,7 +74,7 @@ void VersionWatch::rewind() {
 
 WriteWatch::WriteWatch(at::Tensor tensor) : tensor_(std::move(tensor)) {
   if (!tensor_.defined()) return;
-  version_ = tensor_._version();
+  version_.emplace(tensor_);
   if (!tensor_.has_storage() || tensor_._is_zerotensor()) return;
   if (tensor_.is_cpu()) {
     checksum_ = checksum_of(tensor_);
@@ -94,8 +94,7 @@ WriteWatch::~WriteWatch() try {
 }
 
 bool WriteWatch::differs_from(const at::Tensor& present) const {
-  if (!present.is_same(tensor_) || (present.defined() && present._version() != version_))
-    return true;
+  if (!present.is_same(tensor_) || (version_ && version_->written())) return true;
   if (checksum_) return !present.is_cpu() || checksum_of(present) != *checksum_;
   const std::scoped_lock lock(marks_mutex);
   return marked_ && !is_marked(present.storage());

@@ -36,7 +36,7 @@ class WriteWatch {
 
  private:
   at::Tensor tensor_;
-  std::int64_t version_ = 0;
+  std::optional<VersionWatch> version_;
   std::optional<std::uint64_t> checksum_;  ///< Used on the CPU.
   c10::Storage marked_;                    ///< Used on a GPU.
 };

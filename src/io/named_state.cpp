@@ -59,7 +59,8 @@ const char* kind_of(const StateDict& state) {
       {"use_muon", "FusedMuon"},   {"use_nvlamb", "FusedLAMB"},
       {"adamw_mode", "FusedAdam"}, {"amsgrad", "LibTorch's Adam or AdamW"},
       {"dampening", "SGD"},        {"centered", "RMSprop"},
-      {"lr_decay", "Adagrad"}};
+      {"lr_decay", "Adagrad"},     {"nesterov", "FusedSGD"},
+      {"beta2", "FusedLion"}};
   for (const auto& [option, kind] : kKinds) {
     if (state.scalars.contains(std::string("param_groups.0.") + option)) return kind;
   }

@@ -179,9 +179,9 @@ struct ParamTable::OnDevice {
   template <class Pass>
   void run(const kernels::StepDecision* decision, kernels::RuleId rule = 0) {
     const c10::DeviceGuard guard(table_device);
-    backend_or_host(table_device)
-        .run(kernels::kPassId<Pass>, {.table = table, .decision = decision, .rule = rule},
-             current_stream(table_device));
+    const kernels::Backend& runner = backend != nullptr ? *backend : backend_or_host(table_device);
+    runner.run(kernels::kPassId<Pass>, {.table = table, .decision = decision, .rule = rule},
+               current_stream(table_device));
   }
 
   /// The decision, or a copy of it where it was made on another device.
@@ -194,9 +194,12 @@ struct ParamTable::OnDevice {
 
   /// Returns the bytes of the `Sums` over all gradients.
   const at::Tensor& scan() {
-    if (backend != nullptr) run<kernels::ScanGradients>(nullptr);
-    for (std::size_t i = 0; backend == nullptr && i < params.size(); ++i)
-      kernels::store_sums(table, static_cast<std::int64_t>(i), scan_with_aten(*params[i]));
+    if (backend != nullptr) {
+      run<kernels::ScanGradients>(nullptr);
+    } else {
+      for (std::int64_t i = 0; i < table.row_count; ++i)
+        kernels::store_sums(table, i, scan_with_aten(*params[i]));
+    }
     run<kernels::SumTotal>(nullptr);
     return total.bytes();
   }
@@ -211,7 +214,7 @@ struct ParamTable::OnDevice {
     kernels::Rules::for_each([&]<class Rule>() {
       if (!rules[kernels::kRuleId<Rule>]) return;
       kernels::PassesOf<Rule>::for_each([&]<class Pass>() {
-        if constexpr (std::is_same_v<Pass, kernels::Muon::Orthogonalise>) {
+        if constexpr (Pass::kOver == kernels::Over::kHost) {
           orthogonalise(params);
         } else {
           run<Pass>(decision, kernels::kRuleId<Rule>);

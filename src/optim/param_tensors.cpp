@@ -83,7 +83,7 @@ void StepTensors::finish_writing() const {
     const at::Tensor& written = param.weight.defined() ? param.weight : param.grad;
     if (!written.is_inference()) written.unsafeGetTensorImpl()->bump_version();
   }
-  for (const auto& [original, stand_in] : dense_copies) original.copy_(stand_in);
+  for (const auto& [original, copy] : dense_copies) original.copy_(copy);
 }
 
 StepTensors gather_gradients(const std::vector<at::Tensor>& parameters, Access access,

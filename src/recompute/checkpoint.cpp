@@ -173,21 +173,21 @@ class RecomputeHooks final : public SavedTensorHooks {
   explicit RecomputeHooks(std::shared_ptr<Frame> frame) : frame_(std::move(frame)) {}
 
   void call_pack_hook(const at::Tensor& tensor) override {
-    gap_ = frame_->drop(tensor);
+    dropped_ = frame_->drop(tensor);
     watch_.emplace(tensor);
   }
 
   at::Tensor call_unpack_hook() override {
     if (watch_ && watch_->written()) {
-      throw std::logic_error("checkpoint: a tensor that backward needs, " + gap_->describe() +
+      throw std::logic_error("checkpoint: a tensor that backward needs, " + dropped_->describe() +
                              ", was changed in place after it was used; change a clone of it");
     }
-    return frame_->take(*gap_);
+    return frame_->take(*dropped_);
   }
 
  private:
   std::shared_ptr<Frame> frame_;
-  std::shared_ptr<DroppedTensor> gap_;
+  std::shared_ptr<DroppedTensor> dropped_;
   std::optional<VersionWatch> watch_;
 };
 

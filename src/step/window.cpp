@@ -77,10 +77,9 @@ void Window::end_batch() {
 }
 
 double Window::close(bool with_batch) {
-  const double tokens = weight_ > 0 ? weight_ / unit_ : 0;
-  divisor_ =
-      weighted_.value_or(false) ? tokens : static_cast<double>(batches_ + (with_batch ? 1 : 0));
-  return *divisor_;
+  closed_ = true;
+  if (weighted_.value_or(false)) return weight_ > 0 ? weight_ / unit_ : 0;
+  return static_cast<double>(batches_ + (with_batch ? 1 : 0));
 }
 
 void Window::clear() { *this = Window(*optimizer_, length_); }

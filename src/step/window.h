@@ -31,7 +31,7 @@ class Window {
 
   [[nodiscard]] std::int64_t length() const { return length_; }
   /// Whether it holds finished batches that wait for their update.
-  [[nodiscard]] bool open() const { return batches_ > 0 && !divisor_; }
+  [[nodiscard]] bool open() const { return batches_ > 0 && !closed_; }
   /// How many of them. The batch that is under way does not count.
   [[nodiscard]] std::int64_t batches() const { return batches_; }
   /// Whether `backward` was given weights; unset before its first call.
@@ -77,8 +77,8 @@ class Window {
   /// weight so far. No token count can then overflow fp16. 0 until there is a weight above 0.
   double unit_ = 0;
   std::optional<bool> weighted_;
-  std::uint64_t capture_ = 0;      ///< The CUDA graph capture of the first batch or weight.
-  std::optional<double> divisor_;  ///< Set by `close`.
+  std::uint64_t capture_ = 0;  ///< The CUDA graph capture of the first batch or weight.
+  bool closed_ = false;
   std::vector<at::Tensor> with_gradients_;  ///< The parameters with a gradient at `end_batch`.
 };
 

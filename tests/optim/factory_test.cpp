@@ -26,7 +26,8 @@ TEST_P(Factory, KnowsEachNameAndItsDefaults) {
   EXPECT_EQ(defaults_of("lamb").eps, 1e-6);
   EXPECT_EQ(defaults_of("lamb").weight_decay, 0.01);
   EXPECT_EQ(defaults_of("lamb").max_grad_norm, 1);
-  EXPECT_TRUE(throws([] { defaults_of("adma"); }, "\"adma\"; choose adam, adamw, lamb,"));
+  EXPECT_TRUE(
+      throws([] { defaults_of("adma"); }, "\"adma\"; choose adam, adamw, lamb, lion, muon or sgd"));
 }
 
 TEST_P(Factory, RefusesBadOptionsAndParameters) {

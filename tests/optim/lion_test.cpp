@@ -30,6 +30,14 @@ TEST_P(Lion, ZeroMovesNothingATinyGradientAWholeStepAndANaNShows) {
 
 TEST_P(Lion, ResumesBitForBit) { expect_exact_resume("Lion", {.weight_decay = 0.1}); }
 
+TEST_P(Lion, AFileOfAnotherOptimizerIsRefusedByName) {
+  const auto net = std::make_shared<TiedNet>(device());
+  save_checkpoint(file_, 0, net, get_optimizer("sgd", net->parameters(), 0.1));
+  const auto lion = get_optimizer("lion", net->parameters(), 0.1);
+  EXPECT_TRUE(throws<std::runtime_error>([&] { load_checkpoint(file_, net, lion); },
+                                         "state of FusedSGD, not of FusedLion"));
+}
+
 TEST_P(Lion, RefusesAdamsOtherOptionsAndItsState) {
   const std::vector weights = {parameter({1}, {1})};
   EXPECT_TRUE(throws([&] { FusedLion(weights, {.eps = 1e-8}); }, "not of Lion"));

@@ -31,10 +31,6 @@ struct ReferenceMuon {
   Tensor move = {};
 };
 
-Tensor exact_values(const Tensor& tensor) {
-  return tensor.detach().to(torch::kCPU, torch::kFloat64, false, true);
-}
-
 class Muon : public WithFiles {
  protected:
   static Tensor matrix(at::IntArrayRef shape, torch::Dtype dtype = torch::kFloat32) {
@@ -63,13 +59,12 @@ class Muon : public WithFiles {
         torch::randn({9, 70}).to(device()).t().requires_grad_(),
         torch::randn({7, 60}).to(device()).slice(1, 0, 60, 2).requires_grad_()};
     FusedMuon muon(weights, config);
-    auto references =
-        c10::fmap(weights, [](const Tensor& w) { return ReferenceMuon{exact_values(w)}; });
+    auto references = c10::fmap(weights, [](const Tensor& w) { return ReferenceMuon{in_fp64(w)}; });
     for (int t = 0; t < 4; ++t) {
       for (std::size_t i = 0; i < weights.size(); ++i) {
         weights[i].mutable_grad() = torch::randn(weights[i].sizes(), weights[i].options());
-        references[i].w = exact_values(weights[i]);
-        references[i].step(exact_values(weights[i].grad()), config);
+        references[i].w = in_fp64(weights[i]);
+        references[i].step(in_fp64(weights[i].grad()), config);
       }
       muon.step();
       for (std::size_t i = 0; i < weights.size(); ++i) {

@@ -16,10 +16,6 @@ class OneState : public WithFiles {
   using Formula = std::function<Expected(const torch::Tensor& w, const torch::Tensor& m,
                                          const torch::Tensor& g, double lr)>;
 
-  static torch::Tensor in_fp64(const torch::Tensor& tensor) {
-    return tensor.detach().to(torch::kCPU, torch::kFloat64, false, true);
-  }
-
   /// Compares every element with `formula` after each of some scaled, clipped and scheduled steps,
   /// for each type of weight, with and without masters. `state` is null if there must be none.
   static void follow(const char* name, const OptimizerConfig& config, const char* state,

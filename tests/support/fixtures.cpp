@@ -84,9 +84,7 @@ testing::AssertionResult identical(const torch::Tensor& actual, const torch::Ten
     return testing::AssertionFailure() << c10::str(actual.dtype(), " is not ", expected.dtype());
   }
   if (auto result = close(actual, expected, 0); !result) return result;
-  const auto signs = [](const torch::Tensor& x) {
-    return x.to(torch::kCPU, torch::kFloat64).signbit();
-  };
+  const auto signs = [](const torch::Tensor& x) { return in_fp64(x).signbit(); };
   if (!signs(actual).equal(signs(expected)))
     return testing::AssertionFailure() << "a zero has the other sign";
   return testing::AssertionSuccess();
@@ -130,6 +128,10 @@ torch::Tensor moment(const torch::optim::Optimizer& optimizer, int index, const 
 
 double steps_taken(const torch::optim::Optimizer& optimizer, int index) {
   return detail::optimizer_state(optimizer).scalars.at(c10::str("state.", index, ".step"));
+}
+
+torch::Tensor in_fp64(const torch::Tensor& tensor) {
+  return tensor.detach().to(torch::kCPU, torch::kFloat64, false, true);
 }
 
 std::vector<torch::Tensor> copies(const std::vector<torch::Tensor>& tensors) {

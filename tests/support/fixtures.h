@@ -85,6 +85,8 @@ torch::Tensor moment(const torch::optim::Optimizer& optimizer, int index,
                      const std::string& name = "exp_avg");
 double steps_taken(const torch::optim::Optimizer& optimizer, int index);
 
+/// A copy on the CPU.
+torch::Tensor in_fp64(const torch::Tensor& tensor);
 std::vector<torch::Tensor> copies(const std::vector<torch::Tensor>& tensors);
 std::vector<torch::Tensor> gradients(const std::vector<torch::Tensor>& parameters);
 

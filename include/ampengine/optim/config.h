@@ -23,7 +23,7 @@ enum class AdjustLr : std::uint8_t {
 };
 
 /// Options of an optimizer or of one group. An unset field takes the optimizer's value.
-/// The defaults below are Adam's; docs/optimizers.md has each optimizer's options and defaults.
+/// The first defaults are Adam's; docs/optimizers.md has each optimizer's options and defaults.
 struct OptimizerConfig {
   std::optional<double> lr = std::nullopt;             ///< 1e-3
   Betas betas = std::nullopt;                          ///< 0.9, 0.999
@@ -45,10 +45,9 @@ struct OptimizerConfig {
   std::optional<bool> compact_state = std::nullopt;
   /// Muon only. On: the group's matrices get Muon, and the options below. Off, the default: AdamW.
   std::optional<bool> use_muon = std::nullopt;
-  std::optional<double> momentum =
-      std::nullopt;                             ///< 0.95. Also for SGD (0), and a group of RMSprop.
-  std::optional<bool> nesterov = std::nullopt;  ///< On. Also for SGD (off).
-  std::optional<std::int64_t> ns_steps = std::nullopt;                  ///< 1e-8
+  std::optional<double> momentum = std::nullopt;  ///< Muon 0.95, SGD 0. Also for RMSprop's groups.
+  std::optional<bool> nesterov = std::nullopt;    ///< Muon on, SGD off
+  std::optional<std::int64_t> ns_steps = std::nullopt;                  ///< 5
   std::optional<std::array<double, 3>> ns_coefficients = std::nullopt;  ///< 3.4445, -4.775, 2.0315
   std::optional<AdjustLr> adjust_lr_fn = std::nullopt;                  ///< `kOriginal`
 };
