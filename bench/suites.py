@@ -82,6 +82,14 @@ def scaling(harness: Harness) -> Iterator[Result]:
             result.add(f"{name}: memory a parameter", peak / count(shapes), " bytes")
         yield result
 
+    small, large = "20,000 tensors of 1,024", "20 tensors of 1,024,000"
+    specs = {small: step("adamw", [[1024]] * 20000), large: step("adamw", [[1024000]] * 20)}
+    result = Result("Optimizer step, the same bytes in small tensors", harness.race(specs))
+    result.add(
+        "time over large tensors'", result.timings[small].over(result.timings[large]), most=1.5
+    )
+    yield result
+
 
 def precision(harness: Harness) -> Iterator[Result]:
     on_cpu = harness.device == "cpu"

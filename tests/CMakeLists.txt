@@ -29,6 +29,7 @@ add_executable(ampengine_tests
   amp/long_sums_test.cpp
   amp/naive_amp_test.cpp
   amp/range_test.cpp
+  amp/replay_draws_test.cpp
   amp/state_dict_test.cpp
   amp/stock_ops_test.cpp
   amp/widening_test.cpp
@@ -42,6 +43,8 @@ add_executable(ampengine_tests
   distributed/one_process_test.cpp
   io/checkpoint_file_test.cpp
   io/compact_file_test.cpp
+  io/scheduler_test.cpp
+  io/unusual_files_test.cpp
   io/weights_test.cpp
   kernels/matmul_test.cpp
   kernels/number_formats_test.cpp
@@ -61,6 +64,10 @@ add_executable(ampengine_tests
   optim/property_test.cpp
   optim/schedule_test.cpp
   optim/sgd_test.cpp
+  step/call_order_test.cpp
+  step/changes_test.cpp
+  step/sequences_test.cpp
+  step/thread_modes_test.cpp
   support/fixtures.cpp)
 target_link_libraries(ampengine_tests PRIVATE ampengine::ampengine test_kernels test_main)
 target_compile_options(ampengine_tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)  # halves the build; the library does the work
@@ -98,6 +105,8 @@ add_suite(kernels_cuda "*/cuda" "")
 
 find_package(Python3 REQUIRED COMPONENTS Interpreter)
 add_test(NAME layers COMMAND Python3::Interpreter "${CMAKE_CURRENT_SOURCE_DIR}/scripts/layers_test.py")
+add_test(NAME cxx17 COMMAND Python3::Interpreter "${CMAKE_CURRENT_SOURCE_DIR}/scripts/cxx17_test.py"
+                            "${CMAKE_CXX_COMPILER}" "${AMPENGINE_TORCH}")
 function(add_ranks_test name script target)
   add_test(NAME ${name} COMMAND Python3::Interpreter "${CMAKE_CURRENT_SOURCE_DIR}/${script}"
                                 $<TARGET_FILE:${target}> ${ARGN})

@@ -1,6 +1,10 @@
 // All of ampengine, and LibTorch with it.
 #pragma once
 
+#if __cplusplus < 202002L
+#error "ampengine needs C++20: compile with -std=c++20, or set CMAKE_CXX_STANDARD to 20"
+#else
+
 #include <torch/torch.h>
 
 #include "ampengine/amp/autocast.h"
@@ -29,3 +33,5 @@
 #include "ampengine/optim/fused.h"
 #include "ampengine/optim/multi_tensor.h"
 #include "ampengine/optim/schedule.h"
+
+#endif

@@ -2,9 +2,11 @@
 
 #include <torch/optim/lbfgs.h>
 
+#include "amp/setup_warnings.h"
 #include "amp/wrappers.h"
 #include "ampengine/amp/autocast.h"
 #include "ampengine/optim/factory.h"
+#include "hooks/thread_modes.h"
 #include "optim/schedule.h"
 #include "step/precision_watch.h"
 
@@ -19,6 +21,13 @@ GradScalerOptions scaler_for(std::optional<c10::ScalarType> dtype, GradScalerOpt
   return options;
 }
 
+/// Whether to keep masters although the caller did not ask: an earlier wrapper has made them.
+bool has_earlier_masters(const torch::optim::Optimizer& optimizer) {
+  return std::ranges::any_of(all_parameters(optimizer), [](const at::Tensor& parameter) {
+    return parameter.defined() && Masters::were_kept_for(parameter);
+  });
+}
+
 }  // namespace
 
 AMPOptimizerImpl::AMPOptimizerImpl(OptimizerRef optimizer, std::optional<c10::ScalarType> dtype,
@@ -29,6 +38,7 @@ AMPOptimizerImpl::AMPOptimizerImpl(OptimizerRef optimizer, std::optional<c10::Sc
           ": LBFGS cannot work under loss scaling, as it evaluates the loss many times in one "
           "step; use torch::kBFloat16, or set scaler.enabled = false");
   GradScalerImpl& scaler = impl_of(scaler_);
+  with_masters = with_masters || has_earlier_masters(*optimizer);
   step_ = std::make_shared<Step>(std::move(optimizer),
                                  StepOptions{.dtype = dtype,
                                              .max_norm = options.max_norm,
@@ -39,7 +49,10 @@ AMPOptimizerImpl::AMPOptimizerImpl(OptimizerRef optimizer, std::optional<c10::Sc
   scaler.owner = &step_->optimizer();
   scaler.steps[scaler.owner] = step_;
   scaler.model = model_;
+  step_->observe(scaler.scale);
   if (model_) buffers_.emplace(model_);
+  if (!with_masters) warn_of_missing_masters(step_->optimizer(), call);
+  warn_if_too_many_to_save(*step_, model_.get(), call);
 }
 
 LossScale& AMPOptimizerImpl::scale(const char* call) {
@@ -52,6 +65,8 @@ LossScale& AMPOptimizerImpl::scale(const char* call) {
     listed = step_;
     impl_of(std::exchange(joined_, scaler_)).steps.erase(&step_->optimizer());
     step_->reset();
+    step_->observe(scaler.scale);
+    step_->follow(scaler.scale);
   }
   if (call != nullptr) scaler.require_usable(&step_->optimizer(), call);
   return scaler.scale;
@@ -65,7 +80,19 @@ StepResult AMPOptimizerImpl::update_scale_if_done(StepResult result) {
   return result;
 }
 
+void AMPOptimizerImpl::backward(const at::Tensor& loss, std::optional<double> weight,
+                                bool retain_graph) {
+  const TrainingCall call("backward", step_->optimizer());
+  LossScale& joined = scale();
+  for (const auto& [optimizer, step] : impl_of(scaler_).steps) {
+    if (step != step_) step->follow(joined);  // the loss may reach their parameters too
+  }
+  step_->backward(joined, loss, weight, retain_graph);
+  if (weight != 0) impl_of(scaler_).drop_failed_steps();
+}
+
 StateDict AMPOptimizerImpl::state(Copy copy, const char* call) {
+  const OrdinaryThread ordinary(step_->optimizer());
   const LossScaleSnapshot snapshot = scale().snapshot();
   StateDict state = step_->state(snapshot.state.scale, copy, call);
   snapshot.write(kScalerPrefix, state);
@@ -79,6 +106,7 @@ Commit AMPOptimizerImpl::prepare_load(StateReader& from) {
   return [this, snapshot, load_step = step_->prepare_load(snapshot.state.scale, from)] {
     load_step();  // the last part that can fail
     impl_of(scaler_).restore(snapshot);
+    step_->after_load(scale());
   };
 }
 
@@ -129,22 +157,31 @@ void AMPOptimizer::zero_grad(bool set_to_none) {
   impl_->step().zero_grad(set_to_none);
   impl_->update_scale_if_done();  // ends a step that was abandoned after unscale_()
 }
-void AMPOptimizer::backward(const at::Tensor& loss) {
-  impl_->step().backward(impl_->scale(), loss, std::nullopt);
-  detail::impl_of(scaler()).drop_failed_steps();
-}
+void AMPOptimizer::backward(const at::Tensor& loss) { run_backward(loss, std::nullopt, false); }
 void AMPOptimizer::backward(const at::Tensor& loss, double weight) {
-  impl_->step().backward(impl_->scale(), loss, weight);
-  if (weight != 0) detail::impl_of(scaler()).drop_failed_steps();
+  run_backward(loss, weight, false);
 }
-void AMPOptimizer::unscale_() { impl_->step().unscale(impl_->scale("unscale_")); }
+void AMPOptimizer::backward(const at::Tensor& loss, double weight, bool retain_graph) {
+  run_backward(loss, weight, retain_graph);
+}
+void AMPOptimizer::run_backward(const at::Tensor& loss, std::optional<double> weight,
+                                bool retain_graph) {
+  impl_->backward(loss, weight, retain_graph);
+}
+void AMPOptimizer::unscale_() {
+  const detail::TrainingCall call("unscale_", inner());
+  impl_->step().unscale(impl_->scale("unscale_"));
+}
 StepResult AMPOptimizer::step() {
+  const detail::TrainingCall call("step", inner());
   return impl_->update_scale_if_done(impl_->step().step(impl_->scale("step"), nullptr));
 }
 StepResult AMPOptimizer::step(const std::function<at::Tensor()>& closure) {
+  const detail::TrainingCall call("step", inner());
   return impl_->update_scale_if_done(impl_->step().step(impl_->scale(), closure));
 }
 StepResult AMPOptimizer::flush() {
+  const detail::TrainingCall call("flush", inner());
   return impl_->update_scale_if_done(impl_->step().flush(impl_->scale("flush")));
 }
 
@@ -166,6 +203,7 @@ StateDict AMPOptimizer::state_dict() const {
 }
 
 void AMPOptimizer::load_state_dict(const StateDict& state) {
+  const detail::OrdinaryThread ordinary(inner());
   detail::StateReader reader(state, "load_state_dict");
   impl_->prepare_load(reader)();
 }

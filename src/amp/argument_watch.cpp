@@ -4,6 +4,7 @@
 #include "ampengine/amp/naive_amp.h"
 #include "base/log.h"
 #include "hooks/dispatch.h"
+#include "hooks/thread_modes.h"
 #include "runtime/devices.h"
 #include "runtime/layout.h"
 
@@ -19,6 +20,7 @@ class ArgumentWatch {
     if (!argument.is_cpu() && (is_capturing(argument.device()) || gpu_checks_++ >= kGpuChecks))
       return;
     const NoAutocast no_autocast;
+    const OrdinaryThread ordinary;
     const char* change = change_of_meaning(argument.detach(), cast.detach());
     if (change == nullptr || warned_.exchange(true)) return;
     log(LogLevel::kWarning,

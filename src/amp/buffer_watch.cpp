@@ -3,6 +3,7 @@
 #include "amp/wrappers.h"
 #include "ampengine/amp/forward_scope.h"
 #include "base/log.h"
+#include "hooks/thread_modes.h"
 #include "runtime/devices.h"
 
 namespace ampengine::detail {
@@ -13,6 +14,7 @@ BufferWatch::BufferWatch(std::shared_ptr<torch::nn::Module> model) : model_(std:
 
 std::string BufferWatch::find_new() {
   const std::scoped_lock lock(mutex_);
+  const OrdinaryThread ordinary;
   std::string names;
   for (const auto& item : model_->named_buffers()) {
     const at::Tensor& buffer = item.value();

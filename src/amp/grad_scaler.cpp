@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "amp/wrappers.h"
+#include "hooks/thread_modes.h"
 
 namespace ampengine {
 namespace detail {
@@ -135,19 +136,35 @@ GradScaler::GradScaler(const GradScalerOptions& options)
     : impl_(std::make_shared<detail::GradScalerImpl>(options)) {}
 
 at::Tensor GradScaler::scale(const at::Tensor& loss) {
+  if (is_enabled()) detail::refuse_tracing("scale");
+  const detail::OrdinaryThread ordinary;
   at::Tensor scaled = impl_->scale.scale(loss);
   impl_->drop_failed_steps();
+  for (const auto& [optimizer, step] : impl_->steps) step->follow(impl_->scale);
+  const auto uses = impl_->scale.uses();
+  uses->handed_out = true;
+  // Its backward pass may come after the next update.
+  if (is_enabled() && scaled.requires_grad())
+    scaled.register_hook([uses](const at::Tensor& /*grad*/) { uses->handed_out = true; });
   return scaled;
 }
 void GradScaler::unscale_(const detail::OptimizerRef& optimizer) {
+  const detail::TrainingCall call("unscale_", *optimizer);
   impl_->step_of(*optimizer, "unscale_").plain_unscale(impl_->scale);
 }
 StepResult GradScaler::step(const detail::OptimizerRef& optimizer) {
+  const detail::TrainingCall call("step", *optimizer);
   return impl_->step_of(*optimizer, "step").plain_step(impl_->scale);
 }
-void GradScaler::update() { impl_->update(); }
+void GradScaler::update() {
+  const detail::OrdinaryThread ordinary;
+  impl_->update();
+}
 
-double GradScaler::get_scale() const { return impl_->scale.snapshot().state.scale; }
+double GradScaler::get_scale() const {
+  impl_->scale.uses()->read = true;
+  return impl_->scale.snapshot().state.scale;
+}
 bool GradScaler::is_enabled() const { return impl_->scale.enabled(); }
 
 StateDict GradScaler::state_dict() const {
@@ -157,6 +174,7 @@ StateDict GradScaler::state_dict() const {
 }
 
 void GradScaler::load_state_dict(const StateDict& state) {
+  const detail::OrdinaryThread ordinary;
   impl_->require_between_steps("load_state_dict");
   impl_->require_outside_window("load_state_dict");
   detail::StateReader reader(state, "load_state_dict");

@@ -9,6 +9,7 @@
 #include <unordered_set>
 
 #include "amp/wrappers.h"
+#include "hooks/thread_modes.h"
 #include "runtime/layout.h"
 
 namespace ampengine {
@@ -117,13 +118,16 @@ void flatten_recurrent(nn::Module& module) {
 }  // namespace
 
 void check_narrowing(const nn::Module& model, const NaiveAMPOptions& options) {
+  const OrdinaryThread ordinary;
   parameters_to_narrow(model, options);
 }
 
 // Not Module::to, which would also round the buffers, integer ones included.
 void narrow_weights(nn::Module& model, const NaiveAMPOptions& options) {
+  const OrdinaryThread ordinary;
   const std::vector<at::Tensor> parameters = parameters_to_narrow(model, options);
   const auto narrow = c10::fmap(parameters, [&](const at::Tensor& parameter) {
+    const c10::InferenceMode as_the_parameter(parameter.is_inference());
     return parameter.tensor_data().to(options.dtype);
   });
   for (std::size_t i = 0; i < parameters.size(); ++i) parameters[i].set_data(narrow[i]);
@@ -132,6 +136,7 @@ void narrow_weights(nn::Module& model, const NaiveAMPOptions& options) {
 }
 
 void settle_masters(const NaiveAMPOptimizer& optimizer) {
+  const OrdinaryThread ordinary(optimizer.inner());
   impl_of(optimizer).step().masters()->settle(optimizer.inner());
 }
 

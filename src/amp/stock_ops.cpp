@@ -3,7 +3,6 @@
 // does an invalid call, so that LibTorch reports the error.
 #include <ATen/ATen.h>
 #include <ATen/ExpandUtils.h>
-#include <ATen/TracerMode.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/strides.h>
 #include <torch/library.h>
@@ -24,10 +23,9 @@ namespace {
 
 using MaybeTensor = std::optional<at::Tensor>;
 
-/// Our autograd functions have no forward-mode derivative.
 bool is_served(const at::Tensor& tensor) {
   return tensor.defined() && is_ordinary_cpu_tensor(tensor) && tensor.numel() > 0 &&
-         !tensor.is_neg() && !tensor._fw_grad(/*level=*/0).defined();
+         !tensor.is_neg();
 }
 bool is_absent(const MaybeTensor& tensor) { return !tensor || !tensor->defined(); }
 bool is_absent_or(const MaybeTensor& tensor, at::IntArrayRef sizes) {
@@ -150,18 +148,13 @@ at::Tensor serve_attention(c10::ScalarType type, const at::Tensor& query, const 
   return own_attention(query.to(type), key.to(type), value.to(type), call);
 }
 
-/// Unset under `jit` tracing, as a trace must record LibTorch's own operators.
-std::optional<c10::ScalarType> type_to_serve() {
-  return at::tracer::impl::is_dispatch_enabled() ? std::nullopt : autocast_type_of_model_call();
-}
-
 template <class Op, auto Serve, class Signature = typename Op::schema>
 struct Served;
 
 template <class Op, auto Serve, class... Args>
 struct Served<Op, Serve, at::Tensor(Args...)> {
   static at::Tensor call(c10::DispatchKeySet keys, Args... args) {
-    if (const auto type = type_to_serve()) {
+    if (const auto type = autocast_type_of_model_call()) {
       if (at::Tensor result = Serve(*type, args...); result.defined()) return result;
     }
     return Op::redispatch(after_autocast_key(keys), args...);
@@ -176,7 +169,7 @@ void serve_op(torch::Library& library) {
 /// For operators that autocast would give a new cast of each weight at every use.
 void share_weight_casts(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                         torch::jit::Stack* stack) {
-  if (const auto type = type_to_serve()) {
+  if (const auto type = autocast_type_of_model_call()) {
     const std::size_t count = op.schema().arguments().size();
     for (c10::IValue& argument : std::span(*stack).last(count)) {
       if (argument.isTensor() && is_served(argument.toTensor()) &&

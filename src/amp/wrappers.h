@@ -77,6 +77,7 @@ class AMPOptimizerImpl {
   [[nodiscard]] GradScaler& scaler() { return scaler_; }
   /// Joins the scaler first, if the user has assigned another. `call`: it is about to unscale.
   LossScale& scale(const char* call = nullptr);
+  void backward(const at::Tensor& loss, std::optional<double> weight, bool retain_graph);
   /// Call after each call that may end a step. Returns its argument.
   StepResult update_scale_if_done(StepResult result = {});
 

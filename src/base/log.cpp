@@ -19,12 +19,12 @@ std::atomic<int> own_rank = 0;
 
 void print(LogLevel level, const std::string& text) {
   // Kept out of spdlog's registry, which belongs to the host program.
-  static spdlog::logger printer = [] {
+  static auto& printer = *new spdlog::logger([] {
     spdlog::logger made("ampengine", std::make_shared<spdlog::sinks::stderr_color_sink_mt>());
     made.set_pattern("[%n %^%l%$, rank %v");
     made.set_level(spdlog::level::info);
     return made;
-  }();
+  }());
   constexpr std::array kLevels = {spdlog::level::debug, spdlog::level::info, spdlog::level::warn,
                                   spdlog::level::err};
   std::istringstream lines(text);
@@ -38,8 +38,8 @@ struct Destination {
 };
 
 Destination& destination() {
-  static Destination instance;
-  return instance;
+  static auto* instance = new Destination;  // never destroyed: a global's destructor may log
+  return *instance;
 }
 
 }  // namespace

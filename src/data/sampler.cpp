@@ -4,8 +4,12 @@
 #include <torch/serialize/archive.h>
 
 #include <algorithm>
+#include <utility>
 
+#include "ampengine/data/loader.h"
+#include "base/log.h"
 #include "base/require.h"
+#include "distributed/world.h"
 
 namespace ampengine {
 
@@ -14,6 +18,17 @@ using detail::require;
 std::size_t detail::known_size(std::optional<std::size_t> size) {
   require(size.has_value(), "DataParallelSampler: the dataset has no size; override size()");
   return size.value_or(0);
+}
+
+void detail::warn_if_ranks_changed() {
+  const std::int64_t saved = distributed::World::get().loaded_ranks.exchange(0);
+  const int ranks = get_world_size(ParallelMode::DATA);
+  if (saved == 0) return;
+  log(LogLevel::kWarning,
+      c10::str("set_position: the checkpoint was saved on ", saved, " ranks and this run has ",
+               ranks,
+               ", so a saved position skips or repeats samples; save samples_seen(), and resume "
+               "with set_samples_seen"));
 }
 
 DataParallelSampler::DataParallelSampler(std::size_t dataset_size, bool shuffle, std::uint64_t seed,
@@ -30,25 +45,41 @@ DataParallelSampler::DataParallelSampler(std::size_t dataset_size, bool shuffle,
 }
 
 void DataParallelSampler::set_epoch(std::int64_t epoch) {
+  epoch_ = epoch;
+  arrange(0);
+}
+
+void DataParallelSampler::arrange(std::size_t first) {
   at::Tensor order;
   if (shuffle_) {
     order = at::randperm(static_cast<std::int64_t>(dataset_size_),
-                         at::detail::createCPUGenerator(seed_ + static_cast<std::uint64_t>(epoch)),
+                         at::detail::createCPUGenerator(seed_ + static_cast<std::uint64_t>(epoch_)),
                          at::kLong);
   }
   const std::int64_t* shuffled = shuffle_ ? order.const_data_ptr<std::int64_t>() : nullptr;
-  indices_.resize((dataset_size_ + (drop_last_ ? 0 : ranks_ - 1)) / ranks_);
+  indices_.resize(share_of(dataset_size_ - first));
   for (std::size_t i = 0; i < indices_.size(); ++i) {
-    const std::size_t place = (i * ranks_ + rank_) % dataset_size_;
+    const std::size_t place = (first + i * ranks_ + rank_) % dataset_size_;
     indices_[i] = shuffle_ ? static_cast<std::size_t>(shuffled[place]) : place;
   }
-  epoch_ = epoch;
+  first_ = first;
   taken_ = 0;
 }
 
+std::int64_t DataParallelSampler::samples_seen() const {
+  return static_cast<std::int64_t>(std::min(first_ + taken_ * ranks_, dataset_size_));
+}
+
+void DataParallelSampler::set_samples_seen(std::int64_t samples) {
+  const auto seen = static_cast<std::size_t>(samples);
+  require(samples >= 0 && seen <= dataset_size_, "set_samples_seen: the count is ", samples,
+          "; it must be from 0 to ", dataset_size_);
+  if (seen % ranks_ != first_) arrange(seen % ranks_);
+  taken_ = seen / ranks_;
+}
+
 void DataParallelSampler::reset(std::optional<std::size_t> new_size) {
-  taken_ = 0;
-  if (!new_size) return;
+  if (!new_size) return set_samples_seen(0);
   dataset_size_ = *new_size;
   set_epoch(epoch_);
 }
@@ -63,10 +94,20 @@ std::optional<std::vector<std::size_t>> DataParallelSampler::next(std::size_t ba
 void DataParallelSampler::save(torch::serialize::OutputArchive& archive) const {
   archive.write("epoch", c10::IValue(epoch_));
   archive.write("taken", c10::IValue(static_cast<std::int64_t>(taken_)));
+  archive.write("samples_seen", c10::IValue(samples_seen()));
 }
 
 void DataParallelSampler::load(torch::serialize::InputArchive& archive) {
   c10::IValue epoch;
+  c10::IValue seen;
+  if (archive.try_read("epoch", epoch) && archive.try_read("samples_seen", seen)) {
+    require<std::runtime_error>(epoch.isInt() && seen.isInt() && seen.toInt() >= 0 &&
+                                    std::cmp_less_equal(seen.toInt(), dataset_size_),
+                                "load: the archive holds no DataParallelSampler for this dataset");
+    set_epoch(epoch.toInt());
+    return set_samples_seen(seen.toInt());
+  }
+  // The first release saved only this rank's own count.
   c10::IValue taken;
   require<std::runtime_error>(
       archive.try_read("epoch", epoch) && archive.try_read("taken", taken) && epoch.isInt() &&

@@ -29,8 +29,8 @@ struct Running {
   std::shared_ptr<Recording> recording;
 
   static Running& get() {
-    static Running running;
-    return running;
+    static auto* running = new Running;  // never destroyed: a global's destructor may step
+    return *running;
   }
   void set(std::shared_ptr<Recording> next) {
     const std::scoped_lock lock(mutex);

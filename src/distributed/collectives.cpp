@@ -2,6 +2,7 @@
 
 #include "base/require.h"
 #include "distributed/group.h"
+#include "hooks/thread_modes.h"
 
 namespace ampengine {
 namespace {
@@ -21,6 +22,7 @@ Group& group_for(const char* call, const at::Tensor& tensor, ParallelMode mode, 
               (tensor.is_complex() && op == ReduceOp::kSum),
           call, ": a tensor of type ", type, " cannot be reduced this way; convert it");
   Group& group = distributed::World::get().group(mode);
+  if (group.size() > 1) detail::refuse_tracing(call);
   require(root >= 0 && root < group.size(), call, ": the rank is ", root, "; it must be from 0 to ",
           group.size() - 1);
   if (tensor.is_cpu()) {

@@ -10,6 +10,7 @@
 #include <cerrno>
 #include <charconv>
 #include <memory>
+#include <span>
 #include <stdexcept>
 #include <system_error>
 #include <thread>
@@ -61,11 +62,25 @@ std::string first_host(const std::string& list) {
   return host;
 }
 
+/// Job scripts often export one of RANK and WORLD_SIZE, and leave the other to the launcher.
 std::optional<Names> find_launcher(const Environment& environment) {
-  if (environment("RANK")) return kLaunchers[0];
-  for (const Names& names : kLaunchers) {
-    if (environment(names.size)) return names;
+  const bool exported = environment("WORLD_SIZE").has_value();
+  if (environment("RANK") && exported) return kLaunchers[0];
+  for (const Names& names : std::span(kLaunchers).subspan(1)) {
+    const std::optional<std::string> size = environment(names.size);
+    if (!size) continue;
+    require(!exported || size == environment("WORLD_SIZE"), "init_distributed: WORLD_SIZE is \"",
+            environment("WORLD_SIZE").value_or(""), "\" and ", names.size, " \"", size.value_or(""),
+            "\"; make them agree, or set RANK too");
+    Names chosen = names;
+    if (environment("RANK")) chosen.rank = "RANK";
+    return chosen;
   }
+  for (Names names : kLaunchers) {
+    names.size = "WORLD_SIZE";
+    if (exported && environment(names.rank)) return names;
+  }
+  if (exported || environment("RANK")) return kLaunchers[0];  // which names the missing one
   // A batch script has these two as well, though it is one process.
   if (environment("SLURM_PROCID") && environment("SLURM_NTASKS") && environment("MASTER_ADDR")) {
     return Names{"SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID", ""};
@@ -116,7 +131,8 @@ Launch read_launch(const Environment& environment) {
   const std::optional<Names> names = find_launcher(environment);
   if (!names) return launch;
   launch.size = number(environment, names->size, 1, 1 << 20);
-  launch.rank = number(environment, names->rank, 0, launch.size - 1);
+  if (launch.size > 1 || environment(names->rank))
+    launch.rank = number(environment, names->rank, 0, launch.size - 1);
   if (launch.size == 1) return launch;
   launch.local_size = 0;
   if (environment(names->local_rank) && environment(names->local_size)) {

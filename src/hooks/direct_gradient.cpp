@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include "hooks/gradient_hooks.h"
 #include "runtime/devices.h"
 #include "runtime/layout.h"
 
@@ -14,8 +15,7 @@ using torch::autograd::Node;
 
 bool has_hooks(Node& node) {
   return !node.pre_hooks().empty() || !node.post_hooks().empty() ||
-         !node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty() ||
-         node.tensor_post_acc_grad_hooks() != nullptr;
+         !node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty();
 }
 
 /// Backward passes on several threads may meet at one parameter.
@@ -41,7 +41,8 @@ DirectGradient::DirectGradient(std::size_t input) {
   auto* accumulator = dynamic_cast<torch::autograd::AccumulateGrad*>(next);
   if (accumulator == nullptr || has_hooks(*accumulator)) return;
   const at::Tensor& parameter = accumulator->variable;
-  if (!parameter.requires_grad() || !parameter.is_leaf() || !is_ordinary_cpu_tensor(parameter))
+  if (has_gradient_listener(parameter) || !parameter.requires_grad() || !parameter.is_leaf() ||
+      !is_ordinary_cpu_tensor(parameter))
     return;
   lock_ = std::unique_lock(NodeMutex::of(*accumulator));
   parameter_ = parameter;
@@ -54,6 +55,8 @@ at::Tensor DirectGradient::to_add_to() const {
       grad.is_inference() || grad.sizes() != parameter_.sizes()) {
     return {};
   }
+  torch::autograd::impl::bump_version(grad);
+  tell_gradient_observers(parameter_);
   return transposed_ ? grad.t() : grad;
 }
 
@@ -66,6 +69,7 @@ at::Tensor DirectGradient::offer(at::Tensor gradient) const {
     return gradient;
   }
   parameter_.mutable_grad() = upright.variable_data();  // not a view, which could not be detached
+  tell_gradient_observers(parameter_);
   return {};
 }
 

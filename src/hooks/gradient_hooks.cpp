@@ -5,6 +5,7 @@
 #include <c10/util/flat_hash_map.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/function_hook.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/functions/tensor.h>
 #include <torch/csrc/autograd/variable.h>
 
@@ -15,18 +16,50 @@ namespace {
 
 using torch::autograd::PostAccumulateGradHook;
 
+using ListenerList = std::vector<std::weak_ptr<GradientListener>>;
+
+void tell(const ListenerList& list, const at::Tensor& parameter) {
+  for (const auto& weak : list) {
+    if (const auto listener = weak.lock()) (*listener)(parameter);
+  }
+}
+
+void add_to(ListenerList& list, const std::shared_ptr<GradientListener>& listener) {
+  std::erase_if(list, [&](const auto& weak) { return weak.expired() || weak.lock() == listener; });
+  list.push_back(listener);
+}
+
 /// A tensor has room for one such hook, so this one also runs the hook that it replaced.
 struct Listeners final : PostAccumulateGradHook {
   void operator()(const at::Tensor& parameter) override {
     if (replaced) (*replaced)(parameter);
-    for (const auto& weak : listeners) {
-      if (const auto listener = weak.lock()) (*listener)(parameter);
-    }
+    tell(listeners, parameter);
+    tell(observers, parameter);
   }
 
   std::unique_ptr<PostAccumulateGradHook> replaced;
-  std::vector<std::weak_ptr<GradientListener>> listeners;
+  ListenerList listeners;
+  ListenerList observers;
+  std::shared_ptr<void> attachment;
 };
+
+/// Null if the tensor has no hook.
+PostAccumulateGradHook* hook_of(const at::Tensor& parameter) {
+  if (torch::autograd::impl::get_autograd_meta(parameter) == nullptr) return nullptr;
+  return torch::autograd::impl::post_acc_grad_hooks(parameter).get();
+}
+
+Listeners& listeners_of(const at::Tensor& parameter) {
+  torch::autograd::impl::materialize_autograd_meta(parameter);
+  std::unique_ptr<PostAccumulateGradHook>& hook =
+      torch::autograd::impl::post_acc_grad_hooks(parameter);
+  if (dynamic_cast<Listeners*>(hook.get()) == nullptr) {
+    auto ours = std::make_unique<Listeners>();
+    ours->replaced = std::move(hook);
+    hook = std::move(ours);
+  }
+  return dynamic_cast<Listeners&>(*hook);
+}
 
 using torch::autograd::Edge;
 using torch::autograd::Node;
@@ -55,8 +88,7 @@ struct Use {
   }
 };
 
-std::vector<Use> uses_of_16_bit_tensors(Node& root) {
-  std::vector<Use> uses;
+void for_each_use(Node& root, const auto& visit) {
   ska::flat_hash_set<const Node*> seen;
   for (std::vector<Node*> waiting = {&root}; !waiting.empty();) {
     Node* node = waiting.back();
@@ -64,11 +96,10 @@ std::vector<Use> uses_of_16_bit_tensors(Node& root) {
     for (std::size_t i = 0; i < node->num_outputs(); ++i) {
       const Edge& edge = node->next_edge(i);
       if (!edge.is_valid()) continue;
-      if (carries_16_bits(edge)) uses.push_back({node, i});
+      visit(Use{node, i});
       if (seen.insert(edge.function.get()).second) waiting.push_back(edge.function.get());
     }
   }
-  return uses;
 }
 
 /// The edge of a new node that passes its fp32 gradient on to `target`. Autograd casts each
@@ -87,22 +118,51 @@ Edge fp32_edge_to(const Edge& target) {
 
 void listen_for_gradient(const at::Tensor& parameter,
                          const std::shared_ptr<GradientListener>& listener) {
-  torch::autograd::impl::materialize_autograd_meta(parameter);
-  std::unique_ptr<PostAccumulateGradHook>& hook =
-      torch::autograd::impl::post_acc_grad_hooks(parameter);
-  if (dynamic_cast<Listeners*>(hook.get()) == nullptr) {
-    auto ours = std::make_unique<Listeners>();
-    ours->replaced = std::move(hook);
-    hook = std::move(ours);
-  }
-  auto& listeners = dynamic_cast<Listeners&>(*hook).listeners;
-  std::erase_if(listeners, [](const auto& weak) { return weak.expired(); });
-  listeners.push_back(listener);
+  add_to(listeners_of(parameter).listeners, listener);
+}
+
+void observe_gradient(const at::Tensor& parameter,
+                      const std::shared_ptr<GradientListener>& observer) {
+  add_to(listeners_of(parameter).observers, observer);
+}
+
+bool has_gradient_listener(const at::Tensor& parameter) {
+  const PostAccumulateGradHook* hook = hook_of(parameter);
+  const auto* ours = dynamic_cast<const Listeners*>(hook);
+  return ours != nullptr ? ours->replaced || !ours->listeners.empty() : hook != nullptr;
+}
+
+void tell_gradient_observers(const at::Tensor& parameter) {
+  if (const auto* ours = dynamic_cast<const Listeners*>(hook_of(parameter)))
+    tell(ours->observers, parameter);
+}
+
+std::shared_ptr<void> attachment_of(const at::Tensor& parameter) {
+  const auto* ours = dynamic_cast<const Listeners*>(hook_of(parameter));
+  return ours != nullptr ? ours->attachment : nullptr;
+}
+
+void attach(const at::Tensor& parameter, std::shared_ptr<void> attachment) {
+  listeners_of(parameter).attachment = std::move(attachment);
+}
+
+std::vector<at::Tensor> leaves_of(const at::Tensor& loss) {
+  std::vector<at::Tensor> leaves;
+  if (!loss.grad_fn()) return {loss};
+  for_each_use(*loss.grad_fn(), [&](const Use& use) {
+    if (const auto* leaf =
+            dynamic_cast<torch::autograd::AccumulateGrad*>(use.edge().function.get()))
+      leaves.push_back(leaf->variable);
+  });
+  return leaves;
 }
 
 void sum_shared_gradients_in_fp32(const at::Tensor& loss) {
   if (!loss.grad_fn() || c10::InferenceMode::is_enabled()) return;
-  const std::vector<Use> uses = uses_of_16_bit_tensors(*loss.grad_fn());
+  std::vector<Use> uses;
+  for_each_use(*loss.grad_fn(), [&](const Use& use) {
+    if (carries_16_bits(use.edge())) uses.push_back(use);
+  });
   struct Target {
     std::int64_t uses = 0;
     Edge wide;

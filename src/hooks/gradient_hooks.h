@@ -5,6 +5,7 @@
 
 #include <functional>
 #include <memory>
+#include <vector>
 
 namespace ampengine::detail {
 
@@ -14,6 +15,21 @@ using GradientListener = std::function<void(const at::Tensor& parameter)>;
 /// The hook is the tensor's own, so it survives a change of type or device.
 void listen_for_gradient(const at::Tensor& parameter,
                          const std::shared_ptr<GradientListener>& listener);
+
+/// The same for a listener that does not read the gradient, so that a kernel may still write
+/// straight into `.grad` (see direct_gradient.h).
+void observe_gradient(const at::Tensor& parameter,
+                      const std::shared_ptr<GradientListener>& observer);
+/// Whether the leaf has a hook for after its gradient, other than observers.
+bool has_gradient_listener(const at::Tensor& parameter);
+void tell_gradient_observers(const at::Tensor& parameter);
+
+/// An object that lives as long as the leaf does, and must not refer to it. Null if there is none.
+std::shared_ptr<void> attachment_of(const at::Tensor& parameter);
+void attach(const at::Tensor& parameter, std::shared_ptr<void> attachment);
+
+/// The tensors to whose `.grad` a backward pass from `loss` adds.
+std::vector<at::Tensor> leaves_of(const at::Tensor& loss);
 
 /// A sum of this many terms may be formed in 16 bits: it loses no more than a few roundings.
 inline constexpr std::int64_t kShortSum = 4;

@@ -1,5 +1,6 @@
 #include "io/checkpoint_format.h"
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 
@@ -9,6 +10,8 @@ namespace ampengine::io {
 namespace {
 
 using detail::require;
+
+constexpr std::array<std::string_view, kFormatVersion> kReadableVersions = {"1", "2"};
 
 template <class Number>
 Number parse(const std::string& name, const std::string& text) {
@@ -24,14 +27,28 @@ Number parse(const std::string& name, const std::string& text) {
 }  // namespace
 
 bool open_checkpoint(Reader& reader) {
-  const auto found = reader.header().metadata.find(kVersionKey);
-  if (found == reader.header().metadata.end()) return false;
-  const auto version = parse<std::int64_t>(kVersionKey, found->second);
-  require<std::runtime_error>(version >= 1 && version <= kFormatVersion, "it has format version ",
-                              version, ", and this ampengine reads up to version ", kFormatVersion,
-                              "; load it with a newer ampengine");
-  reader.expect_seal();
-  return true;
+  const Texts& texts = reader.header().metadata;
+  const auto found = texts.find(kVersionKey);
+  const bool has_version = found != texts.end();
+  if (has_version && std::ranges::count(kReadableVersions, found->second) > 0) {
+    reader.expect_seal();
+    return true;
+  }
+  // Damage may have hit the version or its name. Only the checksum tells that from a newer format.
+  const auto is_own = [](const TensorInfo& info) { return info.name == "rank.0.random.cpu"; };
+  const bool looks_like_one = has_version || (texts.contains("epoch") && texts.contains("ranks")) ||
+                              std::ranges::any_of(reader.header().tensors, is_own);
+  if (looks_like_one && reader.ends_in_seal()) {
+    reader.expect_seal();
+    reader.skip(reader.header().data_bytes());
+    reader.finish();
+    require<std::runtime_error>(has_version, "it lacks ", quote(kVersionKey));
+  }
+  if (!has_version) return false;
+  throw std::runtime_error(c10::str("it has format version ",
+                                    parse<std::int64_t>(kVersionKey, found->second),
+                                    ", and this ampengine reads up to version ", kFormatVersion,
+                                    "; load it with a newer ampengine"));
 }
 
 Tensors read_joined(Reader& reader, bool is_checkpoint,

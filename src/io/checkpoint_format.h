@@ -21,7 +21,6 @@ inline constexpr const char* kScalerPrefix = "optimizer.grad_scaler.";
 inline constexpr const char* kRandomPrefix = "random.";
 inline constexpr const char* kExtraPrefix = "extra.";
 inline constexpr const char* kExtraTextPrefix = "extra_text.";
-inline constexpr const char* kSchedulerKey = "scheduler.step_count";
 
 /// Whether the file is a checkpoint rather than plain weights. If so, this checks its version and
 /// has `reader` verify its checksum.
@@ -51,14 +50,6 @@ Map items_under(const Map& map, const std::string& prefix) {
     result.emplace_hint(result.end(), item->first.substr(prefix.size()), item->second);
   }
   return result;
-}
-
-/// All the state of LibTorch's schedulers besides the groups' rates. It is a protected member.
-inline unsigned& step_count(torch::optim::LRScheduler& scheduler) {
-  struct Access : torch::optim::LRScheduler {
-    static auto member() { return &Access::step_count_; }
-  };
-  return scheduler.*Access::member();
 }
 
 inline void check_scaler(detail::AnyOptimizer optimizer, const CheckpointOptions& options,

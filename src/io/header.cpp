@@ -16,27 +16,31 @@ constexpr std::string_view kMetadata = "__metadata__";
 
 [[noreturn]] void refuse(const std::string& why) { throw DamagedFile("its header " + why); }
 
-std::uint64_t element_bytes(const TensorInfo& tensor) {
-  static const std::map<std::string, std::uint64_t> sizes = {
-      {"BOOL", 1}, {"U8", 1},  {"I8", 1},   {"F8_E4M3", 1}, {"F8_E5M2", 1}, {"U16", 2},
-      {"I16", 2},  {"F16", 2}, {"BF16", 2}, {"U32", 4},     {"I32", 4},     {"F32", 4},
-      {"U64", 8},  {"I64", 8}, {"F64", 8},  {"C64", 8}};
-  const auto found = sizes.find(tensor.dtype);
-  if (found == sizes.end())
-    refuse("gives " + quote(tensor.name) + " the unknown type " + quote(tensor.dtype));
-  return found->second;
+std::int64_t element_bits(const TensorInfo& tensor) {
+  constexpr std::pair<std::string_view, std::int64_t> kBits[] = {
+      {"F32", 32},    {"BF16", 16},   {"F16", 16},        {"F64", 64},        {"C64", 64},
+      {"BOOL", 8},    {"U8", 8},      {"I8", 8},          {"U16", 16},        {"I16", 16},
+      {"U32", 32},    {"I32", 32},    {"U64", 64},        {"I64", 64},        {"F8_E4M3", 8},
+      {"F8_E5M2", 8}, {"F8_E8M0", 8}, {"F8_E4M3FNUZ", 8}, {"F8_E5M2FNUZ", 8}, {"F6_E2M3", 6},
+      {"F6_E3M2", 6}, {"F4", 4}};
+  for (const auto& [name, bits] : kBits) {
+    if (name == tensor.dtype) return bits;
+  }
+  refuse("gives " + quote(tensor.name) + " the unknown type " + quote(tensor.dtype));
 }
 
 void check_size(const TensorInfo& tensor) {
   // Sizes beside a 0 must not overflow either: strides are made from them.
-  auto bytes = static_cast<std::int64_t>(element_bytes(tensor));
+  std::int64_t bits = element_bits(tensor);
   for (const std::int64_t size : tensor.shape) {
-    if (__builtin_mul_overflow(bytes, std::max<std::int64_t>(size, 1), &bytes)) {
+    if (__builtin_mul_overflow(bits, std::max<std::int64_t>(size, 1), &bits)) {
       refuse("gives " + quote(tensor.name) + " a shape too large to exist");
     }
   }
-  if (std::ranges::count(tensor.shape, 0) > 0) bytes = 0;
-  if (tensor.end < tensor.begin || tensor.end - tensor.begin != static_cast<std::uint64_t>(bytes)) {
+  if (std::ranges::count(tensor.shape, 0) > 0) bits = 0;
+  if (bits % 8 != 0) refuse("gives " + quote(tensor.name) + " a shape that ends inside a byte");
+  const auto bytes = static_cast<std::uint64_t>(bits / 8);
+  if (tensor.end < tensor.begin || tensor.end - tensor.begin != bytes) {
     refuse("gives " + quote(tensor.name) + " offsets that do not span the " +
            std::to_string(bytes) + " bytes of its shape");
   }
@@ -48,6 +52,7 @@ class Builder final : public nlohmann::json_sax<Json> {
   Header header;
 
   bool start_object(std::size_t /*size*/) override {
+    if (skips(+1)) return true;
     if (place_ == Place::kStart) return go(Place::kTop);
     if (place_ != Place::kTop) unexpected("an object");
     if (key_ == kMetadata) return go(Place::kMetadata);
@@ -59,7 +64,10 @@ class Builder final : public nlohmann::json_sax<Json> {
   }
 
   bool key(std::string& name) override {
+    if (place_ == Place::kUnknown) return true;
     key_ = std::move(name);
+    if (place_ == Place::kTensor && key_ != "dtype" && key_ != "shape" && key_ != "data_offsets")
+      return go(Place::kUnknown);
     const bool is_new = place_ == Place::kMetadata
                             ? !header.metadata.contains(key_)
                             : (place_ == Place::kTop ? names_ : fields_).insert(key_).second;
@@ -68,6 +76,7 @@ class Builder final : public nlohmann::json_sax<Json> {
   }
 
   bool end_object() override {
+    if (skips(-1)) return true;
     if (place_ == Place::kTensor) {
       if (fields_.size() != 3)
         refuse("lacks the dtype, shape or data_offsets of " + quote(tensor().name));
@@ -77,6 +86,7 @@ class Builder final : public nlohmann::json_sax<Json> {
   }
 
   bool string(std::string& text) override {
+    if (skips()) return true;
     if (place_ == Place::kTensor && key_ == "dtype") {
       tensor().dtype = std::move(text);
       return true;
@@ -89,6 +99,7 @@ class Builder final : public nlohmann::json_sax<Json> {
   }
 
   bool start_array(std::size_t /*size*/) override {
+    if (skips(+1)) return true;
     if (place_ != Place::kTensor || (key_ != "shape" && key_ != "data_offsets"))
       unexpected("a list");
     numbers_.clear();
@@ -96,6 +107,7 @@ class Builder final : public nlohmann::json_sax<Json> {
   }
 
   bool number_unsigned(std::uint64_t number) override {
+    if (skips()) return true;
     if (place_ != Place::kNumbers || number > INT64_MAX)
       unexpected("the number " + std::to_string(number));
     if (numbers_.size() == kMaxDimensions)
@@ -105,6 +117,7 @@ class Builder final : public nlohmann::json_sax<Json> {
   }
 
   bool end_array() override {
+    if (skips(-1)) return true;
     if (key_ == "shape") {
       tensor().shape = numbers_;
     } else {
@@ -116,13 +129,16 @@ class Builder final : public nlohmann::json_sax<Json> {
   }
 
   bool null() override {
+    if (skips()) return true;
     if (place_ != Place::kTop || key_ != kMetadata) unexpected("null");
     return true;
   }
-  bool boolean(bool /*value*/) override { unexpected("true or false"); }
-  bool number_integer(std::int64_t /*value*/) override { unexpected("a negative number"); }
+  bool boolean(bool /*value*/) override { return skips() || unexpected("true or false"); }
+  bool number_integer(std::int64_t /*value*/) override {
+    return skips() || unexpected("a negative number");
+  }
   bool number_float(double /*value*/, const std::string& text) override {
-    unexpected("the number " + quote(text));
+    return skips() || unexpected("the number " + quote(text));
   }
   bool binary(Json::binary_t& /*value*/) override { unexpected("binary data"); }
   bool parse_error(std::size_t position, const std::string& /*token*/,
@@ -131,18 +147,27 @@ class Builder final : public nlohmann::json_sax<Json> {
   }
 
  private:
-  enum class Place : std::uint8_t { kStart, kTop, kMetadata, kTensor, kNumbers };
+  enum class Place : std::uint8_t { kStart, kTop, kMetadata, kTensor, kNumbers, kUnknown };
 
   bool go(Place place) {
     place_ = place;
     return true;
   }
+  /// Whether this event is part of an unknown field's value. `brackets` opens or closes one.
+  bool skips(int brackets = 0) {
+    if (place_ != Place::kUnknown) return false;
+    unknown_depth_ += brackets;
+    if (2 + unknown_depth_ > kMaxNesting)
+      unexpected("more than " + std::to_string(kMaxNesting) + " levels of brackets");
+    return unknown_depth_ > 0 || go(Place::kTensor);
+  }
   TensorInfo& tensor() { return header.tensors.back(); }
-  [[noreturn]] void unexpected(const std::string& what) const {
+  [[noreturn]] bool unexpected(const std::string& what) const {
     refuse("has " + what + " under " + quote(key_));
   }
 
   Place place_ = Place::kStart;
+  int unknown_depth_ = 0;
   std::string key_;
   std::set<std::string> names_;
   std::set<std::string> fields_;

@@ -9,13 +9,9 @@
 #include <vector>
 
 #include "ampengine/io/damaged_file.h"
+#include "base/file_limits.h"
 
 namespace ampengine::io {
-
-inline constexpr std::size_t kMaxHeaderBytes = std::size_t{32} << 20U;
-/// For tensors, and again for metadata entries.
-inline constexpr std::size_t kMaxEntries = 250'000;
-inline constexpr std::size_t kMaxDimensions = 32;
 
 struct TensorInfo {
   std::string name;
@@ -34,8 +30,8 @@ struct Header {
   }
 };
 
-/// Throws `DamagedFile` for anything but a consistent header within the limits above. Its
-/// grammar nests three deep, and the first bracket outside it ends the parse.
+/// Throws `DamagedFile` for anything but a consistent header within the limits. Like Python's
+/// reader, it passes over fields of a tensor that it does not know.
 Header parse_header(std::string_view json);
 
 /// Padded to a multiple of 8 bytes. Throws `std::invalid_argument` if `parse_header` would refuse

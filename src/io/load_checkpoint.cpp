@@ -4,9 +4,11 @@
 #include "amp/wrappers.h"
 #include "ampengine/io/checkpoint_file.h"
 #include "base/log.h"
+#include "hooks/thread_modes.h"
 #include "io/checkpoint_format.h"
 #include "io/named_state.h"
 #include "io/replica_files.h"
+#include "io/scheduler_state.h"
 #include "optim/optimizer_state.h"
 #include "runtime/random_state.h"
 
@@ -55,6 +57,8 @@ class Loader {
     if (is_checkpoint) {
       epoch_ = contents_.integer("epoch");
       restore_own_part(contents_, group);
+      if (contents_.integer("ranks") != group.size() && !options.this_rank_alone)
+        other_ranks_ = contents_.integer("ranks");
     } else {
       contents_ = {};
     }
@@ -67,7 +71,8 @@ class Loader {
           by_number(contents_.under(kOptimizerPrefix), *optimizer_.inner, parameters_, mismatch_);
     }
     const bool has_scaler = options_.scaler != nullptr && expect(kScalerPrefix, "grad_scaler");
-    const bool has_scheduler = options_.scheduler != nullptr && expect(kSchedulerKey, "scheduler");
+    const bool has_scheduler =
+        options_.scheduler.is_set() && expect(scheduler_key(options_.scheduler), "scheduler");
     mismatch_.check(options_.strict);
     if (const std::string left = mismatch_.describe(); !left.empty())
       warnings_.push_back("not loaded: " + left);
@@ -75,13 +80,14 @@ class Loader {
     if (state) prepare_optimizer(*state);  // first: an optimizer's own load() can still refuse
     prepare_model();
     if (has_scaler) prepare_scaler(*options_.scaler);
-    if (has_scheduler) prepare_scheduler(*options_.scheduler);
+    if (has_scheduler) commits_.push_back(prepare_scheduler(options_.scheduler, contents_));
     if (options_.extra != nullptr) prepare_extra(*options_.extra);
     if (options_.restore_random_state) prepare_random_state();
   }
 
   std::int64_t commit() {
     for (const Commit& each : commits_) each();
+    distributed::World::get().loaded_ranks = other_ranks_;
     for (const std::string& text : warnings_)
       detail::log(LogLevel::kWarning, c10::str(kLoadCall, ": ", text));
     return epoch_;
@@ -146,13 +152,6 @@ class Loader {
         [&impl, saved = impl.scale.snapshot().after_loading("", reader)] { impl.restore(saved); });
   }
 
-  void prepare_scheduler(torch::optim::LRScheduler& scheduler) {
-    const std::int64_t count = contents_.integer(kSchedulerKey);
-    require(std::in_range<unsigned>(count), "the scheduler's step count is ", count);
-    commits_.emplace_back(
-        [&scheduler, count] { step_count(scheduler) = static_cast<unsigned>(count); });
-  }
-
   void prepare_extra(ExtraState& extra) {
     const StateDict state = contents_.under(kExtraPrefix);
     const ExtraState saved{.scalars = state.scalars,
@@ -188,6 +187,7 @@ class Loader {
   CheckpointOptions options_;
   Contents contents_;
   std::int64_t epoch_ = 0;
+  std::int64_t other_ranks_ = 0;
   Mismatch mismatch_;
   std::vector<NamedTensor> parameters_;
   std::vector<std::pair<NamedTensor, at::Tensor>> weights_;
@@ -202,6 +202,7 @@ class Loader {
 std::int64_t load_checkpoint(const detail::InputFile& file, detail::ModuleRef model,
                              detail::AnyOptimizer optimizer, const CheckpointOptions& options) {
   using io::kLoadCall;
+  const detail::OrdinaryThread ordinary;
   io::check_scaler(optimizer, options, kLoadCall);
   const std::vector<io::NamedTensor> tensors = io::tensors_of(*model.module);
   const io::Replicas replicas(tensors, options.this_rank_alone, kLoadCall);

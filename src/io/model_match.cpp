@@ -113,11 +113,13 @@ ModelMatch::ModelMatch(std::vector<NamedTensor> targets, const Header& header,
         found = stored.find(alias->second);
       if (found == stored.end()) continue;
       const TensorInfo& info = *found->second;
-      if (target.tensor.sizes() != info.shape ||
-          (c10::isComplexType(type_of(info)) && !target.tensor.is_complex())) {
-        mismatch.misshapen.push_back(c10::str(
-            quote(name), " (", type_of(info), " ", at::IntArrayRef(info.shape), " in the file, ",
-            target.tensor.scalar_type(), " ", target.tensor.sizes(), " here)"));
+      const std::optional<c10::ScalarType> type = type_of(info);
+      if (target.tensor.sizes() != info.shape || !type ||
+          (c10::isComplexType(*type) && !target.tensor.is_complex())) {
+        mismatch.misshapen.push_back(
+            c10::str(quote(name), " (", type ? c10::toString(*type) : info.dtype, " ",
+                     at::IntArrayRef(info.shape), " in the file, ", target.tensor.scalar_type(),
+                     " ", target.tensor.sizes(), " here)"));
       }
       sources.push_back(info.name);
       wanted_.insert(info.name);

@@ -31,10 +31,12 @@ void copy_all(const Contents& from, const std::string& old_prefix, const std::st
 StateDict mean_window(const Contents& contents, std::int64_t ranks) {
   StateDict mean;
   double weight = 0;
+  double dropped = 0;
   const double share = 1 / static_cast<double>(ranks);
   for (std::int64_t rank = 0; rank < ranks; ++rank) {
     StateDict window = contents.under(part_prefix(rank) + kWindowPrefix);
     const double unit = window.scalars.contains("unit") ? window.scalars["unit"] : 1;
+    if (const auto lost = window.scalars.extract("dropped")) dropped += lost.mapped() * share;
     if (window.scalars.contains("weight")) weight += window.scalars["weight"] * share;
     for (const auto& [name, grad] : window.tensors) {
       at::Tensor& sum = mean.tensors[name];
@@ -43,6 +45,12 @@ StateDict mean_window(const Contents& contents, std::int64_t ranks) {
       sum = sum.defined() ? sum.add(grad, unit * share) : grad.mul(unit * share);
     }
     mean.scalars.merge(window.scalars);
+  }
+  if (dropped > 0 && !mean.scalars.contains("weight")) {
+    // The count must be whole, so the gradients are scaled to keep their mean.
+    const double kept = mean.scalars["batches"] - dropped;
+    mean.scalars["dropped"] = std::floor(dropped);
+    for (auto& [name, grad] : mean.tensors) grad = grad.mul(kept > 0 ? std::ceil(kept) / kept : 1);
   }
   if (!mean.scalars.contains("weight")) return mean;
   const double unit = detail::Window::unit_for(weight);

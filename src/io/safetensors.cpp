@@ -36,6 +36,12 @@ constexpr std::size_t kPieceBytes = std::size_t{1} << 19U;
 void recognise(std::string_view start) {
   if (start.empty()) refuse("it is empty");
   if (start.size() == 9 && start[8] == '{') return;
+  // JSON may start with white space. So may the ninth byte of a text, but a length ends in zeros.
+  if (start.size() == 9 && start[7] == '\0' && start[4] == '\0' &&
+      !start.starts_with("PK\x03\x04") &&
+      std::string_view(" \t\n\r").find(start[8]) != std::string_view::npos) {
+    return;
+  }
   if (start.starts_with("PK\x03\x04") || start.starts_with("\x80\x02\x8a")) throw PickleFile();
   if (start == "version h")
     refuse("it is a Git LFS pointer; fetch the real file with git lfs pull");
@@ -56,7 +62,7 @@ Reader::Reader(std::unique_ptr<Source> source)
     refuse("it claims a header of " + std::to_string(length) + " bytes; the limit is " +
            std::to_string(kMaxHeaderBytes));
   }
-  std::string json = "{";
+  std::string json(1, start[8]);
   while (json.size() < length) {  // grows only as bytes arrive
     const std::size_t had = json.size();
     json.resize(std::min<std::size_t>(length, had + kPieceBytes));
@@ -74,10 +80,14 @@ Reader::Reader(std::unique_ptr<Source> source)
 
 Reader::~Reader() = default;
 
-void Reader::expect_seal() {
+bool Reader::ends_in_seal() const {
   const std::vector<TensorInfo>& tensors = header_.tensors;
-  if (tensors.empty() || tensors.back().name != kSeal ||
-      tensors.back().end - tensors.back().begin != sizeof(std::uint64_t)) {
+  return !tensors.empty() && tensors.back().name == kSeal &&
+         tensors.back().end - tensors.back().begin == sizeof(std::uint64_t);
+}
+
+void Reader::expect_seal() {
+  if (!ends_in_seal()) {
     refuse("it is damaged, or was rewritten by another program: it does not end in its checksum");
   }
   header_.tensors.pop_back();

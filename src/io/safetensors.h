@@ -33,6 +33,8 @@ class Reader {
   /// Whether the source is known to hold all the data, so that its sizes can be trusted.
   [[nodiscard]] bool complete() const { return source_->size.has_value(); }
 
+  /// Whether the last tensor has the name and the size of the checksum.
+  [[nodiscard]] bool ends_in_seal() const;
   /// Call before any data is read: takes the checksum off the list of tensors, for `finish`.
   void expect_seal();
   /// The next bytes of the data.

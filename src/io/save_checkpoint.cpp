@@ -1,8 +1,10 @@
 #include "amp/wrappers.h"
 #include "ampengine/io/checkpoint_file.h"
+#include "hooks/thread_modes.h"
 #include "io/checkpoint_format.h"
 #include "io/named_state.h"
 #include "io/replica_files.h"
+#include "io/scheduler_state.h"
 #include "optim/optimizer_state.h"
 #include "runtime/random_state.h"
 
@@ -61,8 +63,7 @@ Contents collect(std::int64_t epoch, const std::vector<NamedTensor>& model,
   add_model(model, contents);
   if (optimizer.inner != nullptr) add_optimizer(optimizer, model, contents);
   if (options.scaler != nullptr) contents.add(kScalerPrefix, options.scaler->state_dict());
-  if (options.scheduler != nullptr)
-    contents.texts[kSchedulerKey] = std::to_string(step_count(*options.scheduler));
+  if (options.scheduler.is_set()) add_scheduler(options.scheduler, contents);
   if (options.extra != nullptr) {
     contents.add(kExtraPrefix,
                  {.tensors = options.extra->tensors, .scalars = options.extra->scalars});
@@ -79,6 +80,7 @@ Contents collect(std::int64_t epoch, const std::vector<NamedTensor>& model,
 void save_checkpoint(const detail::OutputFile& file, std::int64_t epoch, detail::ModuleRef model,
                      detail::AnyOptimizer optimizer, const CheckpointOptions& options) {
   using io::kSaveCall;
+  const detail::OrdinaryThread ordinary;
   io::check_scaler(optimizer, options, kSaveCall);
   const std::vector<io::NamedTensor> tensors = io::tensors_of(*model.module);
   const io::Replicas replicas(tensors, options.this_rank_alone, kSaveCall);

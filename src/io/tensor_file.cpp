@@ -19,11 +19,14 @@ struct Type {
   const char* name;
   c10::ScalarType type;
 };
-constexpr std::array<Type, 16> kTypes = {{{"BOOL", at::kBool},
+constexpr std::array<Type, 19> kTypes = {{{"BOOL", at::kBool},
                                           {"U8", at::kByte},
                                           {"I8", at::kChar},
                                           {"F8_E4M3", at::kFloat8_e4m3fn},
                                           {"F8_E5M2", at::kFloat8_e5m2},
+                                          {"F8_E8M0", at::kFloat8_e8m0fnu},
+                                          {"F8_E4M3FNUZ", at::kFloat8_e4m3fnuz},
+                                          {"F8_E5M2FNUZ", at::kFloat8_e5m2fnuz},
                                           {"U16", at::kUInt16},
                                           {"I16", at::kShort},
                                           {"F16", at::kHalf},
@@ -39,6 +42,12 @@ constexpr std::array<Type, 16> kTypes = {{{"BOOL", at::kBool},
 TensorInfo describe(const std::string& name, const at::Tensor& tensor) {
   require(tensor.defined() && !tensor.is_meta() && !tensor.is_nested(), quote(name),
           " is undefined, nested or on the meta device; leave it out");
+  if (tensor.scalar_type() == at::kFloat4_e2m1fn_x2 && tensor.dim() > 0) {
+    TensorInfo info{
+        .name = name, .dtype = "F4", .shape = tensor.sizes().vec(), .end = tensor.nbytes()};
+    info.shape.back() *= 2;
+    return info;
+  }
   const auto* found = std::ranges::find(kTypes, tensor.scalar_type(), &Type::type);
   require(found != kTypes.end() && tensor.layout() == at::kStrided, quote(name), " is a ",
           tensor.layout(), " tensor of type ", tensor.scalar_type(),
@@ -71,17 +80,24 @@ at::Tensor read_new(Reader& reader, at::IntArrayRef shape, c10::ScalarType type)
 
 at::Tensor read_tensor(Reader& reader, const TensorInfo& info) {
   constexpr std::int64_t kTrustedBytes = std::int64_t{16} << 20U;
-  const c10::ScalarType type = type_of(info);
+  // LibTorch packs 4-bit values in pairs along the last dimension, and so does Python's reader.
+  const bool in_pairs = info.dtype == "F4" && !info.shape.empty() && info.shape.back() % 2 == 0;
+  require<std::runtime_error>(
+      in_pairs || type_of(info).has_value(), quote(info.name), " has the type ", info.dtype,
+      ", for which LibTorch has no tensors; load into a model that does not ask for it");
+  const c10::ScalarType type = type_of(info).value_or(at::kFloat4_e2m1fn_x2);
+  std::vector<std::int64_t> shape = info.shape;
+  if (in_pairs) shape.back() /= 2;
   auto left = static_cast<std::int64_t>(info.end - info.begin);
   at::Tensor tensor;
   if (reader.complete() || left <= kTrustedBytes) {
-    tensor = read_new(reader, info.shape, type);
+    tensor = read_new(reader, shape, type);
   } else {  // a pipe's header could claim any size, so memory is taken as the bytes arrive
     std::vector<at::Tensor> pieces;
     for (; left > 0; left -= kTrustedBytes) {
       pieces.push_back(read_new(reader, {std::min(left, kTrustedBytes)}, at::kByte));
     }
-    tensor = at::cat(pieces).view(type).view(info.shape);
+    tensor = at::cat(pieces).view(type).view(shape);
   }
   return type == at::kBool ? tensor.view(at::kByte).ne(0) : tensor;  // a bool must be 0 or 1
 }
@@ -149,8 +165,9 @@ std::unique_ptr<Source> open_source(const detail::InputFile& file) {
   return file.stream != nullptr ? open_source(*file.stream) : open_source(file.path);
 }
 
-c10::ScalarType type_of(const TensorInfo& tensor) {
-  return std::ranges::find(kTypes, tensor.dtype, &Type::name)->type;  // the header was checked
+std::optional<c10::ScalarType> type_of(const TensorInfo& tensor) {
+  const auto* found = std::ranges::find(kTypes, tensor.dtype, &Type::name);
+  return found != kTypes.end() ? std::optional(found->type) : std::nullopt;
 }
 
 Tensors read_tensors(Reader& reader, const std::function<bool(const std::string&)>& wanted) {

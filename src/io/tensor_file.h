@@ -5,6 +5,7 @@
 
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 
 #include "ampengine/io/arguments.h"
@@ -20,7 +21,8 @@ void write_tensors(const detail::OutputFile& file, const Tensors& tensors, Texts
                    bool sealed);
 
 std::unique_ptr<Source> open_source(const detail::InputFile& file);
-c10::ScalarType type_of(const TensorInfo& tensor);
+/// Unset for the types of under 8 bits.
+std::optional<c10::ScalarType> type_of(const TensorInfo& tensor);
 
 /// Reads all the data, and returns the tensors that `wanted` names, on the CPU.
 Tensors read_tensors(Reader& reader, const std::function<bool(const std::string&)>& wanted);

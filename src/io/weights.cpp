@@ -1,5 +1,6 @@
 #include "ampengine/io/weights.h"
 
+#include "hooks/thread_modes.h"
 #include "io/checkpoint_format.h"
 #include "io/named_state.h"
 
@@ -7,6 +8,7 @@ namespace ampengine {
 
 void save_weights(const detail::OutputFile& file,
                   const std::map<std::string, at::Tensor>& tensors) {
+  const detail::OrdinaryThread ordinary;
   io::writing("save_weights", file,
               [&] { io::write_tensors(file, tensors, {}, /*sealed=*/false); });
 }
@@ -20,6 +22,7 @@ void save_weights(const detail::OutputFile& file, detail::ModuleRef model) {
 }
 
 std::map<std::string, at::Tensor> load_weights(const detail::InputFile& file) {
+  const detail::OrdinaryThread ordinary;
   io::Tensors tensors;
   io::reading("load_weights", file, [&] {
     io::Reader reader(io::open_source(file));
@@ -40,6 +43,7 @@ std::map<std::string, at::Tensor> load_weights(const detail::InputFile& file) {
 }
 
 UnmatchedNames load_weights(const detail::InputFile& file, detail::ModuleRef model, bool strict) {
+  const detail::OrdinaryThread ordinary;
   io::Mismatch mismatch;
   io::reading("load_weights", file, [&] {
     io::Reader reader(io::open_source(file));
@@ -47,9 +51,13 @@ UnmatchedNames load_weights(const detail::InputFile& file, detail::ModuleRef mod
     const io::ModelMatch match(io::tensors_of(*model.module), reader.header(),
                                is_checkpoint ? io::kModelPrefix : "", mismatch);
     if (is_checkpoint) std::erase_if(mismatch.unmatched.unexpected, io::is_outside_model);
+    // A checkpoint's names are judged after its checksum, so that damage is reported as damage.
+    if (!is_checkpoint) mismatch.check(strict);
+    const io::Tensors tensors = io::read_joined(
+        reader, is_checkpoint,
+        [&](const std::string& name) { return match.wants(name) && mismatch.misshapen.empty(); });
     mismatch.check(strict);
-    io::copy_values(match.pairs(io::read_joined(
-        reader, is_checkpoint, [&](const std::string& name) { return match.wants(name); })));
+    io::copy_values(match.pairs(tensors));
   });
   return mismatch.unmatched;
 }

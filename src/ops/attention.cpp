@@ -151,6 +151,12 @@ at::Tensor causal_attention(const at::Tensor& query, const at::Tensor& key, cons
                                   .dropout = dropout_p,
                                   .output_strides = detail::strides_by_time(query)});
   }
+  const auto has_tangent = [](const at::Tensor& tensor) { return tensor._fw_grad(0).defined(); };
+  if (has_tangent(query) || has_tangent(key) || has_tangent(value)) {
+    // LibTorch's fused kernels have no forward derivative.
+    return std::get<0>(at::_scaled_dot_product_attention_math(
+        query.to(type), key.to(type), value.to(type), std::nullopt, dropout_p, /*is_causal=*/true));
+  }
   if (query.is_cuda() && query.numel() > 0)
     return detail::attend_on_gpu(query, key, value, dropout_p);
   return at::scaled_dot_product_attention(query, key, value, std::nullopt, dropout_p,

@@ -29,9 +29,17 @@ bool is_cast_of(const at::Tensor& weight, const at::Tensor& cast) {
   return same;
 }
 
+/// A global object's destructor runs after those of the main thread's `thread_local` objects.
+thread_local bool casts_destroyed = false;
+
 /// This thread's casts of weights. It keeps none of them alive.
 class SharedCasts {
  public:
+  SharedCasts() = default;
+  SharedCasts(const SharedCasts&) = delete;
+  SharedCasts& operator=(const SharedCasts&) = delete;
+  ~SharedCasts() { casts_destroyed = true; }
+
   at::Tensor get(const at::Tensor& weight, c10::ScalarType type) {
     const Key key{weight.const_data_ptr(), weight.numel(), type};
     if (const auto found = casts_.find(key); found != casts_.end()) {
@@ -72,7 +80,7 @@ at::Tensor cast_operand(const at::Tensor& tensor, c10::ScalarType type) {
   if (!is_plain(tensor) || tensor.numel() == 0) return tensor.to(type);
   if (!is_fp32_weight(tensor)) return fresh_cast(tensor, type);
   thread_local SharedCasts shared;
-  return shared.get(tensor, type);
+  return casts_destroyed ? fresh_cast(tensor, type) : shared.get(tensor, type);
 }
 
 }  // namespace ampengine::detail

@@ -1,14 +1,12 @@
 // What the operators with CPU kernels share.
 #pragma once
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/core/Tensor.h>
 #include <c10/util/FunctionRef.h>
 #include <torch/csrc/autograd/custom_function.h>
 
 #include <algorithm>
-#include <mutex>
 #include <optional>
 #include <vector>
 
@@ -26,11 +24,12 @@ inline c10::ScalarType type_under_autocast(const at::Tensor& tensor) {
   return casts ? at::autocast::get_autocast_dtype(device) : tensor.scalar_type();
 }
 
-/// From LibTorch's default generator, so that seeding or restoring it covers our masks too.
+/// 64 bits from LibTorch's default generator, so that seeding or restoring it covers our masks too.
+/// They are drawn by an operator, which an activation checkpoint sees.
 inline std::int64_t draw_seed() {
-  at::Generator generator = at::detail::getDefaultCPUGenerator();
-  const std::scoped_lock lock(generator.mutex());
-  return static_cast<std::int64_t>(generator.get<at::CPUGeneratorImpl>()->random64());
+  return *at::empty({}, at::kLong)
+              .random_(INT64_MIN, std::optional<std::int64_t>())
+              .const_data_ptr<std::int64_t>();
 }
 
 inline at::Tensor dense(const at::Tensor& tensor) { return tensor.resolve_neg().contiguous(); }

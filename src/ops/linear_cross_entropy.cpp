@@ -303,6 +303,16 @@ void check_targets(const at::Tensor& target, std::int64_t vocab_size, std::int64
   }
 }
 
+/// The same loss from LibTorch's operators, which keep all the logits.
+at::Tensor plain_loss(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& target,
+                      const LinearCrossEntropyOptions& options) {
+  const at::Tensor logits = at::linear(at::atleast_2d(input).flatten(0, -2), weight, options.bias);
+  return at::cross_entropy_loss(
+      logits.to(moment_type(logits.scalar_type())), target.flatten(), {},
+      options.reduction == Reduction::kMean ? at::Reduction::Mean : at::Reduction::Sum,
+      options.ignore_index);
+}
+
 }  // namespace
 
 at::Tensor LinearCrossEntropy::operator()(const at::Tensor& input, const at::Tensor& weight,
@@ -323,6 +333,8 @@ at::Tensor LinearCrossEntropy::operator()(const at::Tensor& input, const at::Ten
             "; outside autocast they must have one type");
     kept->wanted[i] = at::GradMode::is_enabled() && tensors[i].requires_grad();
   }
+  if (std::ranges::any_of(tensors, needs_stock_operators))
+    return plain_loss(input, weight, target, options);
   const at::Tensor targets = dense(target.flatten());
   check_targets(targets, weight.size(0), options.ignore_index);
   if (options.reduction == Reduction::kMean) kept->divisor = targets.ne(options.ignore_index).sum();

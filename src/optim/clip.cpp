@@ -7,6 +7,7 @@
 #include "ampengine/distributed/collectives.h"
 #include "base/require.h"
 #include "distributed/placement.h"
+#include "hooks/thread_modes.h"
 #include "optim/aten_update.h"
 #include "optim/param_groups.h"
 #include "optim/param_table.h"
@@ -49,6 +50,7 @@ double clip_grad_norm_fp32(const std::vector<at::Tensor>& parameters, double max
   detail::require(max_norm > 0, kCall, ": max_norm is ", max_norm, "; it must be above 0");
   detail::require(norm_type > 0, kCall, ": norm_type is ", norm_type,
                   "; it must be above 0, or infinity");
+  detail::refuse_tracing(kCall);
   const c10::NoGradGuard no_grad;
   const std::vector<at::Tensor> unique = detail::unique_tensors(parameters, kCall);
   for (const at::Tensor& parameter : unique) {

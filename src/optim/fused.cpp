@@ -6,7 +6,10 @@
 #include <algorithm>
 
 #include "base/require.h"
-#include "optim/fused_options.h"
+#include "hooks/dispatch.h"
+#include "hooks/own_step_watch.h"
+#include "hooks/thread_modes.h"
+#include "optim/group_options.h"
 #include "optim/optimizer_state.h"
 #include "optim/param_groups.h"
 #include "optim/param_table.h"
@@ -32,7 +35,7 @@ struct FusedOptimizer::Buffers {
 FusedOptimizer::FusedOptimizer(const char* name, const std::vector<ParamGroup>& groups,
                                const OptimizerConfig& config)
     : Optimizer(std::vector<torch::optim::OptimizerParamGroup>(),
-                FusedOptions(name).with(config, name).clone()),
+                as_group_options(FusedOptions(name).with(config, name))),
       buffers_(std::make_unique<Buffers>()) {
   for (const ParamGroup& group : groups) append_group(*this, group, name);
   require(!all_parameters(*this).empty(), name,
@@ -51,12 +54,15 @@ FusedOptimizer& FusedOptimizer::operator=(FusedOptimizer&& other) noexcept = def
 FusedOptimizer::~FusedOptimizer() = default;
 
 at::Tensor FusedOptimizer::step(LossClosure closure) {
+  const TrainingCall call("step", *this);
   at::Tensor loss;
   if (closure) {
     const c10::AutoGradMode enable_grad(true);
     loss = closure();
   }
+  OwnStepWatch::announce_step(static_cast<torch::optim::Optimizer*>(this));
   const c10::NoGradGuard no_grad;
+  const NoAutocast no_autocast;
   auto& [parameters, table, clipped, as_they_are] = *buffers_;
   parameters.refresh(*this, "step");
   require_replayable(*this, parameters.tensors(), capture_of_first_gpu(parameters.tensors()));
@@ -94,11 +100,11 @@ void FusedOptimizer::configure(std::size_t group, const OptimizerConfig& config)
   require(changed.use_muon() == present.use_muon(),
           "configure: use_muon cannot change, as Muon and AdamW keep different state; make a new "
           "optimizer");
-  // In place: callers may hold a reference to the options.
-  dynamic_cast<FusedOptions&>(param_groups_[group].options()) = changed;
+  assign_options(param_groups_[group].options(), changed);
 }
 
 void FusedOptimizer::save(torch::serialize::OutputArchive& archive) const {
+  const OrdinaryThread ordinary(*this);
   const StateDict state = optimizer_state(*this, Copy::kNo);
   c10::Dict<std::string, at::Tensor> tensors;
   c10::Dict<std::string, double> scalars;
@@ -109,6 +115,7 @@ void FusedOptimizer::save(torch::serialize::OutputArchive& archive) const {
 }
 
 void FusedOptimizer::load(torch::serialize::InputArchive& archive) {
+  const OrdinaryThread ordinary(*this);
   c10::IValue tensors;
   c10::IValue scalars;
   require<std::runtime_error>(archive.try_read("ampengine_tensors", tensors) &&

@@ -122,7 +122,7 @@ FusedOptions FusedOptions::with(const OptimizerConfig& config, const char* call)
   result.compact_state_ = config.compact_state.value_or(compact_state_);
   if (config.use_muon.value_or(use_muon()) != use_muon()) {
     result.choose_rule(use_muon() ? kAdam : kMuon);
-    result.set_lr(get_lr());
+    result.set("lr", get("lr", 0));
   }
   for (const auto& [name, value] : named_options(config)) {
     std::optional<Range> range = range_in(optimizer_, name);
@@ -205,18 +205,6 @@ bool FusedOptions::needs_state() const {
       needed = Rule::needs_state(values_.as<typename Rule::Options>());
   });
   return needed;
-}
-
-const FusedOptions& fused_options(const torch::optim::OptimizerParamGroup& group,
-                                  const char* call) {
-  const auto* options =
-      group.has_options() ? dynamic_cast<const FusedOptions*>(&group.options()) : nullptr;
-  if (options == nullptr) {
-    throw std::invalid_argument(
-        c10::str(call, ": a group of a fused optimizer has another optimizer's options; add ",
-                 "groups with ampengine::add_param_group"));
-  }
-  return *options;
 }
 
 }  // namespace ampengine::detail

@@ -36,7 +36,7 @@ std::string config_name(const std::string& option);
 /// Throws for a value that no fused optimizer would take.
 void check_ranges(const NamedOptions& options, const char* call);
 
-class FusedOptions final : public torch::optim::OptimizerOptions {
+class FusedOptions {
  public:
   /// The defaults of the optimizer of this class name: "Fused" and a rule's `kName`.
   explicit FusedOptions(std::string_view name);
@@ -60,6 +60,7 @@ class FusedOptions final : public torch::optim::OptimizerOptions {
   void set(std::string_view name, double value);
   [[nodiscard]] double max_grad_norm() const { return get("max_grad_norm", HUGE_VAL); }
 
+  [[nodiscard]] bool is_sgd() const { return rule_ == kernels::kRuleId<kernels::Sgd>; }
   /// Muon's groups differ: those without `use_muon` have Adam's rule.
   [[nodiscard]] bool in_muon() const { return optimizer_ == kMuon; }
   [[nodiscard]] bool use_muon() const { return rule_ == kMuon; }
@@ -67,12 +68,6 @@ class FusedOptions final : public torch::optim::OptimizerOptions {
   [[nodiscard]] kernels::RuleId rule_for(const at::Tensor& parameter, const char* call) const;
   [[nodiscard]] bool needs_state() const;
   [[nodiscard]] const kernels::GroupOptions& values() const { return values_; }
-
-  [[nodiscard]] std::unique_ptr<OptimizerOptions> clone() const override {
-    return std::make_unique<FusedOptions>(*this);
-  }
-  [[nodiscard]] double get_lr() const override { return get("lr", 0); }
-  void set_lr(double lr) override { set("lr", lr); }
 
  private:
   /// Takes the rule's defaults, and over them what has been given.
@@ -84,9 +79,6 @@ class FusedOptions final : public torch::optim::OptimizerOptions {
   bool compact_state_ = false;
   NamedOptions given_;  ///< So that a group of another rule can inherit them.
 };
-
-/// Throws if someone gave the group another optimizer's options.
-const FusedOptions& fused_options(const torch::optim::OptimizerParamGroup& group, const char* call);
 
 inline bool is_fused(const torch::optim::Optimizer& optimizer) {
   return dynamic_cast<const FusedOptimizer*>(&optimizer) != nullptr;

@@ -5,7 +5,9 @@
 #include <ATen/ops/zeros_like.h>
 #include <c10/core/GradMode.h>
 
+#include "hooks/gradient_hooks.h"
 #include "optim/compact_state.h"
+#include "optim/group_options.h"
 #include "optim/optimizer_state.h"
 #include "optim/param_groups.h"
 #include "runtime/layout.h"
@@ -15,6 +17,15 @@ namespace {
 
 /// The parameter's values as a dense tensor outside autograd.
 at::Tensor dense_weight(const at::Tensor& parameter) { return as_plain(parameter.tensor_data()); }
+
+/// Gives `master` the weight's value wherever it does not round to that.
+at::Tensor with_writes(at::Tensor master, const at::Tensor& weight) {
+  for_each_slice(weight.numel(), [&](const Slice& slice) {
+    const at::Tensor own = slice(master);
+    own.copy_(at::where(own.to(weight.scalar_type()).eq(slice(weight)), own, slice(weight)));
+  });
+  return master;
+}
 
 }  // namespace
 
@@ -37,9 +48,25 @@ void narrow_gradients(const std::vector<at::Tensor>& parameters) {
 Masters::Masters(const std::vector<at::Tensor>& parameters) {
   for (const at::Tensor& parameter : parameters) {
     if (parameter.requires_grad() && parameter.scalar_type() == at::kFloat) {
-      pairs_[parameter.unsafeGetTensorImpl()] = {parameter, parameter.variable_data()};
+      pair_for(parameter) = {.master = parameter.variable_data()};
+    } else if (were_kept_for(parameter)) {
+      pair_for(parameter);
     }
   }
+}
+
+bool Masters::were_kept_for(const at::Tensor& parameter) {
+  const auto pair = std::static_pointer_cast<Pair>(attachment_of(parameter));
+  return is_narrow(parameter) && pair && (pair->master.defined() || pair->remainder.defined());
+}
+
+Masters::Pair& Masters::pair_for(const at::Tensor& parameter) {
+  Entry& entry = pairs_[parameter.unsafeGetTensorImpl()];
+  if (entry.pair) return *entry.pair;
+  entry = {.parameter = parameter,
+           .pair = std::static_pointer_cast<Pair>(attachment_of(parameter))};
+  if (!entry.pair) attach(parameter, entry.pair = std::make_shared<Pair>());
+  return *entry.pair;
 }
 
 void Masters::settle(const torch::optim::Optimizer& optimizer) {
@@ -60,8 +87,14 @@ void Masters::settle(const torch::optim::Optimizer& optimizer) {
 at::Tensor Masters::present_remainder(const at::Tensor& parameter) const {
   const auto found = pairs_.find(parameter.unsafeGetTensorImpl());
   if (found == pairs_.end() || parameter.scalar_type() != at::kBFloat16) return {};
-  const at::Tensor& codes = found->second.remainder;
+  const at::Tensor& codes = found->second.pair->remainder;
   return codes.defined() && codes.sizes() == parameter.sizes() ? codes : at::Tensor();
+}
+
+at::Tensor Masters::present_master(const at::Tensor& parameter) const {
+  const auto found = pairs_.find(parameter.unsafeGetTensorImpl());
+  if (found == pairs_.end() || found->second.pair->remainder.defined()) return {};
+  return found->second.pair->master;
 }
 
 at::Tensor Masters::remainder(const at::Tensor& parameter, const at::Tensor& model) {
@@ -71,22 +104,23 @@ at::Tensor Masters::remainder(const at::Tensor& parameter, const at::Tensor& mod
     codes = master.defined() ? remainder_of(master) : at::zeros_like(model, at::kChar);
   }
   codes = laid_out_like(model, codes, at::kChar);
-  pairs_[parameter.unsafeGetTensorImpl()] = {parameter, {}, codes};
+  pair_for(parameter) = {.remainder = codes};
   return codes;
 }
 
 at::Tensor Masters::stored(const at::Tensor& parameter, const at::Tensor& model) {
   if (!is_narrow(parameter)) {
-    pairs_.erase(parameter.unsafeGetTensorImpl());
+    if (const auto entry = pairs_.extract(parameter.unsafeGetTensorImpl()))
+      *entry.mapped().pair = {};
     return {};
   }
-  Pair& pair = pairs_[parameter.unsafeGetTensorImpl()];
+  Pair& pair = pair_for(parameter);
   const bool fits = pair.master.defined() && pair.master.sizes() == parameter.sizes();
   if (const at::Tensor codes = present_remainder(parameter); codes.defined()) {
     const at::Tensor joined = join_remainder(dense_weight(parameter), codes);
-    pair = {parameter, fits ? pair.master.copy_(joined) : joined};
+    pair = {.master = fits ? pair.master.copy_(joined) : joined};
   } else if (!fits) {
-    pair = {parameter, parameter.tensor_data()};
+    pair = {.master = parameter.tensor_data()};
   }
   pair.master = laid_out_like(model, pair.master, at::kFloat);
   return pair.master;
@@ -95,12 +129,18 @@ at::Tensor Masters::stored(const at::Tensor& parameter, const at::Tensor& model)
 at::Tensor Masters::current(const at::Tensor& parameter) {
   if (!is_narrow(parameter) || !has(parameter)) return {};
   const at::Tensor weight = dense_weight(parameter);
-  at::Tensor master = stored(parameter, weight);
+  return with_writes(stored(parameter, weight), weight);
+}
+
+at::Tensor Masters::to_save(const at::Tensor& parameter) {
+  if (!is_narrow(parameter) || !has(parameter)) return {};
+  const at::Tensor weight = dense_weight(parameter);
+  const at::Tensor master = stored(parameter, weight);
+  bool valid = true;
   for_each_slice(weight.numel(), [&](const Slice& slice) {
-    const at::Tensor own = slice(master);
-    own.copy_(at::where(own.to(weight.scalar_type()).eq(slice(weight)), own, slice(weight)));
+    valid = valid && slice(master).to(weight.scalar_type()).equal(slice(weight));
   });
-  return master;
+  return valid ? master : with_writes(master.clone(), weight);
 }
 
 void Masters::reserve(const at::Tensor& parameter) {
@@ -118,11 +158,9 @@ void Masters::assign(const at::Tensor& parameter, const at::Tensor& values) {
 
 void Masters::assign_remainder(const at::Tensor& parameter, const at::Tensor& codes) {
   if (parameter.scalar_type() != at::kBFloat16) return;
-  Pair& pair = pairs_[parameter.unsafeGetTensorImpl()];
-  if (!present_remainder(parameter).defined()) {
-    pair.parameter = parameter;
+  Pair& pair = pair_for(parameter);
+  if (!present_remainder(parameter).defined())
     pair.remainder = at::empty_like(dense_weight(parameter), at::kChar);
-  }
   pair.remainder.copy_(codes);
 }
 

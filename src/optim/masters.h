@@ -32,11 +32,15 @@ void narrow_gradients(const std::vector<at::Tensor>& parameters);
 /// the weight, and that value is used.
 ///
 /// A bf16 weight may have an 8-bit remainder instead. Asking for one form converts the other.
+///
+/// Both belong to the parameter, so that a later wrapper goes on from them.
 class Masters {
  public:
   /// Holds on to the memory of the trainable fp32 parameters, which becomes their masters when they
   /// are given 16-bit memory.
   explicit Masters(const std::vector<at::Tensor>& parameters);
+  /// Whether a 16-bit parameter has a master or remainder from an earlier wrapper.
+  static bool were_kept_for(const at::Tensor& parameter);
 
   /// Gives each master or remainder the form that its group asks for, as the next step would.
   void settle(const torch::optim::Optimizer& optimizer);
@@ -48,11 +52,15 @@ class Masters {
   at::Tensor remainder(const at::Tensor& parameter, const at::Tensor& model);
   /// The remainder as it is, or undefined if the parameter has none.
   [[nodiscard]] at::Tensor present_remainder(const at::Tensor& parameter) const;
+  /// The master as it is, or undefined if the parameter has none, or has a remainder.
+  [[nodiscard]] at::Tensor present_master(const at::Tensor& parameter) const;
   [[nodiscard]] bool has(const at::Tensor& parameter) const {
     return pairs_.contains(parameter.unsafeGetTensorImpl());
   }
   /// The master with the user's writes taken in, or undefined if there is none.
   at::Tensor current(const at::Tensor& parameter);
+  /// The same values, but the master stays as it is: the user may yet put the old weight back.
+  at::Tensor to_save(const at::Tensor& parameter);
   /// Allocates what `assign` would.
   void reserve(const at::Tensor& parameter);
   /// Puts `values` into the master or remainder, if the parameter is 16-bit.
@@ -62,13 +70,18 @@ class Masters {
 
  private:
   struct Pair {
-    at::Tensor parameter;  ///< Keeps the address that is the map's key from being reused.
-    at::Tensor master;
+    at::Tensor master = {};
     /// If defined, this is used, and `master` is kept only as a CUDA graph may point at it.
     at::Tensor remainder = {};
   };
 
-  std::unordered_map<const void*, Pair> pairs_;
+  struct Entry {
+    at::Tensor parameter;  ///< Keeps the address that is the map's key from being reused.
+    std::shared_ptr<Pair> pair;
+  };
+  Pair& pair_for(const at::Tensor& parameter);
+
+  std::unordered_map<const void*, Entry> pairs_;
   /// Resets the master from its weight when `sync_model_param` finds that the ranks differed.
   distributed::SyncListener listener_{[this](const at::Tensor& parameter) {
     if (has(parameter)) assign(parameter, parameter);

@@ -5,6 +5,7 @@
 #include <c10/core/GradMode.h>
 
 #include "base/require.h"
+#include "hooks/thread_modes.h"
 #include "optim/param_groups.h"
 #include "optim/param_table.h"
 #include "runtime/devices.h"
@@ -68,6 +69,7 @@ void check_lists(const std::vector<ApplyList>& lists) {
 }  // namespace
 
 void apply_to_lists(const std::vector<ApplyList>& lists, const ApplyKernels& user) {
+  refuse_tracing(kApplyCall);
   check_lists(lists);
   const std::vector<at::Tensor>& first = *lists.front().tensors;
   if (first.empty()) return;
@@ -121,6 +123,7 @@ void apply_to_lists(const std::vector<ApplyList>& lists, const ApplyKernels& use
 }  // namespace detail
 
 void multi_tensor_scale(const std::vector<at::Tensor>& tensors, double factor) {
+  detail::refuse_tracing("multi_tensor_scale");
   const c10::NoGradGuard no_grad;
   const detail::StepTensors list =
       detail::dense_list(tensors, /*written=*/true, "multi_tensor_scale");
@@ -135,6 +138,7 @@ void multi_tensor_scale(const std::vector<at::Tensor>& tensors, double factor) {
 }
 
 double multi_tensor_l2norm(const std::vector<at::Tensor>& tensors) {
+  const detail::OrdinaryThread ordinary;
   const c10::NoGradGuard no_grad;
   const detail::StepTensors list =
       detail::dense_list(tensors, /*written=*/false, "multi_tensor_l2norm");

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <sstream>
 
+#include "optim/group_options.h"
 #include "optim/masters.h"
 #include "optim/optimizer_fields.h"
 #include "optim/param_groups.h"
@@ -65,10 +66,19 @@ struct FieldWidener {
   void optional(const char* name, at::Tensor& tensor) const { (*this)(name, tensor); }
 };
 
+template <class Options>
+const Options& options_of(const torch::optim::OptimizerParamGroup& group, const char* call) {
+  if constexpr (std::is_same_v<Options, FusedOptions>) {
+    return fused_options(group, call);
+  } else {
+    return dynamic_cast<const Options&>(group.options());
+  }
+}
+
 template <class Options, class State>
 void write_fields(const Optimizer& optimizer, Copy copy, StateDict& to) {
   for (std::size_t i = 0; i < optimizer.param_groups().size(); ++i) {
-    auto options = dynamic_cast<const Options&>(optimizer.param_groups()[i].options());
+    Options options = options_of<Options>(optimizer.param_groups()[i], "state_dict");
     const FieldWriter writer{.to = &to, .prefix = group_prefix(i), .copy = copy};
     fields(writer, options);
     if constexpr (std::is_same_v<Options, FusedOptions>) {
@@ -129,7 +139,7 @@ Commit read_fields(Optimizer& optimizer, StateReader& from, bool with_masters) {
   std::vector<Options> options;
   for (std::size_t i = 0; i < groups.size(); ++i) {
     const FieldReader reader{.from = &from, .prefix = group_prefix(i)};
-    const auto& present = dynamic_cast<const Options&>(groups[i].options());
+    const auto& present = options_of<Options>(groups[i], from.call());
     if constexpr (kFused) {
       bool use_muon = false;
       if (present.in_muon()) reader("use_muon", use_muon);
@@ -159,12 +169,17 @@ Commit read_fields(Optimizer& optimizer, StateReader& from, bool with_masters) {
 
   return [&optimizer, &groups, options, states] {
     for (std::size_t i = 0; i < groups.size(); ++i) {
-      dynamic_cast<Options&>(groups[i].options()) = options[i];
+      if constexpr (kFused) {
+        assign_options(groups[i].options(), options[i]);
+      } else {
+        dynamic_cast<Options&>(groups[i].options()) = options[i];
+      }
     }
     if constexpr (kFused) {
       // A group added later must agree with the loaded ones on this.
-      dynamic_cast<FusedOptions&>(optimizer.defaults())
-          .set("max_grad_norm", options.at(0).max_grad_norm());
+      FusedOptions defaults = fused_options(optimizer.defaults(), "load");
+      defaults.set("max_grad_norm", options.at(0).max_grad_norm());
+      assign_options(optimizer.defaults(), defaults);
       keep_addresses(optimizer.state(), *states);
     }
     optimizer.state() = std::move(*states);

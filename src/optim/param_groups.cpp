@@ -13,7 +13,8 @@
 
 #include "ampengine/optim/factory.h"
 #include "base/require.h"
-#include "optim/fused_options.h"
+#include "hooks/thread_modes.h"
+#include "optim/group_options.h"
 #include "runtime/devices.h"
 #include "runtime/layout.h"
 
@@ -51,6 +52,12 @@ std::vector<at::Tensor> all_parameters(const torch::optim::Optimizer& optimizer)
     all.insert(all.end(), group.params().begin(), group.params().end());
   }
   return all;
+}
+
+std::unordered_set<const void*> addresses_of(const std::vector<at::Tensor>& tensors) {
+  std::unordered_set<const void*> addresses;
+  for (const at::Tensor& tensor : tensors) addresses.insert(tensor.unsafeGetTensorImpl());
+  return addresses;
 }
 
 std::uint64_t capture_of_first_gpu(const std::vector<at::Tensor>& parameters) {
@@ -115,11 +122,11 @@ void take_fields(optim::OptimizerOptions& any, OptimizerConfig& config) {
   }
 }
 
-std::unique_ptr<optim::OptimizerOptions> group_options(const optim::OptimizerOptions& defaults,
+std::unique_ptr<optim::OptimizerOptions> group_options(const optim::Optimizer& optimizer,
                                                        OptimizerConfig config, const char* call) {
-  if (const auto* fused = dynamic_cast<const FusedOptions*>(&defaults)) {
-    return fused->for_group(config, call).clone();
-  }
+  const optim::OptimizerOptions& defaults = optimizer.defaults();
+  if (is_fused(optimizer))
+    return as_group_options(fused_options(defaults, call).for_group(config, call));
   require(config.compact_state != true && config.use_muon != true, call,
           ": the group sets compact_state or use_muon, which need a fused optimizer; see "
           "get_optimizer");
@@ -171,10 +178,11 @@ void append_group(optim::Optimizer& optimizer, const ParamGroup& group, const ch
             "; fp32, fp16, bf16 and fp64 are supported");
   }
   // Not through Optimizer::add_param_group, which overwrites options with the defaults.
-  auto options = group_options(optimizer.defaults(), group.config, call);
-  if (const auto* fused = dynamic_cast<const FusedOptions*>(options.get())) {
+  auto options = group_options(optimizer, group.config, call);
+  if (is_fused(optimizer)) {
+    const FusedOptions& fused = fused_options(*options, call);
     for (const at::Tensor& parameter : parameters)
-      static_cast<void>(fused->rule_for(parameter, call));
+      static_cast<void>(fused.rule_for(parameter, call));
   }
   add_adagrad_state(
       optimizer, optimizer.param_groups().emplace_back(std::move(parameters), std::move(options)));
@@ -183,6 +191,7 @@ void append_group(optim::Optimizer& optimizer, const ParamGroup& group, const ch
 }  // namespace detail
 
 void add_param_group(const detail::OptimizerRef& optimizer, const ParamGroup& group) {
+  const detail::OrdinaryThread ordinary(*optimizer);
   detail::append_group(*optimizer, group, "add_param_group");
 }
 

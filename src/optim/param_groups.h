@@ -2,6 +2,7 @@
 
 #include <torch/optim/optimizer.h>
 
+#include <unordered_set>
 #include <vector>
 
 #include "ampengine/optim/config.h"
@@ -20,6 +21,9 @@ void list_once(torch::optim::Optimizer& optimizer, const char* call);
 
 /// Every group's parameters in turn. Messages and saved state number parameters in this order.
 std::vector<at::Tensor> all_parameters(const torch::optim::Optimizer& optimizer);
+
+/// Of their `TensorImpl`s, which tell tensors apart.
+std::unordered_set<const void*> addresses_of(const std::vector<at::Tensor>& tensors);
 
 /// The CUDA graph capture that is going on on the first GPU among the parameters' devices, or 0.
 std::uint64_t capture_of_first_gpu(const std::vector<at::Tensor>& parameters);

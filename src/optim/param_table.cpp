@@ -6,12 +6,13 @@
 #include <algorithm>
 #include <bitset>
 #include <mutex>
-#include <set>
 
 #include "base/log.h"
 #include "distributed/group.h"
 #include "kernels/passes.h"
 #include "optim/aten_update.h"
+#include "optim/gather_ready.h"
+#include "optim/group_options.h"
 #include "optim/masters.h"
 #include "optim/param_state.h"
 #include "runtime/devices.h"
@@ -60,10 +61,11 @@ const FusedParamState& state_for(torch::optim::Optimizer& optimizer, const at::T
 
 void warn_of_no_kernels(c10::DeviceType type) {
   static std::mutex mutex;
-  static std::set<c10::DeviceType> warned;
+  static std::bitset<c10::COMPILE_TIME_MAX_DEVICE_TYPES> warned;
   {
     const std::scoped_lock lock(mutex);
-    if (!warned.insert(type).second) return;
+    if (warned[static_cast<std::size_t>(type)]) return;
+    warned.set(static_cast<std::size_t>(type));
   }
   log(LogLevel::kWarning,
       c10::str(
@@ -81,17 +83,21 @@ StepTensors gather_for_update(torch::optim::Optimizer& optimizer, Masters* maste
   for (const auto& group : optimizer.param_groups()) {
     const FusedOptions& options = fused_options(group, call);
     options.check(call);  // set_lr takes anything
-    result.params.reserve(result.params.size() + group.params().size());
+    const ParamTensors first{.parameter = count,
+                             .group = static_cast<std::int32_t>(result.groups.size()),
+                             .options = &options};
+    result.params.resize(count + group.params().size());
+    gather_ready(optimizer, group.params(), masters, first,
+                 std::span(result.params).subspan(count));
     for (const at::Tensor& parameter : group.params()) {
       const std::size_t index = count++;
+      if (result.params[index].ready) continue;
       const at::Tensor& grad = parameter.grad();
       if (!grad.defined()) continue;
       require_updatable(parameter, grad, index, call);
 
-      ParamTensors param{.parameter = index,
-                         .group = static_cast<std::int32_t>(result.groups.size()),
-                         .weight = parameter,
-                         .options = &options};
+      ParamTensors param{
+          .parameter = index, .group = first.group, .weight = parameter, .options = &options};
       // A gradient of another type than its weight must not be rounded to 16 bits on the way.
       const c10::ScalarType grad_type = grad.scalar_type() == parameter.scalar_type()
                                             ? parameter.scalar_type()
@@ -113,11 +119,12 @@ StepTensors gather_for_update(torch::optim::Optimizer& optimizer, Masters* maste
       } else if (masters != nullptr) {
         param.master = masters->stored(parameter, param.weight);
       }
-      result.params.push_back(std::move(param));
+      result.params[index] = std::move(param);
     }
     if (result.groups.empty()) result.max_grad_norm = options.max_grad_norm();
     result.groups.push_back(options.values());
   }
+  std::erase_if(result.params, [](const ParamTensors& param) { return param.options == nullptr; });
   for (const std::size_t place : overlapping(result.params, &ParamTensors::weight)) {
     require(
         false, call, ": parameter ", result.params[place].parameter,
@@ -127,6 +134,11 @@ StepTensors gather_for_update(torch::optim::Optimizer& optimizer, Masters* maste
 }
 
 kernels::ParamRow ParamTensors::row() const {
+  if (ready) {
+    kernels::ParamRow row = ready->first;
+    row.norm_share = norm_share;
+    return row;
+  }
   // Asking for a mutable pointer would copy a lazy clone. Callers that multiply have called
   // `own_gradients`.
   kernels::ParamRow row{.grad = const_cast<void*>(grad.const_data_ptr()),
@@ -269,7 +281,7 @@ ParamTable::OnDevice& ParamTable::part_for(c10::Device device) {
 void ParamTable::load(const StepTensors& tensors) {
   active_.clear();
   for (const ParamTensors& param : tensors.params)
-    part_for(param.grad.device()).params.push_back(&param);
+    part_for(param.device()).params.push_back(&param);
   for (OnDevice* part : active_) part->load(tensors.groups);
 }
 

@@ -8,6 +8,7 @@
 #include "base/require.h"
 #include "distributed/placement.h"
 #include "optim/masters.h"
+#include "runtime/devices.h"
 
 namespace ampengine::detail {
 namespace {
@@ -50,6 +51,7 @@ std::vector<std::size_t> overlapping(const std::vector<ParamTensors>& params,
   };
   std::vector<Range> ranges;
   for (std::size_t i = 0; i < params.size(); ++i) {
+    if (params[i].ready && member == &ParamTensors::weight) continue;
     const at::Tensor& tensor = params[i].*member;
     // A tensor that is the only user of its storage cannot overlap another, unless it is itself
     // listed twice. Weights never are. A gradient that is listed once has just two references: its
@@ -79,10 +81,14 @@ void StepTensors::own_gradients() const {
 }
 
 void StepTensors::finish_writing() const {
-  for (const ParamTensors& param : params) {
-    const at::Tensor& written = param.weight.defined() ? param.weight : param.grad;
-    if (!written.is_inference()) written.unsafeGetTensorImpl()->bump_version();
-  }
+  const auto bump_versions = [&](std::int64_t begin, std::int64_t end) {
+    for (const ParamTensors& param : std::span(params).subspan(begin, end - begin)) {
+      const at::Tensor& written = param.weight.defined() ? param.weight : param.grad;
+      if (!written.is_inference()) written.unsafeGetTensorImpl()->bump_version();
+    }
+  };
+  kernels::cpu::share_out(libtorch_threads(), std::ssize(params), kTensorsForAThread,
+                          bump_versions);
   for (const auto& [original, copy] : dense_copies) original.copy_(copy);
 }
 
@@ -111,6 +117,14 @@ StepTensors gather_gradients(const std::vector<at::Tensor>& parameters, Access a
     result.own_gradients();
   }
   return result;
+}
+
+void multiply_gradients(const std::vector<at::Tensor>& parameters, const at::Tensor& factor) {
+  const c10::NoGradGuard no_grad;
+  const StepTensors tensors = gather_gradients(parameters, Access::kWrite, "backward");
+  for (const ParamTensors& param : tensors.params)
+    param.grad.mul_(factor.is_cpu() ? factor : factor.to(param.grad.device()));
+  tensors.finish_writing();
 }
 
 }  // namespace ampengine::detail

@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -28,10 +29,17 @@ struct ParamTensors {
   at::Tensor remainder = {};  ///< The same.
   const FusedParamState* state = nullptr;
   const FusedOptions* options = nullptr;  ///< Its group's.
+  /// Set by `gather_ready`, so that later loops need not read the tensors again. The weight is then
+  /// the only user of its storage.
+  std::optional<std::pair<kernels::ParamRow, c10::Device>> ready = std::nullopt;
 
   /// What the kernels need to know of all this.
   [[nodiscard]] kernels::ParamRow row() const;
+  [[nodiscard]] c10::Device device() const { return ready ? ready->second : grad.device(); }
 };
+
+/// With fewer tensors than this, a loop over them is not worth waking a thread for.
+inline constexpr std::int64_t kTensorsForAThread = 512;
 
 struct StepTensors {
   std::vector<ParamTensors> params;
@@ -58,6 +66,9 @@ enum class Access : std::uint8_t { kRead, kWrite };
 /// one that shares memory with another by a copy, so that each value is multiplied once.
 StepTensors gather_gradients(const std::vector<at::Tensor>& parameters, Access access,
                              const char* call);
+
+/// In place. `factor` is one number, on any device.
+void multiply_gradients(const std::vector<at::Tensor>& parameters, const at::Tensor& factor);
 
 /// Throws for a type that the kernels lack.
 void require_supported(const at::Tensor& tensor, std::size_t parameter, const char* call);

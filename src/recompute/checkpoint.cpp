@@ -4,9 +4,12 @@
 #include "ampengine/amp/checkpoint.h"
 
 #include <algorithm>
+#include <atomic>
 #include <mutex>
 
+#include "base/log.h"
 #include "base/require.h"
+#include "hooks/random_draws.h"
 #include "recompute/replay_state.h"
 
 namespace ampengine::detail {
@@ -57,12 +60,14 @@ class Frame {
     return dropped;
   }
 
-  void finish_forward() {
+  [[nodiscard]] DrawLog& draws() { return draws_; }
+
+  void finish_forward(const at::Tensor& result) {
     require(dropped_.empty() || !arguments_written(),
             "checkpoint: the function changed one of its arguments in place, so it cannot be run "
             "again; give it a clone, or use the operator that is not in place");
     module_.drop_unwritten();
-    thread_.drop_unused_generators();
+    draws_.finish(result);
     finished_ = true;
   }
 
@@ -135,22 +140,35 @@ class Frame {
 
   // The replay does not stop at the last placeholder. An operator may save a tensor before it has
   // written it, as rrelu does, and only the full count shows that the same operators ran.
-  void recompute() {
+  at::Tensor run_again() {
     const std::vector<at::Tensor> arguments = unpack_arguments();
     std::size_t filled = 0;
-    try {
-      thread_.replay([&] {
-        module_.replay([&] {
-          const SavedTensorHooksScope scope(
-              [&] { return std::make_unique<ReplayHooks>(*this, filled); });
-          replay_(arguments);
-        });
+    at::Tensor result;
+    thread_.replay([&] {
+      module_.replay([&] {
+        const SavedTensorHooksScope scope(
+            [&] { return std::make_unique<ReplayHooks>(*this, filled); });
+        draws_.replay([&] { result = replay_(arguments); });
       });
-      // A function that differentiates needs its first saved tensors before it has made the rest.
-      require<std::logic_error>(finished_ ? filled == dropped_.size() : filled >= dropped_.size(),
-                                "checkpoint: the function first saved ", dropped_.size(),
-                                " tensors for backward, and ", filled, " when run again",
-                                kSameOperators);
+    });
+    // A function that differentiates needs its first saved tensors before it has made the rest.
+    require<std::logic_error>(finished_ ? filled == dropped_.size() : filled >= dropped_.size(),
+                              "checkpoint: the function first saved ", dropped_.size(),
+                              " tensors for backward, and ", filled, " when run again",
+                              kSameOperators);
+    return result;
+  }
+
+  void recompute() {
+    try {
+      if (!draws_.misses_draws(run_again())) return;
+      draws_.rewind_for_other_threads();
+      static std::atomic<bool> warned = false;
+      if (draws_.misses_draws(run_again()) && !warned.exchange(true)) {
+        log(LogLevel::kWarning,
+            "checkpoint: the function gave another result when run again, so its gradients may be "
+            "wrong; draw its random numbers on the thread that calls it, from LibTorch");
+      }
     } catch (...) {
       for (const auto& weak : dropped_) {
         if (const auto dropped = weak.lock()) dropped->value.reset();
@@ -161,6 +179,7 @@ class Frame {
 
   CheckpointScope::Replay replay_;
   ThreadState thread_;
+  DrawLog draws_;
   ModuleState module_;
   std::vector<Argument> arguments_;
   std::vector<std::weak_ptr<DroppedTensor>> dropped_;
@@ -180,7 +199,8 @@ class RecomputeHooks final : public SavedTensorHooks {
   at::Tensor call_unpack_hook() override {
     if (watch_ && watch_->written()) {
       throw std::logic_error("checkpoint: a tensor that backward needs, " + dropped_->describe() +
-                             ", was changed in place after it was used; change a clone of it");
+                             ", was changed in place after it was used; change a clone of it" +
+                             kMaxNormAdvice);
     }
     return frame_->take(*dropped_);
   }
@@ -195,11 +215,13 @@ class RecomputeHooks final : public SavedTensorHooks {
 
 struct CheckpointScope::State {
   explicit State(const std::shared_ptr<Frame>& frame)
-      : finish([frame] { frame->finish_forward(); }),
-        scope([frame] { return std::make_unique<RecomputeHooks>(frame); }) {}
+      : finish([frame](const at::Tensor& result) { frame->finish_forward(result); }),
+        scope([frame] { return std::make_unique<RecomputeHooks>(frame); }),
+        recording(frame->draws()) {}
 
-  std::function<void()> finish;
+  std::function<void(const at::Tensor&)> finish;
   SavedTensorHooksScope scope;
+  DrawLog::Recording recording;
 };
 
 CheckpointScope::CheckpointScope(Replay replay, const std::vector<at::Tensor>& arguments,
@@ -210,6 +232,6 @@ CheckpointScope::CheckpointScope(Replay replay, const std::vector<at::Tensor>& a
 
 CheckpointScope::~CheckpointScope() = default;
 
-void CheckpointScope::finish() { state_->finish(); }
+void CheckpointScope::finish(const at::Tensor& result) { state_->finish(result); }
 
 }  // namespace ampengine::detail

@@ -4,10 +4,9 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
-#include <array>
-#include <mutex>
 
 #include "base/require.h"
+#include "hooks/thread_modes.h"
 #include "hooks/widening_scope.h"
 
 namespace ampengine::detail {
@@ -19,12 +18,6 @@ constexpr std::size_t kAlwaysKeptBytes = std::size_t{1} << 16U;
 
 const void* storage_of(const at::Tensor& tensor) {
   return tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr;
-}
-
-/// Held while a replay has the device's generator rewound.
-std::recursive_mutex& replay_mutex(c10::Device device) {
-  static std::array<std::recursive_mutex, 1 + 128> mutexes;
-  return mutexes.at(device.is_cpu() ? 0 : 1 + static_cast<unsigned char>(device.index()));
 }
 
 void set_trainable(const std::vector<std::pair<at::Tensor, bool>>& parameters) {
@@ -41,60 +34,42 @@ void set_modes(const std::vector<std::pair<torch::nn::Module*, bool>>& modes) {
 
 }  // namespace
 
-ThreadState::ThreadState() : widening_(in_widening_scope(false)), random_(RandomState::now()) {
-  // cuDNN's recurrent layers draw a new dropout seed after each restore. The replay will, so the
-  // forward must too.
-  RandomState gpus = random_;
-  std::erase_if(gpus.states, [](const auto& item) { return item.first.is_cpu(); });
-  gpus.restore();
-}
-
-void ThreadState::drop_unused_generators() {
-  std::erase_if(random_.states,
-                [](const auto& item) { return RandomState::of(item.first).equal(item.second); });
-}
+ThreadState::ThreadState() : widening_(in_widening_scope(false)) {}
 
 void ThreadState::replay(const std::function<void()>& work) const {
-  std::vector<std::unique_lock<std::recursive_mutex>> locks;
-  RandomState present_random;
-  for (const auto& [device, state] : random_.states) {
-    locks.emplace_back(replay_mutex(device));
-    present_random.states.emplace_back(device, RandomState::of(device));
-  }
+  const OrdinaryThread ordinary;
   const AutocastState present;
   const WideningScope outer = enter_widening(widening_);
   const auto go_back = c10::make_scope_exit([&] {
     leave_widening(outer);
     present.restore();
-    present_random.restore();
   });
   autocast_.restore();
-  random_.restore();
   at::autocast::set_autocast_cache_enabled(false);  // no one would clear the cache afterwards
   const c10::AutoGradMode enable_grad(true);
   work();
 }
 
 ModuleState::ModuleState(const std::shared_ptr<const torch::nn::Module>& module) : root_(module) {
-  if (module) add(const_cast<torch::nn::Module&>(*module));  // a replay leaves it as it was
+  std::unordered_set<const void*> seen;
+  if (module) add(const_cast<torch::nn::Module&>(*module), seen);  // a replay leaves it as it was
 }
 
 // Not `buffers()` and `modules()`, which join a name for each item.
-void ModuleState::add(torch::nn::Module& module) {
+void ModuleState::add(torch::nn::Module& module, std::unordered_set<const void*>& seen) {
   modes_.emplace_back(&module, module.is_training());
   for (const at::Tensor& parameter : module.parameters(/*recurse=*/false)) {
     unkept_.emplace_back(parameter);
     trainable_.emplace_back(parameter, parameter.requires_grad());
   }
   for (const at::Tensor& buffer : module.buffers(/*recurse=*/false)) {
-    const auto same = [&](const Buffer& known) { return known.buffer.is_same(buffer); };
-    if (buffer.is_inference() || std::ranges::any_of(buffers_, same)) continue;
+    if (buffer.is_inference() || !seen.insert(buffer.unsafeGetTensorImpl()).second) continue;
     buffers_.push_back({.buffer = buffer,
                         .copy = buffer.tensor_data().clone(),
                         .watch = VersionWatch(buffer),
                         .storage = storage_of(buffer)});
   }
-  for (const auto& child : module.children()) add(*child);
+  for (const auto& child : module.children()) add(*child, seen);
 }
 
 void ModuleState::drop_unwritten() {
@@ -110,7 +85,8 @@ void ModuleState::drop_unwritten() {
 void ModuleState::replay(const std::function<void()>& work) const {
   require<std::logic_error>(std::ranges::none_of(unkept_, &VersionWatch::written),
                             "checkpoint: a parameter or large buffer of the module was changed in "
-                            "place since the forward began; run backward before changing it");
+                            "place since the forward began; run backward before changing it",
+                            kMaxNormAdvice);
   auto present_modes = modes_;
   for (auto& [module, training] : present_modes) training = module->is_training();
   auto present_trainable = trainable_;

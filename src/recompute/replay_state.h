@@ -5,29 +5,30 @@
 
 #include <functional>
 #include <memory>
+#include <unordered_set>
 #include <vector>
 
 #include "hooks/dispatch.h"
 #include "hooks/saved_tensors.h"
 #include "hooks/write_watch.h"
-#include "runtime/random_state.h"
 
 namespace ampengine::detail {
 
-/// This thread's autocast settings and the random state.
+/// For messages about a weight that was changed in place.
+inline constexpr const char* kMaxNormAdvice =
+    ". An Embedding or EmbeddingBag with max_norm changes its weight in each forward: call it "
+    "outside the checkpoint";
+
+/// This thread's autocast settings.
 class ThreadState {
  public:
   ThreadState();
-  /// Call after the forward. Backward replays on several threads at once, and they must not rewind
-  /// one another's generators.
-  void drop_unused_generators();
   /// Runs `work` in the kept state, with gradients on, then goes back to the present one.
   void replay(const std::function<void()>& work) const;
 
  private:
   AutocastState autocast_;
   bool widening_;
-  RandomState random_;
 };
 
 /// A module's buffers, training modes and frozen parameters. Parameters' values are only watched.
@@ -47,7 +48,7 @@ class ModuleState {
     VersionWatch watch;
     const void* storage;
   };
-  void add(torch::nn::Module& module);
+  void add(torch::nn::Module& module, std::unordered_set<const void*>& seen);
 
   std::shared_ptr<const torch::nn::Module> root_;
   std::vector<std::pair<torch::nn::Module*, bool>> modes_;  ///< Parents before children.

@@ -12,7 +12,7 @@ namespace ampengine::detail {
 #ifdef AMPENGINE_WITH_CUDA
 const kernels::Backend* cuda_backend(c10::Device device) {
   static std::mutex mutex;
-  static std::map<c10::DeviceIndex, bool> usable;
+  static auto& usable = *new std::map<c10::DeviceIndex, bool>;  // optimizers may outlive main
   const c10::DeviceIndex index = device.has_index() ? device.index() : c10::cuda::current_device();
   const std::scoped_lock lock(mutex);
   if (!usable.contains(index)) {

@@ -3,6 +3,7 @@
 #include <ATen/Parallel.h>
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <c10/util/env.h>
+#include <torch/csrc/jit/frontend/tracer.h>
 
 #include <string>
 
@@ -62,20 +63,28 @@ kernels::cpu::Threads libtorch_threads() {
 const kernels::Backend* backend_for(c10::Device device) {
   if (device.is_cuda()) return cuda_backend(device);
   if (!device.is_cpu()) return nullptr;
-  static const kernels::cpu::CpuBackend backend(chosen_set(), libtorch_threads());
-  return backend_override.value_or(&backend);
+  // Never destroyed, here and below: a global object's destructor may still step or save.
+  static const auto* backend = new kernels::cpu::CpuBackend(chosen_set(), libtorch_threads());
+  return backend_override.value_or(backend);
 }
 
 const kernels::Backend& backend_or_host(c10::Device device) {
-  static const kernels::cpu::CpuBackend host(kernels::cpu::kPortable, libtorch_threads());
+  static const auto* host =
+      new kernels::cpu::CpuBackend(kernels::cpu::kPortable, libtorch_threads());
   const kernels::Backend* backend = backend_for(device);
-  return backend != nullptr ? *backend : host;
+  return backend != nullptr ? *backend : *host;
+}
+
+bool needs_stock_operators(const at::Tensor& tensor) {
+  return torch::jit::tracer::isTracing() ||
+         (tensor.defined() && tensor._fw_grad(/*level=*/0).defined());
 }
 
 bool is_ordinary_cpu_tensor(const at::Tensor& tensor) {
   const c10::ScalarType type = tensor.scalar_type();
   return tensor.is_cpu() && tensor.layout() == at::kStrided && !tensor.is_nested() &&
          !at::isTensorSubclassLike(tensor) && !tensor._is_zerotensor() &&
+         !needs_stock_operators(tensor) &&
          (type == at::kFloat || type == at::kHalf || type == at::kBFloat16) &&
          backend_for(at::kCPU) != nullptr;
 }

@@ -25,7 +25,11 @@ Forced16Bit forced_16_bit_mode();
 const kernels::cpu::InstructionSet& cpu_instruction_set();
 kernels::cpu::Threads libtorch_threads();
 
-/// Whether the CPU kernels of the layers can take this tensor: strided, and fp32, fp16 or bf16.
+/// True under `jit` tracing, and for a tensor with a forward-mode gradient. Both work only through
+/// LibTorch's own operators.
+bool needs_stock_operators(const at::Tensor& tensor);
+/// Whether the CPU kernels of the layers can take this tensor: strided, fp32, fp16 or bf16, and
+/// without that need.
 bool is_ordinary_cpu_tensor(const at::Tensor& tensor);
 
 /// For tests: CPU tensors get this back end (null means the ATen fallback) until a call with

@@ -89,14 +89,25 @@ at::Tensor LossScale::scale(const at::Tensor& loss) {
   require(loss.defined() && loss.is_floating_point(),
           "scale: the loss is undefined or not of a floating type; pass the criterion's result");
   never_used_ = false;
-  in_use_ = true;
+  in_use_ = was_used_ = true;
   if (!enabled()) return loss;
+  in_graph_ = in_graph_ || is_capturing(loss.device());
   if (device().is_cpu() && loss.is_cuda() && backend_for(loss.device()) != nullptr)
     state_.on(loss.device());
-  at::Tensor factor = state_.bytes().narrow(0, 0, sizeof(float)).view(at::kFloat).squeeze();
   // Backward keeps this factor. A view would be changed under it by the next update.
-  factor = factor.is_cpu() ? factor.clone() : factor.to(loss.device(), at::kFloat, false, true);
+  const at::Tensor factor = copy_on(device().is_cpu() ? device() : loss.device());
+  if (!value_.defined()) value_ = factor;
   return loss.to(c10::promoteTypes(loss.scalar_type(), at::kFloat)).mul(factor);
+}
+
+at::Tensor LossScale::copy_on(c10::Device device) const {
+  const at::Tensor view = state_.bytes().narrow(0, 0, sizeof(float)).view(at::kFloat).squeeze();
+  return view.to(device, at::kFloat, /*non_blocking=*/false, /*copy=*/true);
+}
+
+const at::Tensor& LossScale::value() {
+  if (enabled() && !value_.defined()) value_ = copy_on(device());
+  return value_;
 }
 
 void LossScale::warn_if_never_used() {
@@ -109,11 +120,16 @@ void LossScale::warn_if_never_used() {
 
 std::int64_t LossScale::update(bool scanned) {
   in_use_ = false;
+  uses_->handed_out = uses_->read = uses_->passed_on = false;
   if (!scanned) return 0;
+  value_.reset();
   const c10::Device here = device();
   const c10::DeviceGuard guard(here);
   backend_or_host(here).update_scale(state_.on(here), options_.on(here), current_stream(here));
-  if (is_capturing(here)) return 0;
+  if (is_capturing(here)) {
+    in_graph_ = true;
+    return 0;
+  }
   log_scales();
   return stuck_steps();
 }
@@ -154,6 +170,7 @@ void LossScale::restore(const LossScaleSnapshot& snapshot) {
   state_.write(snapshot.state);
   options_.write(snapshot.options);
   start_ = snapshot;
+  value_.reset();
   unlogged_.clear();
   if (logged_scale_) logged_scale_ = snapshot.state.scale;
   earlier_state_.reset();

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <atomic>
 #include <deque>
+#include <memory>
 #include <optional>
 #include <string>
 
@@ -30,7 +32,18 @@ class LossScale {
  public:
   explicit LossScale(const LossScaleSnapshot& start);
 
+  /// What the user has done with the scale since its last update.
+  struct Uses {
+    std::atomic<bool> handed_out = false;  ///< In a loss from `GradScaler::scale`.
+    std::atomic<bool> read = false;        ///< By `GradScaler::get_scale`.
+    /// In the gradient of a tensor that is no parameter, from which a plain backward may go on.
+    std::atomic<bool> passed_on = false;
+  };
+
   [[nodiscard]] at::Tensor scale(const at::Tensor& loss);
+  /// A copy of the scale on its device, which is the same tensor until the scale may have changed.
+  /// Undefined if scaling is off.
+  [[nodiscard]] const at::Tensor& value();
   /// Chooses the next scale, if `scanned` says that a step has looked at gradients. Returns 0, or
   /// how many steps in a row were skipped once that has reached `max_skipped_steps`.
   [[nodiscard]] std::int64_t update(bool scanned);
@@ -38,6 +51,10 @@ class LossScale {
   [[nodiscard]] bool enabled() const { return start_.enabled; }
   /// Whether a loss has been scaled since the last `update`.
   [[nodiscard]] bool in_use() const { return in_use_; }
+  [[nodiscard]] bool was_used() const { return was_used_; }
+  /// Whether a CUDA graph scales a loss or updates the scale.
+  [[nodiscard]] bool in_graph() const { return in_graph_; }
+  [[nodiscard]] const std::shared_ptr<Uses>& uses() const { return uses_; }
   /// Warns, once, if gradients are being unscaled although no loss ever was scaled.
   void warn_if_never_used();
   /// From now on, logs each change of the scale: on a GPU, once the host has heard of it.
@@ -50,6 +67,7 @@ class LossScale {
   void restore(const LossScaleSnapshot& snapshot);
 
  private:
+  [[nodiscard]] at::Tensor copy_on(c10::Device device) const;
   void log_scales();
   std::int64_t stuck_steps();
 
@@ -61,6 +79,10 @@ class LossScale {
   std::deque<Readback> unlogged_;
   bool never_used_;
   bool in_use_ = false;
+  bool was_used_ = false;
+  bool in_graph_ = false;
+  at::Tensor value_;
+  std::shared_ptr<Uses> uses_ = std::make_shared<Uses>();
 };
 
 }  // namespace ampengine::detail

@@ -4,9 +4,11 @@
 #include <torch/optim/lbfgs.h>
 
 #include "ampengine/diagnostics/profiler.h"
+#include "base/log.h"
 #include "distributed/placement.h"
 #include "hooks/dispatch.h"
 #include "hooks/gradient_hooks.h"
+#include "hooks/thread_modes.h"
 #include "runtime/devices.h"
 
 namespace ampengine::detail {
@@ -16,7 +18,9 @@ Step::Step(OptimizerRef optimizer, const StepOptions& options, const LossScale& 
     : optimizer_(std::move(optimizer)),
       options_(options),
       window_(*optimizer_, options.accumulation_steps),
-      with_other_ranks_(options.data_parallel.enabled && get_world_size() > 1) {
+      with_other_ranks_(options.data_parallel.enabled && get_world_size() > 1),
+      gradient_scale_(*optimizer_) {
+  const OrdinaryThread ordinary(*optimizer_);
   require(options.max_norm.value_or(1) > 0, call, ": max_norm is ", options.max_norm.value_or(1),
           "; it must be above 0, or unset for no clipping");
   require(window_.length() >= 1, call, ": accumulation_steps is ", window_.length(),
@@ -29,6 +33,7 @@ Step::Step(OptimizerRef optimizer, const StepOptions& options, const LossScale& 
           ": LBFGS would search another line on each rank; use another optimizer, or turn "
           "data_parallel.enabled off");
   list_once(*optimizer_, call);
+  if (model) model_watch_.emplace(model);
   if (with_other_ranks_ && get_world_size(ParallelMode::DATA) > 1) {
     const std::string shared =
         c10::str("accumulation_steps ", window_.length(), "\nloss scale ",
@@ -41,12 +46,29 @@ Step::Step(OptimizerRef optimizer, const StepOptions& options, const LossScale& 
 }
 
 void Step::zero_grad(bool set_to_none) {
-  if (window_.open()) return;
+  const OrdinaryThread ordinary(*optimizer_);
+  if (window_.open()) {
+    if (gradient_scale_.has_unscaled()) drop_gradients("zero_grad: after a plain loss.backward()");
+    return;
+  }
   optimizer_->zero_grad(set_to_none);
+  gradient_scale_.after_clearing();
   give_up();
 }
 
-void Step::backward(LossScale& scale, const at::Tensor& loss, std::optional<double> weight) {
+void Step::follow(LossScale& scale) {
+  if (phase_ < Phase::kUnscaled) gradient_scale_.follow(scale);
+}
+
+void Step::check_gradients(LossScale& scale, bool with_weight, bool adds, const char* call) {
+  if (phase_ >= Phase::kUnscaled) return;
+  gradient_scale_.require_scaled(scale, adds, call);
+  gradient_scale_.require_cleared(with_weight || window_.length() > 1, call);
+  gradient_scale_.follow(scale);
+}
+
+void Step::backward(LossScale& scale, const at::Tensor& loss, std::optional<double> weight,
+                    bool retain_graph) {
   require(loss.defined(), "backward: the loss is an undefined tensor; pass the criterion's result");
   require(loss.numel() == 1, "backward: the loss has shape ", loss.sizes(),
           "; reduce it to one number with mean() or sum()");
@@ -60,7 +82,9 @@ void Step::backward(LossScale& scale, const at::Tensor& loss, std::optional<doub
                             "unscaled gradients; call step() or zero_grad() first");
   const NoAutocast no_autocast;
   const ProfileScope profile("backward");
+  check_gradients(scale, weight.has_value(), /*adds=*/true, "backward");
   if (phase_ == Phase::kSynced) give_up();  // the last update threw
+  const std::vector<at::Tensor> parameters = all_parameters(*optimizer_);
   const std::uint64_t capture = capture_id(loss.device());
   window_.join_capture(capture, weight.has_value(), "backward");
   const double factor = window_.begin_backward(weight);
@@ -73,21 +97,60 @@ void Step::backward(LossScale& scale, const at::Tensor& loss, std::optional<doub
       if (factor != 1) scaled = scaled.to(moment_type(scaled.scalar_type())).mul(factor);
     }
     if (options_.dtype) {
-      widen_gradients(all_parameters(*optimizer_));  // those that this backward adds to
+      widen_gradients(parameters);  // those that this backward adds to
       sum_shared_gradients_in_fp32(scaled);
     }
-    // The window's last batch sends its gradients to the other ranks as they come. A CUDA graph
-    // cannot hold an all-reduce that only the step waits for, so there the step also starts it.
-    if (sync_ && window_.next_step_updates() && capture == 0) {
-      sync_->overlap(all_parameters(*optimizer_), window_.unit(), [&] { scaled.backward(); });
-    } else {
-      scaled.backward();
-    }
+    GradientScale::before_backward(scaled, parameters, scale);
+    run_backward(scale, scaled, parameters, retain_graph);
   }
   window_.end_backward(weight);
   phase_ = Phase::kBackward;
+  gradient_scale_.after_backward(parameters, scale);
+  if (factor == 0) return;
   // With several ranks, `GradientSync` has its own warning about edited gradients.
-  if (factor != 0) gradients_.after_backward(*optimizer_, scale.enabled() && !sync_);
+  gradients_.after_backward(*optimizer_, scale.enabled() && !sync_);
+  if (model_watch_) model_watch_->after_backward(parameters, loss);
+}
+
+void Step::run_backward(LossScale& scale, const at::Tensor& scaled,
+                        const std::vector<at::Tensor>& parameters, bool retain_graph) {
+  const std::vector<GradientMark> before = mark_gradients(parameters);
+  const GradientScale::ScaledBackward is_scaled;
+  const auto run = [&] { scaled.backward({}, retain_graph); };
+  try {
+    // The window's last batch sends its gradients to the other ranks as they come. A CUDA graph
+    // cannot hold an all-reduce that only the step waits for, so there the step also starts it.
+    if (sync_ && window_.next_step_updates() && !is_capturing(scaled.device())) {
+      sync_->overlap(parameters, window_.unit(), run);
+    } else {
+      run();
+    }
+  } catch (...) {
+    // What the pass has added cannot be taken out again, and a second try would add it twice.
+    if (std::ranges::all_of(before, &GradientMark::unchanged) &&
+        mark_gradients(parameters).size() == before.size()) {
+      window_.undo_backward();
+      if (!before.empty()) gradient_scale_.after_backward(parameters, scale);
+    } else {
+      drop_gradients(before.empty() && !window_.started() ? nullptr
+                                                          : "backward: it failed half-way");
+    }
+    throw;
+  }
+}
+
+void Step::drop_gradients(const char* cause) {
+  optimizer_->zero_grad();
+  gradient_scale_.after_clearing();
+  if (sync_ && window_.open()) {
+    window_.drop_gradients();  // the other ranks still end the window at the same batch
+  } else {
+    give_up();
+  }
+  if (cause == nullptr) return;
+  log(LogLevel::kWarning,
+      c10::str(cause, ", so all gradients since the last update are dropped",
+               window_.length() > 1 ? ", with the accumulation window's earlier batches" : ""));
 }
 
 void Step::unscale(LossScale& scale) {
@@ -100,9 +163,22 @@ void Step::unscale(LossScale& scale) {
       "the gradients are not complete; call it only before every ",
       window_.length(), "-th step(), or between step() and flush()");
   const ProfileScope profile("unscale");
+  check_gradients(scale, /*with_weight=*/false, /*adds=*/false, "unscale_");
   Settings settings = sync(scale, /*with_batch=*/!before_flush);
   if (settings.divisor == 0) settings.divisor = 1;
   unscale_with(scale, settings);
+}
+
+void Step::plain_unscale(LossScale& scale) {
+  if (window_.open()) return unscale(scale);
+  check_gradients(scale, /*with_weight=*/false, /*adds=*/false, "unscale_");
+  unscale_with(scale, {});
+}
+
+StepResult Step::plain_step(LossScale& scale) {
+  const NoAutocast no_autocast;
+  check_gradients(scale, /*with_weight=*/false, /*adds=*/false, "step");
+  return update(scale, {.stock_clipping = !scale.enabled()});
 }
 
 StepResult Step::step(LossScale& scale, const std::function<at::Tensor()>& closure) {
@@ -115,6 +191,7 @@ StepResult Step::step(LossScale& scale, const std::function<at::Tensor()>& closu
     return closure();
   };
   const at::Tensor loss = closure ? evaluate() : at::Tensor();
+  check_gradients(scale, /*with_weight=*/false, /*adds=*/false, "step");
   if (!window_.next_step_updates()) {
     require<std::logic_error>(phase_ < Phase::kUnscaled,
                               "step: the gradients of a short accumulation window were unscaled; "
@@ -136,6 +213,7 @@ StepResult Step::step(LossScale& scale, const std::function<at::Tensor()>& closu
 StepResult Step::flush(LossScale& scale) {
   if ((!window_.started() && !sync_) || is_lbfgs()) return {};
   const ProfileScope profile("step");
+  if (window_.started()) check_gradients(scale, /*with_weight=*/false, /*adds=*/false, "flush");
   return finish(scale, sync(scale, /*with_batch=*/phase_ != Phase::kIdle));
 }
 
@@ -204,6 +282,7 @@ void Step::unscale_with(LossScale& scale, const Settings& settings) {
                             "most once between two updates of the scale");
   const c10::NoGradGuard no_grad;
   parameters_.refresh(*optimizer_, "unscale_");
+  before_unscaling(scale, settings);
   if (settings.masters != nullptr) widen_gradients(parameters());  // 16 bits could not hold them
   StepTensors tensors = gather_gradients(parameters(), Access::kWrite, "unscale_");
   if (scan_and_decide(unscale_table_, tensors, scale, settings)) {
@@ -212,7 +291,14 @@ void Step::unscale_with(LossScale& scale, const Settings& settings) {
     scanned_by_unscale_ = true;
   }
   unscale_capture_ = capture_of(scale);
+  gradient_scale_.after_unscaling();
   phase_ = Phase::kUnscaled;
+}
+
+void Step::before_unscaling(LossScale& scale, const Settings& settings) {
+  if (phase_ >= Phase::kUnscaled) return;
+  gradient_scale_.before_unscaling(scale, /*is_mean=*/settings.divisor != 1);
+  gradient_scale_.observe(parameters(), scale);
 }
 
 StepResult Step::finish(LossScale& scale, Settings settings) {
@@ -245,6 +331,7 @@ StepResult Step::update(LossScale& scale, const Settings& settings) {
       "step: only one of unscale_() and step() is in a CUDA graph, whose replays the other would "
       "know nothing of; capture both or neither");
   require_replayable(*optimizer_, parameters(), capture);
+  before_unscaling(scale, settings);
   result_.reset();
   if (is_fused(*optimizer_)) {
     const c10::NoGradGuard no_grad;
@@ -275,6 +362,7 @@ void Step::clear_window() {
 
 void Step::reset() {
   if (phase_ >= Phase::kUnscaled) {
+    gradient_scale_.after_update(parameters());
     clear_window();
     phase_ = Phase::kIdle;
   }

@@ -10,8 +10,10 @@
 #include "optim/masters.h"
 #include "optim/param_groups.h"
 #include "optim/param_table.h"
+#include "step/gradient_scale.h"
 #include "step/gradient_watch.h"
 #include "step/loss_scale.h"
+#include "step/model_watch.h"
 #include "step/precision_watch.h"
 #include "step/window.h"
 
@@ -45,19 +47,23 @@ class Step {
 
   // `AMPOptimizer`'s calls. `closure` may be empty.
   void zero_grad(bool set_to_none);
-  void backward(LossScale& scale, const at::Tensor& loss, std::optional<double> weight);
+  void backward(LossScale& scale, const at::Tensor& loss, std::optional<double> weight,
+                bool retain_graph);
   void unscale(LossScale& scale);
   StepResult step(LossScale& scale, const std::function<at::Tensor()>& closure);
   StepResult flush(LossScale& scale);
 
   // `GradScaler`'s calls, which use none of the options, but do not ignore an open window.
-  void plain_unscale(LossScale& scale) {
-    window_.open() ? unscale(scale) : unscale_with(scale, {});
-  }
-  StepResult plain_step(LossScale& scale) {
-    return update(scale, {.stock_clipping = !scale.enabled()});
-  }
+  void plain_unscale(LossScale& scale);
+  StepResult plain_step(LossScale& scale);
 
+  /// For a step that exists before its first backward pass: notices a plain `loss.backward()` from
+  /// now on, and not only after the first update.
+  void observe(const LossScale& scale) {
+    gradient_scale_.observe(all_parameters(*optimizer_), scale);
+  }
+  /// Call before a new loss is scaled: gradients that it will add to get the present scale.
+  void follow(LossScale& scale);
   /// Call when the loss scale has been updated, or to drop a failed step.
   void reset();
 
@@ -85,6 +91,8 @@ class Step {
   [[nodiscard]] StateDict state(double scale, Copy copy, const char* call);
   /// Checks all that `from` has left, and changes nothing. The function that it returns loads it.
   [[nodiscard]] Commit prepare_load(double scale, StateReader& from);
+  /// Once the loss scale is loaded too: a loaded window's gradients are multiplied by it.
+  void after_load(LossScale& scale);
 
   [[nodiscard]] torch::optim::Optimizer& optimizer() const { return *optimizer_; }
   [[nodiscard]] const StepOptions& options() const { return options_; }
@@ -110,10 +118,17 @@ class Step {
     at::Tensor first_loss = {};
   };
 
+  /// Throws if the gradients are not fit to go on with, and else gives them the present scale.
+  void check_gradients(LossScale& scale, bool with_weight, bool adds, const char* call);
+  void run_backward(LossScale& scale, const at::Tensor& scaled,
+                    const std::vector<at::Tensor>& parameters, bool retain_graph);
+  /// Clears the gradients, an open window's too. If there is a `cause`, it warns.
+  void drop_gradients(const char* cause);
   Settings sync(const LossScale& scale, bool with_batch);
   /// Returns false if there is no gradient, and so nothing to decide.
   bool scan_and_decide(ParamTable& table, StepTensors& tensors, LossScale& scale,
                        const Settings& settings, double max_grad_norm = HUGE_VAL);
+  void before_unscaling(LossScale& scale, const Settings& settings);
   void unscale_with(LossScale& scale, const Settings& settings);
   StepResult finish(LossScale& scale, Settings settings);
   StepResult update(LossScale& scale, const Settings& settings);
@@ -154,7 +169,9 @@ class Step {
   DeviceValue<std::int64_t> schedule_position_;
   bool has_schedule_ = false;
 
+  GradientScale gradient_scale_;
   GradientWatch gradients_;
+  std::optional<ModelWatch> model_watch_;
   std::optional<PrecisionWatch> precision_;
 };
 

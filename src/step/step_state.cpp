@@ -61,7 +61,7 @@ StateDict Step::state(double scale, Copy copy, const char* call) {
   for (std::size_t i = 0; masters_ && i < parameters.size(); ++i) {
     if (const at::Tensor codes = masters_->present_remainder(parameters[i]); codes.defined()) {
       state.tensors[remainder_name(i)] = saved_form(codes, copy);
-    } else if (const at::Tensor master = masters_->current(parameters[i]); master.defined()) {
+    } else if (const at::Tensor master = masters_->to_save(parameters[i]); master.defined()) {
       state.tensors[master_name(i)] = saved_form(master, copy);
     }
   }
@@ -96,6 +96,7 @@ Commit Step::prepare_load(double scale, StateReader& from) {
   return [=, this] {
     load_optimizer();  // the last step that can fail
     if (scheduled) set_schedule(schedule, position);
+    if (window_.started() || window.batches > 0) gradient_scale_.after_clearing();
     window_.restore(window);
     divisor_.reset();
     phase_ = Phase::kIdle;
@@ -104,6 +105,10 @@ Commit Step::prepare_load(double scale, StateReader& from) {
     for (const auto& [parameter, master] : masters) masters_->assign(parameter, master);
     for (const auto& [parameter, codes] : remainders) masters_->assign_remainder(parameter, codes);
   };
+}
+
+void Step::after_load(LossScale& scale) {
+  if (window_.open()) gradient_scale_.after_backward(all_parameters(*optimizer_), scale);
 }
 
 }  // namespace ampengine::detail

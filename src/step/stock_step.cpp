@@ -66,6 +66,7 @@ std::optional<kernels::StepDecision> Step::prepare_gradients(LossScale& scale,
     tensors.finish_writing();
   }
   if (settings.masters == nullptr) narrow_gradients(parameters());  // they added up in fp32
+  gradient_scale_.after_unscaling();
   phase_ = Phase::kUnscaled;  // should the optimizer throw, a second try must not unscale again
   return decision;
 }

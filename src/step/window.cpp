@@ -1,6 +1,6 @@
 #include "step/window.h"
 
-#include <c10/core/GradMode.h>
+#include <ATen/ops/scalar_tensor.h>
 
 #include <algorithm>
 #include <cmath>
@@ -16,13 +16,6 @@ std::string gradient_name(std::size_t index) { return joined("window.grad.", ind
 std::string sparse_name(std::size_t index) { return joined("window.sparse_dims.", index); }
 
 bool has_gradient(const at::Tensor& parameter) { return parameter.grad().defined(); }
-
-void multiply_gradients(const std::vector<at::Tensor>& parameters, double factor) {
-  const c10::NoGradGuard no_grad;
-  const StepTensors tensors = gather_gradients(parameters, Access::kWrite, "backward");
-  for (const ParamTensors& param : tensors.params) param.grad.mul_(factor);
-  tensors.finish_writing();
-}
 
 }  // namespace
 
@@ -50,7 +43,7 @@ double Window::begin_backward(std::optional<double> weight) {
                             "backward: called both with and without a weight for one update; give "
                             "a weight to every call or to none");
   require<std::logic_error>(
-      !open() || std::ranges::all_of(with_gradients_, has_gradient),
+      !open() || !was_cleared(),
       "backward: gradients were cleared in the middle of an accumulation "
       "window; call zero_grad() on ampengine's optimizer, which waits for the "
       "window's end, not on the model or the wrapped optimizer");
@@ -58,7 +51,8 @@ double Window::begin_backward(std::optional<double> weight) {
   if (!weight || value == 0) return value;
   if (value > unit_) {
     const double unit = unit_for(value);
-    if (unit_ > 0) multiply_gradients(all_parameters(*optimizer_), unit_ / unit);
+    if (unit_ > 0)
+      multiply_gradients(all_parameters(*optimizer_), at::scalar_tensor(unit_ / unit, at::kDouble));
     unit_ = unit;
   }
   return value / unit_;
@@ -67,19 +61,42 @@ double Window::begin_backward(std::optional<double> weight) {
 void Window::end_backward(std::optional<double> weight) {
   weighted_ = weight.has_value();
   weight_ += weight.value_or(0);
+  marks_ = mark_gradients(with_gradients_);
+}
+
+void Window::undo_backward() {
+  if (weight_ == 0) unit_ = 0;
+}
+
+void Window::drop_gradients() {
+  dropped_ = batches_;
+  weight_ = unit_ = 0;
+  with_gradients_.clear();
+  marks_.clear();
+}
+
+bool Window::was_cleared() const {
+  if (!std::ranges::all_of(with_gradients_, has_gradient)) return true;
+  // Zeroed in place. The values are read only if something has written to every gradient.
+  return !marks_.empty() && capture_ == 0 &&
+         std::ranges::all_of(
+             marks_,
+             [](const GradientMark& mark) { return mark.same_tensor() && !mark.unchanged(); }) &&
+         std::ranges::none_of(marks_, &GradientMark::has_values);
 }
 
 void Window::end_batch() {
   with_gradients_ = all_parameters(*optimizer_);
   widen_gradients(with_gradients_);
   std::erase_if(with_gradients_, std::not_fn(has_gradient));
+  marks_ = mark_gradients(with_gradients_);
   ++batches_;
 }
 
 double Window::close(bool with_batch) {
   closed_ = true;
   if (weighted_.value_or(false)) return weight_ > 0 ? weight_ / unit_ : 0;
-  return static_cast<double>(batches_ + (with_batch ? 1 : 0));
+  return static_cast<double>(batches_ - dropped_ + (with_batch ? 1 : 0));
 }
 
 void Window::clear() { *this = Window(*optimizer_, length_); }
@@ -88,6 +105,7 @@ void Window::save(double scale, Copy copy, StateDict& to) const {
   if (batches_ == 0) return;
   to.scalars["window.batches"] = static_cast<double>(batches_);
   to.scalars["window.scale"] = scale;
+  if (dropped_ > 0) to.scalars["window.dropped"] = static_cast<double>(dropped_);
   if (weighted_.value_or(false)) {
     to.scalars["window.weight"] = weight_;
     to.scalars["window.unit"] = unit_;
@@ -107,13 +125,14 @@ Window::Saved Window::read(double scale, StateReader& from) const {
   double saved_scale = 0;
   from.read("window.batches", saved.batches);
   from.read("window.scale", saved_scale);
+  if (from.has_scalar("window.dropped")) from.read("window.dropped", saved.dropped);
   if (from.has_prefix("window.weight")) {
     saved.weighted = true;
     from.read("window.weight", saved.weight);
     from.read("window.unit", saved.unit);
   }
-  require(saved.batches > 0 && saved.batches < INT32_MAX && saved_scale > 0 &&
-              std::isfinite(saved_scale + saved.weight + saved.unit) &&
+  require(saved.batches > 0 && saved.batches < INT32_MAX && saved.dropped <= saved.batches &&
+              saved_scale > 0 && std::isfinite(saved_scale + saved.weight + saved.unit) &&
               (saved.unit > 0) == (saved.weight > 0),
           from.call(), ": the accumulation window's counts are out of range");
   for (const at::Tensor& parameter : all_parameters(*optimizer_)) {
@@ -143,9 +162,10 @@ void Window::restore(const Saved& saved) {
   }
   end_batch();
   batches_ = saved.batches;
+  dropped_ = saved.dropped;
   weight_ = saved.weight;
   unit_ = saved.unit;
-  weighted_ = saved.weighted;
+  if (saved.weighted || !with_gradients_.empty()) weighted_ = saved.weighted;
 }
 
 }  // namespace ampengine::detail

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "optim/state_reader.h"
+#include "step/gradient_marks.h"
 
 namespace ampengine::detail {
 
@@ -17,6 +18,7 @@ class Window {
   /// What an open window saves.
   struct Saved {
     std::int64_t batches = 0;
+    std::int64_t dropped = 0;
     bool weighted = false;
     double weight = 0;
     double unit = 0;
@@ -54,6 +56,10 @@ class Window {
   /// Gets the gradients ready for more, and returns the factor for the loss.
   double begin_backward(std::optional<double> weight);
   void end_backward(std::optional<double> weight);
+  /// In its place, for a backward pass that failed before it changed a gradient.
+  void undo_backward();
+  /// The gradients so far are lost. The window ends when it would have, with the mean of the rest.
+  void drop_gradients();
   /// Counts a batch that is not the last.
   void end_batch();
 
@@ -69,9 +75,12 @@ class Window {
   void restore(const Saved& saved);
 
  private:
+  [[nodiscard]] bool was_cleared() const;
+
   torch::optim::Optimizer* optimizer_;
   std::int64_t length_;
   std::int64_t batches_ = 0;
+  std::int64_t dropped_ = 0;  ///< How many of them have lost their gradients.
   double weight_ = 0;
   /// Losses are multiplied by weight / unit, where this is the power of two at or above the largest
   /// weight so far. No token count can then overflow fp16. 0 until there is a weight above 0.
@@ -80,6 +89,7 @@ class Window {
   std::uint64_t capture_ = 0;  ///< The CUDA graph capture of the first batch or weight.
   bool closed_ = false;
   std::vector<at::Tensor> with_gradients_;  ///< The parameters with a gradient at `end_batch`.
+  std::vector<GradientMark> marks_;  ///< Theirs, after the last `end_batch` or `end_backward`.
 };
 
 }  // namespace ampengine::detail

@@ -211,6 +211,53 @@ TEST_P(DataRanks, FlushTakesWhatEachRankHas) {
   EXPECT_FALSE(optimizer.flush().stepped());
 }
 
+TEST_P(DataRanks, ARankWhoseBackwardFailsHalfWayStaysInStep) {
+  AMPOptimizer optimizer = two_weights({.accumulation_steps = 3});
+  for (const double slope : {10.0, 1.0, 1.0}) {
+    optimizer.zero_grad();
+    if (rank_ == 0 && warnings_.empty() && slope == 1) {
+      const Tensor late = loss(0, 1);
+      late.register_hook([](const Tensor& /*grad*/) { throw std::bad_alloc(); });
+      EXPECT_THROW(optimizer.backward(late + loss(1, 1)), std::bad_alloc);
+      optimizer.load_state_dict(optimizer.state_dict());
+    }
+    optimizer.backward(loss(0, slope) + loss(1, slope));
+    optimizer.step();
+  }
+  const double mean = (12.0 * size_ - 10) / (3 * size_ - 1);
+  EXPECT_TRUE(close(weights(), {-mean, -mean}));
+  EXPECT_EQ(warnings_.size(), rank_ == 0 ? 1 : 0);
+}
+
+struct SixtyFour : torch::data::Dataset<SixtyFour, std::size_t> {
+  std::size_t get(std::size_t index) override { return index; }
+  [[nodiscard]] std::optional<std::size_t> size() const override { return 64; }
+};
+
+TEST_P(DataRanks, ALoaderResumesFromOneRankWithEachSampleOnce) {
+  const auto alone =
+      get_dataloader(SixtyFour(), {.batch_size = 4, .shuffle = true, .add_sampler = false});
+  const Tensor counts = torch::zeros({64});
+  for (auto& batch : *alone) {
+    for (const std::size_t index : batch) counts[static_cast<std::int64_t>(index)] += 1.0 / size_;
+    if (alone->position() == 6) break;
+  }
+  const auto together = get_dataloader(SixtyFour(), {.batch_size = 4, .shuffle = true});
+  together->set_samples_seen(alone->epoch(), alone->samples_seen());
+  for (auto& batch : *together) {
+    for (const std::size_t index : batch) counts[static_cast<std::int64_t>(index)] += 1;
+  }
+  all_reduce(counts);
+  EXPECT_TRUE(identical(counts, torch::ones({64})));
+
+  const auto net = small_mlp(device());
+  std::stringstream file;
+  save_checkpoint(file, 0, net, {}, {.this_rank_alone = true});
+  load_checkpoint(file, net);
+  together->set_position(0, 2);
+  EXPECT_TRUE(warnings_.size() == 1 && warnings_[0].find("samples_seen") != std::string::npos);
+}
+
 TEST_P(DataRanks, AllSkipTogetherAndLargeFp16GradientsDoNot) {
   AMPOptimizer optimizer =
       two_weights({.max_norm = 1, .scaler = {.init_scale = 8}}, torch::kFloat16);

@@ -1,3 +1,5 @@
+#include <set>
+
 #include "support/fixtures.h"
 
 namespace ampengine::test {
@@ -80,6 +82,94 @@ TEST(Loader, OneOrderForAnyWorkersAndAPositionThatResumes) {
   EXPECT_EQ(taken(*numbers({.batch_size = 4, .drop_last = true})).size(), 8);
   EXPECT_TRUE(throws([] { numbers({.batch_size = 0}); }, "batch_size is 0"));
   EXPECT_TRUE(throws([] { numbers({})->set_position(0, 11); }, "from 0 to 10"));
+}
+
+TEST(Sampler, ASavedPlaceResumesOnAnyNumberOfRanks) {
+  for (const auto& [before, after] : {std::pair{1, 2}, {2, 1}, {3, 4}, {4, 3}}) {
+    Indices seen;
+    std::stringstream file;
+    for (int rank = 0; rank < before; ++rank) {
+      DataParallelSampler sampler(63 + 5 * before, true, 7, false, rank, before);
+      sampler.set_epoch(2);
+      std::ranges::copy(sampler.next(5).value_or(Indices()), std::back_inserter(seen));
+      if (rank == 0) torch::save(sampler, file);
+    }
+    for (int rank = 0; rank < after; ++rank) {
+      DataParallelSampler sampler(63 + 5 * before, true, 7, false, rank, after);
+      torch::load(sampler, file);
+      std::ranges::copy(all_of(sampler), std::back_inserter(seen));
+    }
+    // As in any epoch, the last samples are made up to one for each rank from the first.
+    EXPECT_EQ(std::ssize(seen), 5 * before + (63 + after - 1) / after * after);
+    EXPECT_EQ(std::ssize(std::set(seen.begin(), seen.end())), 63 + 5 * before);
+  }
+}
+
+TEST(Sampler, ReadsTheArchiveOfTheFirstRelease) {
+  torch::serialize::OutputArchive archive;
+  archive.write("epoch", c10::IValue(0));
+  archive.write("taken", c10::IValue(3));
+  std::stringstream file;
+  archive.save_to(file);
+  DataParallelSampler sampler(10, false, 0, false, 1, 2);
+  torch::load(sampler, file);
+  EXPECT_EQ(all_of(sampler), (Indices{7, 9}));
+}
+
+TEST(Loader, TheSamplesSeenResumeWithAnotherBatchSize) {
+  const auto loader = numbers({.batch_size = 3});
+  taken(*loader, 1);
+  const auto resumed = numbers({.batch_size = 4});
+  resumed->set_samples_seen(loader->epoch(), loader->samples_seen());
+  EXPECT_EQ(taken(*resumed), (Indices{3, 4, 5, 6, 7, 8, 9}));
+  EXPECT_EQ(resumed->samples_seen(), 10);
+  EXPECT_EQ(taken(*resumed).size(), 10);
+  EXPECT_TRUE(throws([&] { resumed->set_samples_seen(0, 11); }, "from 0 to 10"));
+}
+
+struct Augmented : torch::data::Dataset<Augmented> {
+  explicit Augmented(std::function<torch::Tensor(std::size_t)> noise) : draw(std::move(noise)) {}
+  torch::data::Example<> get(std::size_t index) override { return {draw(index), torch::zeros({})}; }
+  [[nodiscard]] std::optional<std::size_t> size() const override { return 16; }
+
+  std::function<torch::Tensor(std::size_t)> draw;
+};
+
+class Augmenting : public OnKernels {
+ protected:
+  static torch::Tensor from(const Augmented& dataset, const DataLoaderOptions& options,
+                            std::int64_t epoch, std::int64_t position) {
+    const auto loader =
+        get_dataloader(Augmented(dataset).map(torch::data::transforms::Stack<>()), options);
+    loader->set_position(epoch, position);
+    std::vector<torch::Tensor> batches;
+    for (auto& batch : *loader) batches.push_back(batch.data);
+    return torch::cat(batches);
+  }
+};
+AMPENGINE_TEST_ON(Augmenting, "cpu");
+
+TEST_P(Augmenting, WorkersThatUseTheDefaultGeneratorAreWarnedOfOnResuming) {
+  const Augmented dataset([](std::size_t /*index*/) { return torch::rand({3}); });
+  from(dataset, {.batch_size = 2, .num_workers = 2}, 0, 0);
+  from(dataset, {.batch_size = 2}, 0, 4);
+  EXPECT_EQ(warnings_.size(), 0);
+  from(dataset, {.batch_size = 2, .num_workers = 2}, 0, 4);
+  ASSERT_EQ(warnings_.size(), 1);
+  EXPECT_NE(warnings_[0].find("not restored"), std::string::npos);
+}
+
+TEST_P(Augmenting, ASamplesGeneratorGoesBySeedEpochAndIndex) {
+  const Augmented dataset(
+      [](std::size_t index) { return torch::rand({3}, sample_generator(index)); });
+  const torch::Tensor all = from(dataset, {.batch_size = 2, .num_workers = 2}, 1, 0);
+  EXPECT_TRUE(identical(from(dataset, {.batch_size = 2, .num_workers = 2}, 1, 4), all.slice(0, 8)));
+  EXPECT_TRUE(identical(from(dataset, {.batch_size = 5}, 1, 0), all));
+  const torch::Tensor three =
+      torch::cat({all, from(dataset, {}, 2, 0), from(dataset, {.seed = 1025}, 0, 0)});
+  EXPECT_EQ(std::get<0>(torch::_unique(three)).numel(), three.numel());
+  EXPECT_EQ(warnings_.size(), 0);
+  EXPECT_TRUE(throws<std::logic_error>([] { sample_generator(0); }, "fetching no batch"));
 }
 
 }  // namespace

@@ -39,6 +39,27 @@ TEST(Launchers, EachIsRead) {
   EXPECT_EQ(launch({{"SLURM_PROCID", "0"}, {"SLURM_NTASKS", "4"}}).size, 1);  // a batch script
 }
 
+TEST(Launchers, AScriptMayExportOnlyTheSizeOrTheRank) {
+  for (const char* rank : {"SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK"}) {
+    const auto found = launch({{"WORLD_SIZE", "4"}, {rank, "3"}, {"MASTER_ADDR", "first"}});
+    EXPECT_EQ(std::pair(found.rank, found.size), std::pair(3, 4)) << rank;
+  }
+  EXPECT_EQ(launch({{"WORLD_SIZE", "2"},
+                    {"OMPI_COMM_WORLD_RANK", "1"},
+                    {"OMPI_COMM_WORLD_SIZE", "2"},
+                    {"OMPI_COMM_WORLD_LOCAL_RANK", "1"},
+                    {"OMPI_COMM_WORLD_LOCAL_SIZE", "2"}})
+                .local_rank,
+            1);
+  EXPECT_EQ(launch({{"RANK", "1"}, {"SLURM_STEP_NUM_TASKS", "2"}, {"MASTER_ADDR", "first"}}).size,
+            2);
+  EXPECT_EQ(launch({{"WORLD_SIZE", "1"}}).size, 1);
+  EXPECT_TRUE(throws(
+      [] { launch({{"WORLD_SIZE", "8"}, {"SLURM_PROCID", "1"}, {"SLURM_STEP_NUM_TASKS", "2"}}); },
+      "make them agree"));
+  EXPECT_TRUE(throws([] { launch({{"WORLD_SIZE", "2"}}); }, "RANK is \"\""));
+}
+
 TEST(Launchers, BadVariablesAreNamed) {
   EXPECT_TRUE(throws([] { launch({{"RANK", "2"}, {"WORLD_SIZE", "2"}}); },
                      "RANK is \"2\"; it must be a number from 0 to 1"));

@@ -57,6 +57,12 @@ class Loopback(RanksCase):
         self.assertEqual(self.weights("broken"), self.weights("whole"))
         self.assertIn("at step 70", self.train(*self.flags, *flags, "--steps=71")[0])
 
+    def test_nproc_starts_its_ranks_where_the_environment_says_rank_0_of_1(self):
+        launcher = self.start_gpt(*self.flags, "--nproc=2", "--out=two", env=self.environment(0, 1))
+        self.assertEqual(launcher.wait(), 0)
+        self.train(*self.flags, "--nproc=2", "--out=clean")
+        self.assertEqual(self.weights("two"), self.weights("clean"))
+
     def test_a_rank_that_never_arrives_is_named(self):
         ranks = [self.start_rank(rank, 3, "--timeout=4") for rank in (0, 2)]
         self.assert_ends_saying("rank 1 never arrived within 4 s", ranks, within=15)

@@ -47,7 +47,7 @@ std::string reader_error(std::string_view bytes, bool knows_size) {
       std::uint64_t elements = 1;
       for (const std::int64_t size : tensor.shape) elements *= static_cast<std::uint64_t>(size);
       const std::uint64_t length = tensor.end - tensor.begin;
-      expect(elements <= length && length / 8 <= elements);
+      expect(elements / 2 <= length && length / 8 <= elements);
       if (reader.complete()) {
         expect(reached <= bytes.size());
         std::vector<std::byte> values(length);

@@ -39,8 +39,6 @@ TEST(Reader, AcceptsWhatTheFormatAllows) {
 }
 
 TEST(Reader, NamesEachFault) {
-  std::string many = R"({"__metadata__":{"":"")";
-  for (std::size_t i = 0; i < io::kMaxEntries; ++i) many += ",\"" + std::to_string(i) + R"(":"")";
   std::string ones = "1";
   for (std::size_t i = 0; i < io::kMaxDimensions; ++i) ones += ",1";
   const std::vector<std::pair<std::string, std::string>> cases = {
@@ -59,7 +57,8 @@ TEST(Reader, NamesEachFault) {
       {one(ones, "0,4", 4), "more than 32"},
       {one(std::string(1'000'000, '['), "0,4", 4), "a list"},
       {framed(R"({"__metadata__":{"a":{"b":{}}}})"), "an object"},
-      {framed(many + "}}"), "metadata entries"},
+      {framed(R"({"a":{"x":)" + std::string(1'000'000, '[')), "levels of brackets"},
+      {framed("{" + entry("a", "7", "0,4", "F4") + "}", 4), "inside a byte"},
       {framed("{" + entry("a", "2", "0,8") + "," + entry("b", "1", "4,8") + "}", 8), "overlap"},
       {framed("{" + entry("a", "1", "0,4") + "," + entry("a", "1", "4,8") + "}", 8), "twice"},
       {framed("{" + entry("\\u001b", "1", "0,4", "F99") + "}", 4), R"("\u001b" the unknown type)"},

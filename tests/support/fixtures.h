@@ -1,5 +1,6 @@
 #pragma once
 
+#include <c10/util/env.h>
 #include <gtest/gtest.h>
 #include <torch/torch.h>
 
@@ -60,6 +61,14 @@ testing::AssertionResult identical(const torch::Tensor& actual, const torch::Ten
 testing::AssertionResult identical(const std::vector<torch::Tensor>& actual,
                                    const std::vector<torch::Tensor>& expected);
 testing::AssertionResult identical(const StateDict& actual, const StateDict& expected);
+
+/// While one lives, the stand-in for a GPU lets `step()` wait for the device.
+struct StepMayWait {
+  StepMayWait() { c10::utils::set_env("AMPENGINE_TEST_MAY_WAIT", "1"); }
+  ~StepMayWait() { unsetenv("AMPENGINE_TEST_MAY_WAIT"); }  // NOLINT(concurrency-mt-unsafe)
+  StepMayWait(const StepMayWait&) = delete;
+  StepMayWait& operator=(const StepMayWait&) = delete;
+};
 
 /// Whether `action` throws an `Error` whose message contains `part`.
 template <class Error = std::invalid_argument>

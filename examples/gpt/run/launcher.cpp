@@ -63,8 +63,14 @@ pid_t start_rank(int rank, char* const* argv) {
 }  // namespace
 
 bool is_rank() {
-  return std::getenv("RANK") != nullptr || std::getenv("OMPI_COMM_WORLD_RANK") != nullptr ||
-         std::getenv("PMI_RANK") != nullptr;
+  // Containers and job scripts often describe a single process as rank 0 of 1.
+  const auto one_of_several = [](const char* rank, const char* size) {
+    const char* count = std::getenv(size);
+    return std::getenv(rank) != nullptr && count != nullptr && std::string(count) != "1";
+  };
+  return one_of_several("RANK", "WORLD_SIZE") ||
+         one_of_several("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE") ||
+         one_of_several("PMI_RANK", "PMI_SIZE");
 }
 
 int launch_ranks(int count, char* const* argv) {
@@ -75,6 +81,7 @@ int launch_ranks(int count, char* const* argv) {
   set("LOCAL_WORLD_SIZE", count);
   set("MASTER_PORT", free_port());
   setenv("MASTER_ADDR", "127.0.0.1", 1);
+  unsetenv("TORCHELASTIC_USE_AGENT_STORE");  // rank 0 hosts the store, even under torchrun
 
   const StopSignal stop_signal;
   std::vector<pid_t> ranks;

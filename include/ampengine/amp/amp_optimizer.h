@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -9,6 +10,7 @@
 #include <optional>
 
 #include "ampengine/amp/grad_scaler.h"
+#include "ampengine/detail/cxx20.h"
 #include "ampengine/diagnostics/precision_report.h"
 #include "ampengine/distributed/replicas.h"
 #include "ampengine/optim/config.h"
@@ -54,6 +56,13 @@ class AMPOptimizer {
   /// For a loss that is the mean over `weight` tokens or samples. The next update then uses the
   /// mean over all the tokens or samples since the last update, not the mean over batches.
   void backward(const at::Tensor& loss, double weight);
+  /// `retain_graph` keeps the graph for another backward pass. Alone it must be exactly a `bool`:
+  /// any other number is a weight.
+  template <std::same_as<bool> Bool>
+  void backward(const at::Tensor& loss, Bool retain_graph) {
+    run_backward(loss, std::nullopt, retain_graph);
+  }
+  void backward(const at::Tensor& loss, double weight, bool retain_graph);
   /// Divides the gradients by the scale, in place. Needed only to read or edit them.
   void unscale_();
   /// Unscales, checks, clips and updates, then chooses the next scale.
@@ -92,6 +101,8 @@ class AMPOptimizer {
 
  private:
   friend detail::AMPOptimizerImpl& detail::impl_of(const AMPOptimizer& optimizer);
+  void run_backward(const at::Tensor& loss, std::optional<double> weight, bool retain_graph);
+
   std::shared_ptr<detail::AMPOptimizerImpl> impl_;
 };
 

@@ -15,10 +15,10 @@ namespace ampengine {
 namespace detail {
 
 /// While it lives, this thread's operators keep no tensors for backward. They get them from
-/// `replay(arguments)`, which must run the same operators again.
+/// `replay(arguments)`, which must run the same operators again, and return their first result.
 class CheckpointScope {
  public:
-  using Replay = std::function<void(const std::vector<at::Tensor>&)>;
+  using Replay = std::function<at::Tensor(const std::vector<at::Tensor>&)>;
 
   /// `module`, which may be null, has its buffers and training mode replayed too.
   CheckpointScope(Replay replay, const std::vector<at::Tensor>& arguments, bool offload,
@@ -27,8 +27,8 @@ class CheckpointScope {
   CheckpointScope(const CheckpointScope&) = delete;
   CheckpointScope& operator=(const CheckpointScope&) = delete;
 
-  /// Call when the function has returned.
-  void finish();
+  /// Call when the function has returned. `result` may be undefined.
+  void finish(const at::Tensor& result);
 
  private:
   struct State;
@@ -78,6 +78,16 @@ auto call_afresh(Callable callable, Arguments arguments) {
   return std::apply(callable, arguments);
 }
 
+/// An undefined tensor if there is none.
+template <class Result>
+at::Tensor first_tensor(Result& result) {
+  at::Tensor first;
+  for_each_tensor(result, [&](const at::Tensor& tensor) {
+    if (!first.defined()) first = tensor;
+  });
+  return first;
+}
+
 }  // namespace detail
 
 /// Returns `function(args...)`, but keeps only the arguments for backward, which runs the function
@@ -104,15 +114,21 @@ auto checkpoint(Function&& function, bool activation_offload, Args&&... args) {
     auto filled = hollow;
     std::size_t next = 0;
     detail::for_each_tensor(filled, [&](at::Tensor& tensor) { tensor = kept[next++]; });
-    detail::call_afresh(callable, std::move(filled));
+    if constexpr (std::is_void_v<decltype(detail::call_afresh(callable, filled))>) {
+      detail::call_afresh(callable, std::move(filled));
+      return at::Tensor();
+    } else {
+      auto result = detail::call_afresh(callable, std::move(filled));
+      return detail::first_tensor(result);
+    }
   };
   detail::CheckpointScope scope(replay, tensors, activation_offload, detail::module_of(function));
   if constexpr (std::is_void_v<decltype(detail::call_afresh(callable, arguments))>) {
     detail::call_afresh(callable, arguments);
-    scope.finish();
+    scope.finish({});
   } else {
     auto result = detail::call_afresh(callable, arguments);
-    scope.finish();
+    scope.finish(detail::first_tensor(result));
     return result;
   }
 }

@@ -4,6 +4,8 @@
 #include <torch/data/dataloader/stateless.h>
 #include <torch/data/example.h>
 
+#include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <iterator>
@@ -14,6 +16,7 @@
 #include <utility>
 #include <vector>
 
+#include "ampengine/data/sample_generator.h"
 #include "ampengine/data/sampler.h"
 #include "ampengine/detail/tensor_tree.h"
 
@@ -44,13 +47,23 @@ struct TensorTree<torch::data::Example<Data, Target>> {
   }
 };
 
-/// Pins in the loader's workers.
+/// One batch's samples. The epoch travels with them, as workers run ahead of the loop.
+struct BatchRequest {
+  [[nodiscard]] std::size_t size() const { return indices.size(); }
+
+  std::vector<std::size_t> indices;
+  std::int64_t epoch = 0;
+};
+
+/// What the loader's workers run.
 template <class Dataset>
-struct PinningDataset {
+struct FetchingDataset {
   using BatchType = typename Dataset::BatchType;
 
-  BatchType get_batch(const std::vector<std::size_t>& indices) {
-    BatchType batch = dataset.get_batch(indices);
+  BatchType get_batch(const BatchRequest& request) {
+    const FetchScope scope(seed, request.epoch, warns_of_draws);
+    BatchType batch = dataset.get_batch(request.indices);
+    scope.finish();
     for_each_tensor(batch, [&](at::Tensor& tensor) {
       if (pin && tensor.defined() && tensor.is_cpu()) tensor = tensor.pin_memory();
     });
@@ -59,22 +72,30 @@ struct PinningDataset {
 
   Dataset dataset;
   bool pin;
+  std::uint64_t seed;
+  std::atomic<bool>* warns_of_draws;
 };
 
 /// LibTorch's loader hides its sampler, so it gets this view of one. The owner does the resetting.
 struct SamplerView {
-  using BatchRequestType = std::vector<std::size_t>;
+  using BatchRequestType = BatchRequest;
   void reset() {}
-  [[nodiscard]] std::optional<BatchRequestType> next(std::size_t batch_size) const {
-    return sampler->next(batch_size);
+  [[nodiscard]] std::optional<BatchRequest> next(std::size_t batch_size) const {
+    std::optional<std::vector<std::size_t>> indices = sampler->next(batch_size);
+    if (!indices) return std::nullopt;
+    return BatchRequest{.indices = std::move(*indices), .epoch = sampler->epoch()};
   }
   DataParallelSampler* sampler;
 };
 
+/// Warns, once for each load, if the last checkpoint came from another number of ranks.
+void warn_if_ranks_changed();
+
 /// LibTorch's loader, which by itself refuses to start again after a `break`.
 template <class Dataset>
-struct RestartableLoader : torch::data::StatelessDataLoader<PinningDataset<Dataset>, SamplerView> {
-  using torch::data::StatelessDataLoader<PinningDataset<Dataset>, SamplerView>::StatelessDataLoader;
+struct RestartableLoader : torch::data::StatelessDataLoader<FetchingDataset<Dataset>, SamplerView> {
+  using torch::data::StatelessDataLoader<FetchingDataset<Dataset>,
+                                         SamplerView>::StatelessDataLoader;
   RestartableLoader(const RestartableLoader&) = delete;
   RestartableLoader& operator=(const RestartableLoader&) = delete;
   ~RestartableLoader() override = default;
@@ -118,7 +139,11 @@ class DataLoader {
     }
 
    private:
-    void count() { loader_->position_ += *this == std::default_sentinel ? 0 : 1; }
+    void count() {
+      if (*this == std::default_sentinel) return;
+      ++loader_->position_;
+      loader_->seen_ = std::min(loader_->seen_ + loader_->joint_batch(), loader_->samples_);
+    }
 
     DataLoader* loader_;
     mutable torch::data::Iterator<Batch> next_;
@@ -126,11 +151,15 @@ class DataLoader {
 
   DataLoader(Dataset dataset, const DataLoaderOptions& options)
       : options_(options),
-        sampler_(detail::known_size(dataset.size()), options.shuffle, options.seed,
+        samples_(static_cast<std::int64_t>(detail::known_size(dataset.size()))),
+        ranks_(options.add_sampler ? get_world_size(ParallelMode::DATA) : 1),
+        sampler_(static_cast<std::size_t>(samples_), options.shuffle, options.seed,
                  /*drop_last=*/false, options.add_sampler ? get_rank(ParallelMode::DATA) : 0,
-                 options.add_sampler ? get_world_size(ParallelMode::DATA) : 1),
+                 ranks_),
         loader_({.dataset = std::move(dataset),
-                 .pin = options.pin_memory && torch::cuda::is_available()},
+                 .pin = options.pin_memory && torch::cuda::is_available(),
+                 .seed = options.seed,
+                 .warns_of_draws = options.num_workers > 0 ? &warns_of_draws_ : nullptr},
                 {&sampler_},
                 torch::data::DataLoaderOptions(options.batch_size)
                     .workers(options.num_workers)
@@ -139,11 +168,13 @@ class DataLoader {
       throw std::invalid_argument("get_dataloader: batch_size is 0; it must be at least 1");
   }
 
-  /// Starts at the epoch's first batch or, the first time after `set_position`, at that position.
+  /// Starts at the epoch's first batch or, the first time after `set_position` or
+  /// `set_samples_seen`, at that place.
   Iterator begin() {
-    position_ = std::exchange(start_, 0);
-    sampler_.reset();
-    sampler_.next(static_cast<std::size_t>(position_) * options_.batch_size);
+    if (!std::exchange(resumes_, false)) position_ = seen_ = 0;
+    if (!std::exchange(has_begun_, true)) warns_of_draws_ = epoch() != 0;
+    if (seen_ > 0) warns_of_draws_ = true;
+    sampler_.set_samples_seen(seen_);
     return {*this, loader_.restart()};
   }
   [[nodiscard]] std::default_sentinel_t end() const { return {}; }
@@ -156,28 +187,55 @@ class DataLoader {
 
   /// Chooses the order. Setting the present epoch again changes nothing.
   void set_epoch(std::int64_t epoch) {
-    if (epoch != sampler_.epoch()) set_position(epoch, 0);
+    if (epoch != sampler_.epoch()) set_samples_seen(epoch, 0);
   }
   [[nodiscard]] std::int64_t epoch() const { return sampler_.epoch(); }
   /// The batches of this epoch that the loop has been given, the present one included.
   [[nodiscard]] std::int64_t position() const { return position_; }
 
-  /// Makes the next loop go on after a saved `epoch()` and `position()`.
+  /// The samples of this epoch that those batches held, on all ranks together.
+  [[nodiscard]] std::int64_t samples_seen() const { return seen_; }
+
+  /// Makes the next loop go on after a saved `epoch()` and `samples_seen()`, whatever the number of
+  /// ranks and the batch size were.
+  void set_samples_seen(std::int64_t epoch, std::int64_t samples) {
+    if (samples < 0 || samples > samples_) {
+      throw std::invalid_argument("set_samples_seen: the count is " + std::to_string(samples) +
+                                  "; it must be from 0 to " + std::to_string(samples_));
+    }
+    sampler_.set_epoch(epoch);
+    seen_ = samples;
+    position_ = samples == samples_ ? size() : samples / joint_batch();
+    resumes_ = true;
+  }
+
+  /// The same for a saved `position()`, if the ranks and the batch size are as they were.
   void set_position(std::int64_t epoch, std::int64_t position) {
     if (position < 0 || position > size()) {
       throw std::invalid_argument("set_position: position is " + std::to_string(position) +
                                   "; it must be from 0 to " + std::to_string(size()));
     }
-    sampler_.set_epoch(epoch);
-    position_ = start_ = position;
+    set_samples_seen(epoch, std::min(position * joint_batch(), samples_));
+    if (position > 0 && options_.add_sampler) detail::warn_if_ranks_changed();
   }
 
  private:
+  [[nodiscard]] std::int64_t joint_batch() const {
+    // A batch size of SIZE_MAX, for "all", must not overflow.
+    const auto most = static_cast<std::size_t>(std::max<std::int64_t>(samples_, 1));
+    return static_cast<std::int64_t>(std::min(options_.batch_size, most)) * ranks_;
+  }
+
   DataLoaderOptions options_;
+  std::int64_t samples_;
+  int ranks_;
   DataParallelSampler sampler_;
+  std::atomic<bool> warns_of_draws_ = false;  ///< Set once the run has resumed.
   detail::RestartableLoader<Dataset> loader_;
   std::int64_t position_ = 0;
-  std::int64_t start_ = 0;
+  std::int64_t seen_ = 0;
+  bool resumes_ = false;
+  bool has_begun_ = false;
 };
 
 /// Use it as LibTorch's: `for (auto& batch : *loader)`.

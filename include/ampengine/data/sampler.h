@@ -8,6 +8,7 @@
 #include <optional>
 #include <vector>
 
+#include "ampengine/detail/cxx20.h"
 #include "ampengine/distributed/ranks.h"
 
 namespace ampengine {
@@ -37,7 +38,11 @@ class DataParallelSampler : public torch::data::samplers::Sampler<> {
   void set_epoch(std::int64_t epoch);
   [[nodiscard]] std::int64_t epoch() const { return epoch_; }
   /// This rank's samples in an epoch.
-  [[nodiscard]] std::size_t size() const { return indices_.size(); }
+  [[nodiscard]] std::size_t size() const { return share_of(dataset_size_); }
+  /// How far into the epoch's order the ranks are, if each has taken as many samples as this one.
+  [[nodiscard]] std::int64_t samples_seen() const;
+  /// Goes on from such a count, which may come from another number of ranks.
+  void set_samples_seen(std::int64_t samples);
 
   void reset(std::optional<std::size_t> new_size = std::nullopt) override;
   std::optional<std::vector<std::size_t>> next(std::size_t batch_size) override;
@@ -45,6 +50,12 @@ class DataParallelSampler : public torch::data::samplers::Sampler<> {
   void load(torch::serialize::InputArchive& archive) override;
 
  private:
+  [[nodiscard]] std::size_t share_of(std::size_t samples) const {
+    return (samples + (drop_last_ ? 0 : ranks_ - 1)) / ranks_;
+  }
+  /// Lists this rank's share of the order, from place `first` on.
+  void arrange(std::size_t first);
+
   std::size_t dataset_size_;
   bool shuffle_;
   std::uint64_t seed_;
@@ -52,6 +63,7 @@ class DataParallelSampler : public torch::data::samplers::Sampler<> {
   std::size_t rank_;
   std::size_t ranks_;
   std::int64_t epoch_ = 0;
+  std::size_t first_ = 0;
   std::vector<std::size_t> indices_;
   std::size_t taken_ = 0;
 };

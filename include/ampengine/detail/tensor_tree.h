@@ -12,6 +12,8 @@
 #include <type_traits>
 #include <utility>
 
+#include "ampengine/detail/cxx20.h"
+
 namespace ampengine::detail {
 
 template <class T>

@@ -1,5 +1,8 @@
-// Parameter types that take a file, a model or an optimizer in any of its usual forms.
+// Parameter types that take a file, a model, an optimizer or a scheduler in any of its usual forms.
 #pragma once
+
+#include <torch/optim/schedulers/lr_scheduler.h>
+#include <torch/optim/schedulers/reduce_on_plateau_scheduler.h>
 
 #include <concepts>
 #include <cstddef>
@@ -40,6 +43,26 @@ struct AnyOptimizer {
 
   torch::optim::Optimizer* inner = nullptr;
   AMPOptimizerImpl* wrapper = nullptr;
+};
+
+/// A pointer to either of LibTorch's kinds of scheduler, which have no common base. It can be used
+/// as the `LRScheduler*` that it holds.
+class AnyScheduler {
+ public:
+  using Plateau = torch::optim::ReduceLROnPlateauScheduler;
+
+  AnyScheduler(torch::optim::LRScheduler* scheduler = nullptr) : stepped_(scheduler) {}
+  template <std::derived_from<Plateau> Derived>
+  AnyScheduler(Derived* plateau) : plateau_(plateau) {}
+
+  operator torch::optim::LRScheduler*() const { return stepped_; }
+  torch::optim::LRScheduler* operator->() const { return stepped_; }
+  [[nodiscard]] Plateau* plateau() const { return plateau_; }
+  [[nodiscard]] bool is_set() const { return stepped_ != nullptr || plateau_ != nullptr; }
+
+ private:
+  torch::optim::LRScheduler* stepped_ = nullptr;
+  Plateau* plateau_ = nullptr;
 };
 
 // NOLINTEND(google-explicit-constructor,modernize-pass-by-value)

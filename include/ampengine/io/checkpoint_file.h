@@ -1,7 +1,5 @@
 #pragma once
 
-#include <torch/optim/schedulers/lr_scheduler.h>
-
 #include <cstdint>
 #include <map>
 #include <string>
@@ -20,8 +18,9 @@ struct ExtraState {
 
 /// Further state. What is not null is read by a save and written by a load.
 struct CheckpointOptions {
-  /// Its step count is kept. An `AMPOptimizer`'s own schedule is saved without this.
-  torch::optim::LRScheduler* scheduler = nullptr;
+  /// A pointer to an `LRScheduler` or a `ReduceLROnPlateauScheduler`, whose progress is kept. An
+  /// `AMPOptimizer`'s own schedule is saved without this.
+  detail::AnyScheduler scheduler = nullptr;
   /// A scaler that is used alone. An `AMPOptimizer`'s is saved without this.
   GradScaler* scaler = nullptr;
   ExtraState* extra = nullptr;

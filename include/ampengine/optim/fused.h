@@ -6,6 +6,7 @@
 #include <memory>
 #include <vector>
 
+#include "ampengine/detail/cxx20.h"
 #include "ampengine/optim/config.h"
 
 namespace ampengine {

@@ -7,6 +7,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include "ampengine/detail/cxx20.h"
+
 namespace ampengine::detail {
 
 /// An argument that takes any LibTorch optimizer, by reference or by `shared_ptr`.

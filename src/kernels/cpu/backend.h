@@ -205,7 +205,10 @@ class CpuBackend final : public Backend {
             threads_, in.table.chunk_count, kGrain,
             [&](std::int64_t begin, std::int64_t end) { set_->run_pass(pass, in, begin, end); });
       } else if constexpr (Pass::kOver == Over::kRows) {
-        for (std::int64_t i = 0; i < in.table.row_count; ++i) Pass::run(in, i);
+        constexpr std::int64_t kGrain = 512;
+        share_out(threads_, in.table.row_count, kGrain, [&](std::int64_t begin, std::int64_t end) {
+          for (std::int64_t i = begin; i < end; ++i) Pass::run(in, i);
+        });
       } else if constexpr (Pass::kOver == Over::kSums) {
         for (std::int64_t i = 0; i < Pass::count(in.table); ++i) {
           const Span chunks = Pass::chunks(in.table, i);

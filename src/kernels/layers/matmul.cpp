@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <utility>
 
 #include "kernels/cpu/instruction_set.h"
 
@@ -32,8 +33,15 @@ struct Cut {
   std::int64_t length, unit, units, pieces;
 };
 
+// A plain pointer, since a global object's destructor may still multiply after those of the main
+// thread's `thread_local` objects have run.
 TileScratch& thread_scratch() {
-  thread_local const auto scratch = std::make_unique_for_overwrite<TileScratch>();
+  thread_local TileScratch* scratch = nullptr;
+  struct FreeWithThread {
+    ~FreeWithThread() { delete std::exchange(scratch, nullptr); }
+  };
+  thread_local const FreeWithThread free_with_thread;
+  if (scratch == nullptr) scratch = new TileScratch;
   return *scratch;
 }
 

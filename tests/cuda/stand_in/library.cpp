@@ -33,6 +33,7 @@ struct StandInLauncher {
 
 /// The steps for which the docs promise that the host does not wait.
 bool must_not_wait(const torch::optim::Optimizer& optimizer) {
+  if (c10::utils::has_env("AMPENGINE_TEST_MAY_WAIT")) return false;         // see `StepMayWait`
   if (c10::utils::has_env("PYTORCH_NO_CUDA_MEMORY_CACHING")) return false;  // each free then waits
   const std::vector<at::Tensor> parameters = detail::all_parameters(optimizer);
   const auto with_the_first = [&](const at::Tensor& parameter) {

@@ -73,14 +73,20 @@ std::vector<at::Tensor> tensors_in(const torch::jit::Stack& values) {
   return tensors;
 }
 
-/// Random operators draw from the CPU's generator, seeded by the state of the GPU's.
+/// Random operators draw from a generator of the CPU's, seeded by the state of the GPU's. Only
+/// those that take none borrow the default one, which other threads can see.
 void call_on_host(const c10::OperatorHandle& op, torch::jit::Stack& stack, at::Generator gpu) {
   const BelowAllModes below;
   if (!op.hasTag(at::Tag::nondeterministic_seeded)) return op.callBoxed(stack);
+  const std::uint64_t seed = gpu.current_seed() * 0x9e3779b9U + gpu.get_offset();
+  gpu.set_offset(gpu.get_offset() + 4);
+  if (const auto index = op.schema().argumentIndexWithName("generator")) {
+    stack[*index] = at::detail::createCPUGenerator(seed);
+    return op.callBoxed(stack);
+  }
   at::Generator cpu = at::detail::getDefaultCPUGenerator();
   const at::Tensor state = cpu.get_state();
-  cpu.set_current_seed(gpu.current_seed() * 0x9e3779b9U + gpu.get_offset());
-  gpu.set_offset(gpu.get_offset() + 4);
+  cpu.set_current_seed(seed);
   op.callBoxed(stack);
   cpu.set_state(state);
 }
