@@ -6,7 +6,7 @@ using Plateau = torch::optim::ReduceLROnPlateauScheduler;
 
 // The members are private, and C++ does not check access in an explicit instantiation's arguments.
 template <auto Best, auto BadEpochs, auto Cooldown, auto LastEpoch>
-struct PlateauAccess {
+struct PlateauAccess {  // NOLINT(misc-use-internal-linkage): its friend is declared below
   friend PlateauState private_state(Plateau& scheduler) {
     return {scheduler.*Best, scheduler.*BadEpochs, scheduler.*Cooldown, scheduler.*LastEpoch};
   }

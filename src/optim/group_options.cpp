@@ -70,11 +70,11 @@ class StockOptionsOfFused final : public Stock, public HoldsFusedOptions {
     });
   }
 
+ private:
   [[nodiscard]] std::unique_ptr<OptimizerOptions> clone() const override {
     return std::make_unique<StockOptionsOfFused>(*this);
   }
 
- private:
   FusedOptions values_;
 };
 

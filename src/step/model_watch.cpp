@@ -38,7 +38,8 @@ void ModelWatch::check_registered(const std::vector<at::Tensor>& parameters) {
   bool same = true;
   for_each_parameter(*model_, [&](const at::Tensor& parameter) {
     same = same && count < known_.size() &&
-           known_[count++]._unsafe_get_target() == parameter.unsafeGetTensorImpl();
+           known_[count]._unsafe_get_target() == parameter.unsafeGetTensorImpl();
+    ++count;
   });
   if (same) return;
 

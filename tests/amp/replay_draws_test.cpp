@@ -109,7 +109,7 @@ TEST_P(ReplayedDraws, AGeneratorOfTheUsersIsReplayedAndAdvancesOnce) {
 TEST_P(ReplayedDraws, DrawsThatNoOperatorOfThisThreadShowsAreReplayedToo) {
   const std::vector<std::function<double()>> draws = {
       [] {
-        at::Generator shared = at::detail::getDefaultCPUGenerator();
+        const at::Generator& shared = at::detail::getDefaultCPUGenerator();
         return shared.get<at::CPUGeneratorImpl>()->random() * 0x1p-32 +
                torch::rand({}).item<double>();
       },

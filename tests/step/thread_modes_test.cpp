@@ -105,7 +105,7 @@ class ThreadModes : public OnKernels {
       in([&] {
         optimizer.step([&] {
           optimizer.backward(net->parameters()[1].sum(torch::kFloat32));
-          return x;
+          return Tensor(x);
         });
       });
       in([&] { optimizer.zero_grad(); });
