@@ -4,7 +4,8 @@ ampengine_locate_torch(AMPENGINE_TORCH)
 ampengine_read_torch_version("${AMPENGINE_TORCH}" AMPENGINE_TORCH_VERSION)
 
 # The tests also compile these for the host.
-set(AMPENGINE_CUDA_SOURCES "${PROJECT_SOURCE_DIR}/src/kernels/cuda/cuda_backend.cu")
+set(AMPENGINE_CUDA_SOURCES "${PROJECT_SOURCE_DIR}/src/kernels/cuda/cuda_backend.cu"
+                           "${PROJECT_SOURCE_DIR}/src/kernels/cuda/cuda_rows.cu")
 
 set(AMPENGINE_CPU_ONLY OFF)
 set(AMPENGINE_WITH_CUDA OFF)

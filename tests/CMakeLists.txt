@@ -48,12 +48,17 @@ add_executable(ampengine_tests
   io/weights_test.cpp
   kernels/matmul_test.cpp
   kernels/number_formats_test.cpp
+  kernels/rows_test.cpp
   ops/attention_test.cpp
   ops/dropout_test.cpp
   ops/gelu_test.cpp
   ops/layer_norm_test.cpp
   ops/linear_cross_entropy_test.cpp
   ops/linear_test.cpp
+  ops/llama_block_test.cpp
+  ops/norm_test.cpp
+  ops/rotary_test.cpp
+  ops/swiglu_test.cpp
   optim/clip_test.cpp
   optim/compact_test.cpp
   optim/factory_test.cpp

@@ -14,7 +14,7 @@
 #include "ampengine/ops/dropout.h"
 #include "ampengine/ops/gelu.h"
 #include "hooks/dispatch.h"
-#include "ops/cpu_op.h"
+#include "ops/kernel_op.h"
 #include "ops/stock_layers.h"
 #include "runtime/devices.h"
 
@@ -80,13 +80,12 @@ at::Tensor serve_embedding(c10::ScalarType /*type*/, const at::Tensor& weight,
 at::Tensor serve_layer_norm(c10::ScalarType /*type*/, const at::Tensor& input,
                             c10::SymIntArrayRef normalized_shape, const MaybeTensor& weight,
                             const MaybeTensor& bias, double eps, bool /*cudnn_enable*/) {
-  constexpr std::int64_t kWidest = 1 << 16;  // past this, a row's plain fp32 sums lose digits
   if (!is_served(input)) return {};
   const at::IntArrayRef shape = C10_AS_INTARRAYREF_SLOW(normalized_shape);
   const std::int64_t outer = input.dim() - std::ssize(shape);
   if (shape.empty() || outer < 0 || input.sizes().slice(outer) != shape ||
       !is_absent_or(weight, shape) || !is_absent_or(bias, shape) ||
-      c10::multiply_integers(shape) > kWidest) {
+      c10::multiply_integers(shape) > kWidestNorm) {
     return {};
   }
   return own_layer_norm(input, c10::multiply_integers(shape), weight.value_or(at::Tensor()),
@@ -118,12 +117,13 @@ at::Tensor serve_dropout(c10::ScalarType /*type*/, const at::Tensor& input, doub
 
 at::Tensor serve_attention(c10::ScalarType type, const at::Tensor& query, const at::Tensor& key,
                            const at::Tensor& value, const MaybeTensor& maybe_mask, double dropout,
-                           bool causal, std::optional<double> scale, bool /*enable_gqa*/) {
+                           bool causal, std::optional<double> scale, bool enable_gqa) {
   constexpr std::int64_t kFewestQueries = 8;  // the kernel always works on a whole block of them
   if (!is_served(query) || !is_served(key) || !is_served(value) || query.dim() != 4 ||
       key.dim() != 4 || value.sizes() != key.sizes() || key.size(3) != query.size(3) ||
-      key.sizes().slice(0, 2) != query.sizes().slice(0, 2) || query.size(2) < kFewestQueries ||
-      !(dropout >= 0 && dropout < 1)) {
+      key.size(0) != query.size(0) ||
+      (enable_gqa ? query.size(1) % key.size(1) != 0 : query.size(1) != key.size(1)) ||
+      query.size(2) < kFewestQueries || !(dropout >= 0 && dropout < 1)) {
     return {};
   }
   AttentionCall call{.causal = causal,

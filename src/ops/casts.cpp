@@ -3,7 +3,7 @@
 #include <map>
 #include <tuple>
 
-#include "ops/cpu_op.h"
+#include "ops/kernel_op.h"
 
 namespace ampengine::detail {
 namespace {

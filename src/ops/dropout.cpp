@@ -1,7 +1,7 @@
 #include "ampengine/ops/dropout.h"
 
 #include "base/require.h"
-#include "ops/cpu_op.h"
+#include "ops/kernel_op.h"
 
 namespace ampengine {
 namespace detail {

@@ -1,6 +1,6 @@
 #include "hooks/direct_gradient.h"
 #include "hooks/dispatch.h"
-#include "ops/cpu_op.h"
+#include "ops/kernel_op.h"
 #include "ops/stock_layers.h"
 
 namespace ampengine::detail {

@@ -17,6 +17,9 @@ at::Tensor cast_and_multiply(const at::Tensor& input, const at::Tensor& matrix,
 /// so their gradients are added up in fp32.
 at::Tensor shared_cast(const at::Tensor& weight, c10::ScalarType type);
 
+/// Past this width, the plain fp32 sums of the norms' kernels lose digits.
+inline constexpr std::int64_t kWidestNorm = 1 << 16;
+
 /// Over the last `width` elements. `weight` and `bias` may be undefined.
 at::Tensor own_layer_norm(const at::Tensor& input, std::int64_t width, const at::Tensor& weight,
                           const at::Tensor& bias, double eps);
@@ -29,12 +32,15 @@ at::Tensor own_embedding(const at::Tensor& weight, const at::Tensor& indices,
 struct AttentionCall {
   at::Tensor mask = {};  ///< Optional, additive, and [batch, heads, queries, keys].
   bool causal = false;
+  std::int64_t past = 0;      ///< In causal attention, query i sees the keys 0 to `past` + i.
+  at::Tensor documents = {};  ///< Optional; see `causal_attention`.
   double scale = 1;
   double dropout = 0;
   at::DimVector output_strides = {};  ///< Dense, with the width innermost.
 };
 
-/// For [batch, heads, time, width] tensors of one type, none of them empty.
+/// For [batch, heads, time, width] tensors of one type, none of them empty. Keys and values may
+/// have fewer heads.
 at::Tensor own_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
                          const AttentionCall& call);
 

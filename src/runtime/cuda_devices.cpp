@@ -22,6 +22,11 @@ const kernels::Backend* cuda_backend(c10::Device device) {
   return usable[index] ? &kernels::cuda::backend() : nullptr;
 }
 
+void run_rows_on_gpu(const kernels::AnyRowKernel& kernel, c10::Device device) {
+  const c10::cuda::CUDAGuard guard(device);
+  kernels::cuda::run_rows(kernel, current_stream(device));
+}
+
 kernels::Stream current_stream(c10::Device device) {
   return device.is_cuda() ? c10::cuda::getCurrentCUDAStream(device.index()).stream() : nullptr;
 }
@@ -33,6 +38,7 @@ std::uint64_t capture_id(c10::Device device) {
 }
 #else
 const kernels::Backend* cuda_backend(c10::Device /*device*/) { return nullptr; }
+void run_rows_on_gpu(const kernels::AnyRowKernel& /*kernel*/, c10::Device /*device*/) {}
 kernels::Stream current_stream(c10::Device /*device*/) { return nullptr; }
 std::uint64_t capture_id(c10::Device /*device*/) { return 0; }
 #endif

@@ -80,13 +80,30 @@ bool needs_stock_operators(const at::Tensor& tensor) {
          (tensor.defined() && tensor._fw_grad(/*level=*/0).defined());
 }
 
-bool is_ordinary_cpu_tensor(const at::Tensor& tensor) {
+bool is_ordinary_tensor(const at::Tensor& tensor) {
   const c10::ScalarType type = tensor.scalar_type();
-  return tensor.is_cpu() && tensor.layout() == at::kStrided && !tensor.is_nested() &&
+  return tensor.layout() == at::kStrided && !tensor.is_nested() &&
          !at::isTensorSubclassLike(tensor) && !tensor._is_zerotensor() &&
          !needs_stock_operators(tensor) &&
          (type == at::kFloat || type == at::kHalf || type == at::kBFloat16) &&
-         backend_for(at::kCPU) != nullptr;
+         backend_for(tensor.device()) != nullptr;
+}
+
+bool is_ordinary_cpu_tensor(const at::Tensor& tensor) {
+  return tensor.is_cpu() && is_ordinary_tensor(tensor);
+}
+
+void run_rows(const kernels::AnyRowKernel& kernel, c10::Device device) {
+  const kernels::Rows rows = std::visit([](const auto& each) { return each.rows; }, kernel);
+  TORCH_INTERNAL_ASSERT(rows.dtype != kernels::Dtype::kF64 && backend_for(device) != nullptr);
+  require(rows.count <= kernels::kMostRows, "ampengine: a layer's input has ", rows.count,
+          " rows; it may have ", kernels::kMostRows);
+  if (device.is_cuda()) return run_rows_on_gpu(kernel, device);
+  const kernels::cpu::InstructionSet& set = cpu_instruction_set();
+  kernels::cpu::share_out(
+      libtorch_threads(), rows.items(),
+      1 + (kernels::kChunkSize - 1) / (rows.width * rows.per_item),
+      [&](std::int64_t begin, std::int64_t end) { set.run_rows(kernel, begin, end); });
 }
 
 void override_cpu_backend(std::optional<const kernels::Backend*> backend,

@@ -31,14 +31,20 @@ bool needs_stock_operators(const at::Tensor& tensor);
 /// Whether the CPU kernels of the layers can take this tensor: strided, fp32, fp16 or bf16, and
 /// without that need.
 bool is_ordinary_cpu_tensor(const at::Tensor& tensor);
+/// The same, but also true on a GPU that runs our kernels.
+bool is_ordinary_tensor(const at::Tensor& tensor);
+
+/// Runs a layer's kernel on all of LibTorch's threads, or queues it on the GPU's current stream.
+void run_rows(const kernels::AnyRowKernel& kernel, c10::Device device);
 
 /// For tests: CPU tensors get this back end (null means the ATen fallback) until a call with
 /// `std::nullopt`. The layers and the matmul get `set`, if there is one.
 void override_cpu_backend(std::optional<const kernels::Backend*> backend,
                           const kernels::cpu::InstructionSet* set = nullptr);
 
-// In a build without CUDA these give null or 0.
+// In a build without CUDA these give null or 0, or do nothing.
 const kernels::Backend* cuda_backend(c10::Device device);
+void run_rows_on_gpu(const kernels::AnyRowKernel& kernel, c10::Device device);
 kernels::Stream current_stream(c10::Device device);
 /// Tells apart the CUDA graph captures of the device's current stream. 0: it is not being captured.
 std::uint64_t capture_id(c10::Device device);

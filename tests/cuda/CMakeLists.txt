@@ -8,7 +8,9 @@ set_source_files_properties(${AMPENGINE_CUDA_SOURCES} PROPERTIES LANGUAGE CXX
   COMPILE_OPTIONS "-D__CUDACC__;-D__CUDA_ARCH__=900;-Wno-unknown-pragmas")
 
 function(add_emulated_test name sanitizers)
-  add_executable(${name} ${AMPENGINE_CUDA_SOURCES} compact_kernels_test.cpp kernels_test.cpp)
+  add_executable(${name} ${AMPENGINE_CUDA_SOURCES} compact_kernels_test.cpp kernels_test.cpp
+                         ../kernels/rows_test.cpp)
+  target_compile_definitions(${name} PRIVATE AMPENGINE_TEST_EMULATED)
   target_include_directories(${name} PRIVATE .. emulator "${PROJECT_SOURCE_DIR}/src")
   target_compile_options(${name} PRIVATE -O1 -g1 -fsanitize=${sanitizers} -fno-sanitize-recover=all)
   target_link_options(${name} PRIVATE -fsanitize=${sanitizers})
@@ -44,8 +46,8 @@ set_tests_properties(cuda_machine_code PROPERTIES SKIP_RETURN_CODE 77)
 
 # The host code: the CUDA tests, with a stand-in for a GPU preloaded. It has the driver's name, so
 # that LibTorch also finds it when it asks for the driver.
-add_library(stand_in SHARED stand_in/cuda_only_operators.cpp stand_in/device.cpp stand_in/library.cpp
-                            stand_in/operators.cpp stand_in/runtime.cpp)
+add_library(stand_in SHARED stand_in/cublas_lt.cpp stand_in/cuda_only_operators.cpp stand_in/device.cpp
+                            stand_in/library.cpp stand_in/operators.cpp stand_in/runtime.cpp)
 set_target_properties(stand_in PROPERTIES OUTPUT_NAME cuda SOVERSION 1
                       LIBRARY_OUTPUT_DIRECTORY stand_in)
 target_include_directories(stand_in PRIVATE .. "${PROJECT_SOURCE_DIR}/src")

@@ -12,7 +12,7 @@ from pathlib import Path
 
 CUOBJDUMP, PLANTED, *OBJECTS = sys.argv[1:]
 # The kernels that stream tensors through memory, and the one of them that only reads.
-HOT = r"ChunkKernel"
+HOT = r"ChunkKernel|run_teams"
 READ_ONLY = r"GradientPass<true>"
 
 

@@ -1,10 +1,23 @@
+#include "ops/layer_case.h"
 #include "runtime/devices.h"
-#include "support/fixtures.h"
 
 namespace ampengine::test {
 namespace {
 
-using Tensors = std::vector<torch::Tensor>;
+/// The additive mask of queries that are the last of the keys. `documents` may be undefined.
+torch::Tensor mask_of_last(std::int64_t queries, std::int64_t keys,
+                           const torch::Tensor& documents) {
+  torch::Tensor mask = torch::full({keys, keys}, -kInf).triu(1);
+  if (documents.defined())
+    mask = torch::where(documents.unsqueeze(2) == documents.unsqueeze(1), mask, -kInf).unsqueeze(1);
+  return mask.slice(-2, keys - queries);
+}
+
+/// None; runs of about 25 tokens; and numbers that come back, as padding's does.
+Tensors kinds_of_documents(std::int64_t keys) {
+  return {torch::Tensor(), (torch::rand({2, keys}) < 0.04).cumsum(1),
+          torch::randint(-1, 2, {keys, 2}).t() * 5'000'000'000};
+}
 
 class Attention : public OnKernels {
  protected:
@@ -37,14 +50,18 @@ class Attention : public OnKernels {
     const torch::Tensor q = wide(qkv[0]).requires_grad_();
     const torch::Tensor k = wide(qkv[1]).requires_grad_();
     const torch::Tensor v = wide(qkv[2]).requires_grad_();
-    const torch::Tensor products = q.matmul(k.mT());
+    const std::int64_t group = q.size(1) / k.size(1);
+    const auto shared = [&](const torch::Tensor& x) { return x.repeat_interleave(group, 1); };
+    const auto summed = [&](const torch::Tensor& x) { return x.unflatten(1, {-1, group}).sum(2); };
+    const torch::Tensor products = q.matmul(shared(k).mT());
     const torch::Tensor weights =
         torch::_safe_softmax(products * reference.scale + reference.mask, -1) * reference.factors;
-    const torch::Tensor exact = weights.matmul(v);
+    const torch::Tensor exact = weights.matmul(shared(v));
     Tensors want = torch::autograd::grad({exact}, {q, k, v, products}, {wide(upstream)});
     const torch::Tensor grad_sizes = std::exchange(want.back(), exact).abs();
-    const Tensors term_sizes = {grad_sizes.matmul(k.abs()), grad_sizes.mT().matmul(q.abs()),
-                                weights.mT().matmul(wide(upstream).abs()), weights.matmul(v.abs())};
+    const Tensors term_sizes = {
+        grad_sizes.matmul(shared(k).abs()), summed(grad_sizes.mT().matmul(q.abs())),
+        summed(weights.mT().matmul(wide(upstream).abs())), weights.matmul(shared(v).abs())};
     const double rounding = epsilon(dtype) / 2;
     const bool on_unit = dtype == torch::kBFloat16 && detail::cpu_instruction_set().has_bf16_unit;
     for (std::size_t i = 0; i < got.size(); ++i) {
@@ -80,6 +97,56 @@ TEST_P(Attention, MatchesFp64RoundedOnce) {
       check(dtype, time, width, 0);
     }
   }
+}
+
+TEST_P(Attention, TakesGroupedHeadsACacheAndDocuments) {
+  int turn = 0;
+  for (const auto dtype : kKernelTypes) {
+    for (const auto& [queries, keys] :
+         {std::pair{1, 1}, {1, 70}, {33, 34}, {20, 131}, {150, 150}}) {
+      for (const torch::Tensor& documents : kinds_of_documents(keys)) {
+        const std::int64_t key_heads = std::array{1, 2, 3, 6}[turn++ % 4];
+        SCOPED_TRACE(c10::str(dtype, " ", queries, " of ", keys, ", turn ", turn));
+        const auto draw = [&](std::int64_t heads, std::int64_t time) {
+          return torch::randn({2, heads, time + 3, 19}).to(dtype).slice(2, 3).requires_grad_();
+        };
+        const Tensors qkv = {draw(6, queries), draw(key_heads, keys), draw(key_heads, keys)};
+        expect_like_fp64(
+            qkv, causal_attention(qkv[0], qkv[1], qkv[2], 0, documents),
+            {mask_of_last(queries, keys, documents), torch::ones({}), 1 / std::sqrt(19)},
+            /*create_graph=*/dtype == torch::kFloat32 && queries == 33);
+      }
+    }
+  }
+}
+
+TEST_P(Attention, GroupedHeadsAndDocumentsKeepEachHeadsDropout) {
+  const Tensors qkv = {torch::randn({2, 3, 90, 8}).requires_grad_(),
+                       torch::randn({2, 1, 90, 8}).requires_grad_(),
+                       torch::randn({2, 1, 90, 8}).requires_grad_()};
+  const torch::Tensor documents = kinds_of_documents(90)[1];
+  const Reference reference{mask_of_last(90, 90, documents), factors_after(5, 90, 0.3),
+                            1 / std::sqrt(8)};
+  torch::manual_seed(5);
+  expect_like_fp64(qkv, causal_attention(qkv[0], qkv[1], qkv[2], 0.3, documents), reference);
+}
+
+TEST_P(Attention, SkipsTheBlocksOfOtherDocuments) {
+  const torch::Tensor x = torch::ones({1, 1, 128, 4});
+  x.slice(2, 0, 64).fill_(kNaN);  // which a weight of 0 would not hide
+  const torch::Tensor y =
+      causal_attention(x, x, x, 0, torch::arange(128).floor_divide(64).unsqueeze(0));
+  EXPECT_TRUE(close(y.slice(2, 64), x.slice(2, 64), 1e-6));
+}
+
+TEST_P(Attention, AKeysGradientSums8192QueriesOnOneThread) {
+  const int threads_before = torch::get_num_threads();
+  torch::set_num_threads(1);
+  const torch::Tensor query = torch::zeros({1, 8192, 1, 4}, torch::kBFloat16);
+  const torch::Tensor value = torch::ones({1, 1, 1, 4}, torch::kBFloat16).requires_grad_();
+  causal_attention(query, value.detach(), value).sum().backward();
+  EXPECT_TRUE(identical(value.grad(), torch::full_like(value, 8192)));
+  torch::set_num_threads(threads_before);
 }
 
 TEST_P(Attention, ItsPlainFormForCreateGraphHasTheSameMask) {
@@ -130,7 +197,7 @@ TEST_P(Attention, IsTheSameOnAnyThreadCount) {
   const auto run_on = [&](int threads) {
     torch::set_num_threads(threads);
     torch::manual_seed(2);
-    const torch::Tensor y = causal_attention(x, x, x, 0.1);
+    const torch::Tensor y = causal_attention(x, x.slice(1, 1), x.slice(1, 1), 0.1);
     return Tensors{y, torch::autograd::grad({y}, {x}, {x})[0]};
   };
   const int threads_before = torch::get_num_threads();
@@ -154,6 +221,44 @@ TEST_P(Attention, FollowsAutocastAndPassesOverflowOn) {
   EXPECT_FALSE(causal_attention(x * 1e6, x, x, 0.1).isfinite().all().item<bool>());
   EXPECT_TRUE(throws([&] { causal_attention(x, x, x[0]); }, "and [1, 5, 4]"));
   EXPECT_TRUE(throws([&] { causal_attention(x, x, x, 1); }, "dropout_p is 1"));
+  EXPECT_TRUE(throws([&] { causal_attention(x, x.slice(2, 1), x.slice(2, 1)); }, "more positions"));
+  const torch::Tensor two = x.expand({1, 2, 5, 4});
+  EXPECT_TRUE(throws([&] { causal_attention(x, two, two); }, "fewer heads"));
+  EXPECT_TRUE(throws([&] { causal_attention(x, x, x, 0, x[0][0]); }, "must be Long [1, 5]"));
+}
+
+TEST_P(Attention, ServesAsTheFunctionOfFourArgumentsThatItWas) {
+  const torch::Tensor x = torch::randn({1, 1, 5, 4});
+  using Tensor = const torch::Tensor&;
+  torch::Tensor (*pointer)(Tensor, Tensor, Tensor, double) = &causal_attention;
+  EXPECT_TRUE(identical(pointer(x, x, x, 0), checkpoint(causal_attention, false, x, x, x, 0.0)));
+}
+
+/// A GPU, and fp64 on the CPU, get LibTorch's kernels, with our masks and repeated heads.
+class AttentionByLibTorch : public LayerCase {};
+AMPENGINE_TEST_ON(AttentionByLibTorch, "aten", "cuda");
+
+TEST_P(AttentionByLibTorch, TakesGroupedHeadsACacheAndDocuments) {
+  for (const auto dtype : kKernelTypes) {
+    for (const auto& [queries, keys] : {std::pair{0, 0}, {1, 40}, {7, 40}, {40, 40}}) {
+      for (const torch::Tensor& documents : kinds_of_documents(keys)) {
+        const torch::Tensor mask = mask_of_last(queries, keys, documents);
+        const auto ours = [&](const Tensors& in) {
+          return Tensors{causal_attention(
+              in[0], in[1], in[2], 0, documents.defined() ? documents.to(device()) : documents)};
+        };
+        const auto formula = [&](const Tensors& in) {
+          const torch::Tensor scores = in[0].matmul(in[1].repeat_interleave(2, 1).mT()) / 4 + mask;
+          return Tensors{scores.softmax(-1).matmul(in[2].repeat_interleave(2, 1))};
+        };
+        // These kernels round the softmax's weights and their gradients, beside values up to 4.
+        expect_like_fp64(ours, formula,
+                         {random({2, 4, queries, 16}, dtype), random({2, 2, keys, 16}, dtype),
+                          random({2, 2, keys, 16}, dtype)},
+                         {(dtype == torch::kFloat32 ? 32 : 4) * epsilon(dtype)});
+      }
+    }
+  }
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-#include "support/fixtures.h"
+#include "ops/layer_case.h"
 
 namespace ampengine::test {
 namespace {
@@ -40,6 +40,48 @@ TEST_P(Gelu, CanBeDifferentiatedTwice) {
                                  {x})[0];
   };
   EXPECT_TRUE(identical(second(gelu_tanh(x)), second(torch::gelu(x, "tanh"))));
+}
+
+class LinearGelu : public LayerCase {
+ protected:
+  static Tensors ours(const Tensors& in) {
+    return {linear_gelu(in[0], in[1], in.size() > 2 ? in[2] : torch::Tensor())};
+  }
+  static Tensors formula(const Tensors& in) {
+    const torch::Tensor product = in[0].matmul(in[1].t());
+    return {torch::gelu(in.size() > 2 ? product + in[2] : product, "tanh")};
+  }
+};
+AMPENGINE_TEST_ON_DEVICES(LinearGelu);
+
+TEST_P(LinearGelu, MatchesFp64WithAndWithoutTheEpilogue) {
+  for (const auto dtype : kKernelTypes) {
+    for (const auto& [rows, width] : {std::pair{0, 8}, {1, 16}, {37, 40}, {37, 13}}) {
+      Tensors in = {random({24, rows, 1}, dtype).permute({2, 1, 0}), random({width, 24}, dtype) / 8,
+                    random({width}, dtype)};
+      // GELU's input and its gradient are rounded, and a weight's gradient adds a term for each
+      // row.
+      const double error = (dtype == torch::kFloat32 ? 8 : 2) * epsilon(dtype);
+      for (; in.size() >= 2; in.pop_back()) {
+        for (const bool create_graph : {false, true})
+          expect_like_fp64(ours, formula, in, {error, error, error * std::sqrt(rows)},
+                           create_graph);
+        const torch::NoGradGuard no_grad;
+        EXPECT_TRUE(
+            close(ours(in)[0], formula(c10::fmap(in, in_fp64))[0], epsilon(dtype) / 2, error));
+      }
+    }
+  }
+}
+
+TEST_P(LinearGelu, FollowsAutocastAndRefusesBadArguments) {
+  const torch::Tensor x = random({8, 16});
+  EXPECT_TRUE(throws([&] { linear_gelu(x, x.t()); }, "weight [16, 8]"));
+  EXPECT_TRUE(throws([&] { linear_gelu(x, x, x[0]); }, "bias is [16]"));
+  EXPECT_TRUE(throws([&] { linear_gelu(x, x.to(torch::kFloat16)); }, "one type"));
+  const Autocast scope(device(), torch::kFloat16);
+  const torch::Tensor y = linear_gelu(x.requires_grad_(), x.to(torch::kFloat16));
+  EXPECT_EQ(y.scalar_type(), torch::kFloat16);
 }
 
 }  // namespace

@@ -1,11 +1,9 @@
-#include "support/fixtures.h"
+#include "ops/layer_case.h"
 
 namespace ampengine::test {
 namespace {
 
-using Tensors = std::vector<torch::Tensor>;
-
-class Loss : public OnKernels {
+class Loss : public LayerCase {
  protected:
   /// Values that every 16-bit type holds exactly.
   static torch::Tensor leaf(torch::IntArrayRef shape, double size,
@@ -65,6 +63,77 @@ TEST_P(Loss, MatchesFp64AcrossChunks) {
       }
     }
   }
+}
+
+TEST_P(Loss, SmoothsLabelsAndGivesEachTokensLoss) {
+  for (const auto dtype : kKernelTypes) {
+    for (const auto& [reduction, torchs] : {std::pair{Reduction::kNone, at::Reduction::None},
+                                            {Reduction::kMean, at::Reduction::Mean}}) {
+      for (const double smoothing : {0.0, 0.2, 1.0}) {
+        const Tensors in = {leaf({2, 400, 24}, 1), leaf({67, 24}, 0.1), leaf({67}, 0.3)};
+        // On a GPU the host skips the ignored tokens of CPU targets, and the kernel those of its
+        // own.
+        const torch::Tensor target =
+            torch::randint(67, {2, 400}).masked_fill(torch::rand({2, 400}) < 0.3, -100);
+        const Layer ours = [&, how = reduction](const Tensors& x) {
+          return Tensors{
+              linear_cross_entropy(x[0], x[1], smoothing == 0.2 ? target : target.to(device()),
+                                   {.bias = x[2], .reduction = how, .label_smoothing = smoothing})};
+        };
+        const Layer formula = [&, how = torchs](const Tensors& x) {
+          return Tensors{torch::cross_entropy_loss(torch::linear(x[0], x[1], x[2]).mT(), target, {},
+                                                   how, -100, smoothing)};
+        };
+        const Tensors got = outcome(under_autocast(dtype, ours), in);
+        const Tensors want = outcome(formula, c10::fmap(in, in_fp64));
+        const double error = epsilon(dtype) * (dtype == torch::kFloat32 ? 16 : 1);
+        for (std::size_t i = 0; i < got.size(); ++i) {
+          EXPECT_TRUE(close(got[i], want[i], 0, error * want[i].abs().max().item<double>()))
+              << c10::str(dtype, ", smoothing ", smoothing, ", reduction ", torchs, ", result ", i);
+        }
+      }
+    }
+  }
+}
+
+TEST_P(Loss, NeverReadsAnIgnoredToken) {
+  const torch::Tensor x = leaf({4, 8}, 1);
+  const torch::Tensor w = leaf({5, 8}, 1);
+  const torch::Tensor target = torch::tensor({1, -100, 4, -100});
+  const Layer loss = [&](const Tensors& in) {
+    return Tensors{linear_cross_entropy(in[0], in[1], target)};
+  };
+  const Tensors clean = outcome(loss, {x, w});
+  x.detach()[1] = kNaN;  // any matmul of this row would spoil the weight's gradient
+  EXPECT_TRUE(identical(outcome(loss, {x, w}), clean));
+}
+
+TEST_P(Loss, AnIgnoredTokensOwnGradientReachesNothing) {
+  const Tensors leaves = {leaf({3, 8}, 1), leaf({5, 8}, 1)};
+  const auto gradients_with = [&](double of_ignored) {
+    const Autocast scope(device(), torch::kFloat16);
+    const torch::Tensor losses = linear_cross_entropy(
+        leaves[0], leaves[1], tensor({1, -100, 4}, torch::kInt64), {.reduction = Reduction::kNone});
+    return torch::autograd::grad({losses}, leaves, {tensor({0.5, of_ignored, 2})});
+  };
+  for (const double value : {1e12, kInf, kNaN})
+    EXPECT_TRUE(identical(gradients_with(value), gradients_with(0))) << value;
+}
+
+TEST_P(Loss, Sums8192TokensOnOneThreadAsOnMany) {
+  const Tensors in = {leaf({8192, 8}, 1).abs(), leaf({5, 8}, 0.1), leaf({5}, 0.1)};
+  const torch::Tensor target = torch::randint(2, {8192}).to(device());
+  const Layer sum = [&](const Tensors& x) {
+    return Tensors{
+        linear_cross_entropy(x[0], x[1], target, {.bias = x[2], .reduction = Reduction::kSum})};
+  };
+  const Layer formula = [&](const Tensors& x) {
+    return Tensors{torch::cross_entropy_loss(torch::linear(x[0], x[1], x[2]), target.cpu(), {},
+                                             at::Reduction::Sum)};
+  };
+  const Tensors got = expect_same_on_any_thread_count(under_autocast(torch::kBFloat16, sum), in);
+  const Tensors want = outcome(formula, c10::fmap(in, in_fp64));
+  for (const std::size_t i : {0, 2, 3}) EXPECT_TRUE(close(got[i], want[i], 0x1p-8)) << i;
 }
 
 // Their logits' gradients are near 1e-7, and 1e-10 after the mean: nothing in unscaled fp16.
@@ -129,6 +198,8 @@ TEST_P(Loss, RefusesBadArguments) {
   EXPECT_TRUE(throws([&] { linear_cross_entropy(x, w, target[0]); }, "must be Long [2]"));
   EXPECT_TRUE(throws([&] { linear_cross_entropy(x, w, target, {.bias = x[0]}); }, "bias is [8]"));
   EXPECT_TRUE(throws([&] { linear_cross_entropy(x.to(torch::kFloat16), w, target); }, "one type"));
+  EXPECT_TRUE(throws([&] { linear_cross_entropy(x, w, target, {.label_smoothing = 2}); },
+                     "label_smoothing is 2"));
   EXPECT_TRUE(throws<std::logic_error>(
       [&] { linear_cross_entropy(x, w, target).backward({}, true, true); }, "twice"));
   if (device().is_cpu()) {

@@ -140,6 +140,7 @@ class ThreadModes : public OnKernels {
 
   static std::map<std::string, Layer> layers() {
     const Tensor weight = torch::randn({5, 8}, device());
+    const Tensor angles = torch::randn({9, 4}, device());
     const Tensor target = torch::randint(5, {1, 2, 9}).to(device());
     const AMPModel model(small_mlp(device()), torch::kBFloat16);
     for (const Tensor& parameter : model.parameters()) parameter.requires_grad_(false);
@@ -148,6 +149,16 @@ class ThreadModes : public OnKernels {
             {"causal_attention", [](const Tensor& x) { return causal_attention(x, x, x); }},
             {"linear_cross_entropy",
              [=](const Tensor& x) { return linear_cross_entropy(x, weight, target); }},
+            {"grouped attention on a cache",
+             [](const Tensor& x) {
+               return causal_attention(x.slice(2, 3), x.slice(1, 1), x.slice(1, 1));
+             }},
+            {"layer_norm", [=](const Tensor& x) { return ampengine::layer_norm(x, weight[0]); }},
+            {"add_rms_norm",
+             [=](const Tensor& x) { return std::get<1>(add_rms_norm(x, x.sin(), weight[0])); }},
+            {"swiglu", [](const Tensor& x) { return swiglu(x, x); }},
+            {"rotary", [=](const Tensor& x) { return rotary(x, angles.cos(), angles.sin()); }},
+            {"linear_gelu", [=](const Tensor& x) { return linear_gelu(x, weight); }},
             {"checkpoint", [](const Tensor& x) { return checkpoint(gelu_tanh, false, x); }},
             {"model", [=](const Tensor& x) { return model(x).to(torch::kFloat32); }}};
   }

@@ -5,8 +5,8 @@
 
 #include "kernels/layers/attention.h"
 #include "kernels/layers/dropout_mask.h"
-#include "kernels/layers/layer_norm.h"
 #include "kernels/layers/matmul.h"
+#include "kernels/rows/all.h"
 #include "kernels/tables.h"
 
 namespace ampengine::kernels::cpu {
@@ -31,16 +31,15 @@ struct InstructionSet {
   void (*multiply_tile)(const GemmProblem& gemm, const Tile& tile, TileScratch& scratch);
 
   /// One head, counted over the batches too; forward for its queries from `begin` up to `end`.
+  /// Backward takes a head of the keys, with all the query heads that share it.
   void (*attend_head)(const Attention& attention, std::int64_t head, std::int64_t begin,
                       std::int64_t end, const Heads& out, const AttentionScratch& scratch);
   void (*attend_head_backward)(const Attention& attention, std::int64_t head, const Heads& grad_out,
                                const AttentionGradients& gradients,
                                const AttentionScratch& scratch);
 
-  /// The rows from `begin` up to `end`.
-  void (*layer_norm)(LayerNorm norm, void* output, std::int64_t begin, std::int64_t end);
-  void (*layer_norm_backward)(LayerNorm norm, LayerNormGradients grads, std::int64_t begin,
-                              std::int64_t end);
+  /// The items from `begin` up to `end`.
+  void (*run_rows)(const AnyRowKernel& any, std::int64_t begin, std::int64_t end);
 
   void (*cast)(Array from, Array to, std::int64_t size);
   /// Whether `cast` would write the bits that are there.
@@ -53,10 +52,6 @@ struct InstructionSet {
   void (*gelu)(Dtype dtype, void* x, void* y, std::int64_t size);
   void (*gelu_backward)(Dtype dtype, void* x, void* grad_y, void* grad_x, std::int64_t size);
   void (*dropout)(Dtype dtype, void* x, void* y, std::int64_t size, DropoutMask mask);
-  /// Returns one row's loss. Unless `gradient_scale` is 0, it replaces the logits by that multiple
-  /// of the loss's gradient.
-  float (*cross_entropy)(Dtype dtype, void* logits, std::int64_t size, std::int64_t target,
-                         float gradient_scale);
 };
 
 extern const InstructionSet kPortable;

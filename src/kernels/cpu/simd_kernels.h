@@ -2,10 +2,10 @@
 
 #include "kernels/cpu/backend.h"
 #include "kernels/cpu/instruction_set.h"
+#include "kernels/cpu/simd_team.h"
 #include "kernels/layers/simd_activations.h"
 #include "kernels/layers/simd_arrays.h"
 #include "kernels/layers/simd_attention.h"
-#include "kernels/layers/simd_layer_norm.h"
 #include "kernels/layers/simd_matmul.h"
 
 namespace ampengine::kernels::cpu {
@@ -23,15 +23,13 @@ constexpr InstructionSet make_instruction_set(
           .multiply_tile = multiply_tile<Isa>,
           .attend_head = attend_head<Isa>,
           .attend_head_backward = attend_head_backward<Isa>,
-          .layer_norm = LayerNormRows<Isa>::forward,
-          .layer_norm_backward = LayerNormRows<Isa>::backward,
+          .run_rows = run_rows<Isa>,
           .cast = Arrays<Isa>::cast,
           .is_cast_of = Arrays<Isa>::is_cast_of,
           .add_rows = Arrays<Isa>::add_rows,
           .gelu = Activations<Isa>::gelu,
           .gelu_backward = Activations<Isa>::gelu_backward,
-          .dropout = Activations<Isa>::dropout,
-          .cross_entropy = Activations<Isa>::cross_entropy};
+          .dropout = Activations<Isa>::dropout};
 }
 
 }  // namespace ampengine::kernels::cpu

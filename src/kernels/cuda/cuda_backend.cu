@@ -1,8 +1,4 @@
-#include <cuda_runtime.h>
-
-#include <stdexcept>
-#include <string>
-
+#include "kernels/cuda/check.h"
 #include "kernels/cuda/cuda_backend.h"
 #include "kernels/cuda/grid.h"
 
@@ -64,13 +60,6 @@ __global__ void __launch_bounds__(kBlockThreads, kResidentBlocks<Kernel>)
   } else {
     static_cast<void>(kernel.run(blockIdx.x, thread));
   }
-}
-
-void check(cudaError_t status, const char* doing) {
-  if (status == cudaSuccess) return;
-  static_cast<void>(cudaGetLastError());  // reported here, so not again by the next caller
-  throw std::runtime_error(std::string("ampengine: CUDA failed ") + doing + ": " +
-                           cudaGetErrorString(status));
 }
 
 struct DeviceLauncher {

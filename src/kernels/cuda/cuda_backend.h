@@ -3,11 +3,15 @@
 #include <cstdint>
 
 #include "kernels/backend.h"
+#include "kernels/rows/all.h"
 
 namespace ampengine::kernels::cuda {
 
 /// Launches on the current device. Throws `std::runtime_error` if a launch is refused.
 const Backend& backend();
+
+/// The same for a layer's kernel.
+void run_rows(const AnyRowKernel& any, Stream stream);
 
 /// Whether the current device can run these kernels: it is new enough, and so is its driver.
 bool can_run();

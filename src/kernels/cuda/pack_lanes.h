@@ -13,7 +13,8 @@ struct __attribute__((aligned(Bytes), may_alias)) Unit {
 inline constexpr int kWidestAccess = 16;
 
 /// Lanes that move `N` elements in as few accesses as can be, to which the address must be aligned.
-template <class T, int N>
+/// Unless `Cached`, each element is taken to be used once, and bypasses the level 1 cache.
+template <class T, int N, bool Cached = false>
 class PackLanes : public PackMaths<ScalarLanes<T>, N> {
  public:
   using Floats = Pack<T, N>;
@@ -110,11 +111,12 @@ class PackLanes : public PackMaths<ScalarLanes<T>, N> {
   }
 
   // The intrinsics keep the access whole and in global memory: the compiler cannot tell where a
-  // pointer read from a table points. Each element is used once, so L1 is bypassed.
+  // pointer read from a table points.
   template <class U>
   static AMPENGINE_INLINE U load_unit(const void* from) {
 #ifdef __CUDA_ARCH__
-    return same_bits<U>(__ldcg(static_cast<const Builtin<U>*>(from)));
+    const auto* unit = static_cast<const Builtin<U>*>(from);
+    return same_bits<U>(Cached ? *unit : __ldcg(unit));
 #else
     return *static_cast<const U*>(from);
 #endif
@@ -122,7 +124,11 @@ class PackLanes : public PackMaths<ScalarLanes<T>, N> {
   template <class U>
   static AMPENGINE_INLINE void store_unit(void* to, U unit) {
 #ifdef __CUDA_ARCH__
-    __stcg(static_cast<Builtin<U>*>(to), same_bits<Builtin<U>>(unit));
+    if constexpr (Cached) {
+      *static_cast<Builtin<U>*>(to) = same_bits<Builtin<U>>(unit);
+    } else {
+      __stcg(static_cast<Builtin<U>*>(to), same_bits<Builtin<U>>(unit));
+    }
 #else
     *static_cast<U*>(to) = unit;
 #endif

@@ -67,7 +67,8 @@ void attend(const InstructionSet& set, const Threads& threads, const Attention& 
 
 void attend_backward(const InstructionSet& set, const Threads& threads, const Attention& attention,
                      const Heads& grad_out, const AttentionGradients& gradients) {
-  with_scratch(threads, attention, /*backward=*/true, attention.batches * attention.heads,
+  with_scratch(threads, attention, /*backward=*/true,
+               attention.batches * attention.heads / attention.key.shared_by,
                [&](std::int64_t head, const AttentionScratch& scratch) {
                  set.attend_head_backward(attention, head, grad_out, gradients, scratch);
                });

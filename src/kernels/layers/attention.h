@@ -13,6 +13,7 @@ namespace ampengine::kernels::cpu {
 struct Heads {
   Matrix matrix = {};
   std::int64_t head_stride = 0;
+  std::int64_t shared_by = 1;  ///< How many neighbouring query heads use each head.
 };
 
 /// All arrays but the mask, outputs and gradients too, have one type and a width stride of 1.
@@ -20,7 +21,12 @@ struct Attention {
   Heads query, key, value;
   Heads mask;  ///< Optional: [batch, head, query, key], added to the scores.
   std::int64_t batches, heads, queries, keys, width;  ///< None is 0, and each fits an `int`.
-  bool causal;                                        ///< Query i sees the keys 0 to i.
+  bool causal;                                        ///< Query i sees the keys 0 to `past` + i.
+  std::int64_t past;
+  /// Optional, for causal attention whose queries are the last keys. A query then sees only keys
+  /// with its own label. It is [batches, keys + `kAttentionBlock`], and a position's label is the
+  /// first position of its document.
+  const std::uint32_t* labels;
   float scale;
   double dropout;
   std::uint64_t seed;

@@ -22,9 +22,10 @@ class HeadAttention {
         scratch_(scratch),
         head_(head),
         all_keys_(static_cast<int>(attention.keys)),
-        seen_keys_(static_cast<int>(attention.causal && attention.queries < attention.keys
-                                        ? attention.queries
-                                        : attention.keys)),
+        seen_keys_(
+            static_cast<int>(attention.causal && attention.past + attention.queries < attention.keys
+                                 ? attention.past + attention.queries
+                                 : attention.keys)),
         width_(static_cast<int>(attention.width)),
         width_words_(Pack::words(width_)),
         padded_width_(round_up(width_, kQueries)) {}
@@ -37,7 +38,7 @@ class HeadAttention {
       score();
       // The weights are not yet divided by their sum, and take the place of the scores.
       Floats sums[2] = {};
-      for (int key = 0; key < keys_; key += kPerWord) {
+      for (int key = first_key_; key < keys_; key += kPerWord) {
         each_half([&](int half, int lane) {
           Floats weights[kPerWord];
           for (int i = 0; i < kPerWord; ++i) {
@@ -53,6 +54,7 @@ class HeadAttention {
     }
   }
 
+  /// For this head and those after it that share its keys.
   __attribute__((flatten)) void backward(const Heads& grad_out,
                                          const AttentionGradients& gradients) {
     pack_as_rows(in_.key, scratch_.key_rows);
@@ -61,18 +63,11 @@ class HeadAttention {
     const std::size_t bytes = sizeof(float) * padded_width_ * round_up(all_keys_, kRows);
     memset(scratch_.key_sums, 0, bytes);
     memset(scratch_.value_sums, 0, bytes);
-    for (first_ = 0; first_ < in_.queries; first_ += kQueries) {
-      score();
-      against_keys(scratch_.value_rows, grad_out, [&](int key, Registers& block) {
-        block.each([to = row(scratch_.grads, key)](auto i, int lane, Floats x) {
-          Lanes::store(to + i * kQueries + lane, x);
-        });
-      });
-      softmax_backward();
-      const Floats ones[2] = {Floats{} + 1, Floats{} + 1};
-      mix(kPerWord == 1 ? scratch_.grads : scratch_.grad_pairs, ones, gradients.query);
-      add_for_keys(scratch_.grads, in_.query, scratch_.key_sums);
-      add_for_keys(scratch_.scores, grad_out, scratch_.value_sums);
+    const std::int64_t first_head = head_;
+    for (std::int64_t i = 0; i < in_.key.shared_by; ++i) {
+      head_ = first_head + i;
+      for (first_ = 0; first_ < in_.queries; first_ += kQueries)
+        backward_block(grad_out, gradients);
     }
     write_sums(scratch_.key_sums, gradients.key);
     write_sums(scratch_.value_sums, gradients.value);
@@ -100,10 +95,24 @@ class HeadAttention {
     use(1, kWidth);
   }
 
+  void backward_block(const Heads& grad_out, const AttentionGradients& gradients) {
+    score();
+    against_keys(scratch_.value_rows, grad_out, [&](int key, Registers& block) {
+      block.each([to = row(scratch_.grads, key)](auto i, int lane, Floats x) {
+        Lanes::store(to + i * kQueries + lane, x);
+      });
+    });
+    softmax_backward();
+    const Floats ones[2] = {Floats{} + 1, Floats{} + 1};
+    mix(kPerWord == 1 ? scratch_.grads : scratch_.grad_pairs, ones, gradients.query);
+    add_for_keys(scratch_.grads, in_.query, scratch_.key_sums);
+    add_for_keys(scratch_.scores, grad_out, scratch_.value_sums);
+  }
+
   /// Where this head's row `time` starts.
   [[nodiscard]] std::int64_t offset(const Heads& heads, std::int64_t time) const {
-    return head_ / in_.heads * heads.matrix.batch_stride + head_ % in_.heads * heads.head_stride +
-           time * heads.matrix.row_stride;
+    return head_ / in_.heads * heads.matrix.batch_stride +
+           head_ % in_.heads / heads.shared_by * heads.head_stride + time * heads.matrix.row_stride;
   }
 
   /// Packs all keys or values, for a matmul that sums over the features.
@@ -131,7 +140,7 @@ class HeadAttention {
                    width_},
           scratch_.block);
     });
-    for (int key = 0; key < keys_; key += kRows) {
+    for (int key = first_key_; key < keys_; key += kRows) {
       Registers block(key_rows + std::ptrdiff_t{key} * width_words_, width_words_, 1,
                       scratch_.block, width_words_);
       use(key, block);
@@ -141,8 +150,13 @@ class HeadAttention {
   /// Starts the block at `first_`: works out its masked scores, and each query's largest.
   void score() {
     queries_ = static_cast<int>(in_.queries - first_ < kQueries ? in_.queries - first_ : kQueries);
-    keys_ = in_.causal && first_ + queries_ < all_keys_ ? static_cast<int>(first_) + queries_
-                                                        : all_keys_;
+    const std::int64_t place = in_.past + first_;  // of the block's first query among the keys
+    keys_ =
+        in_.causal && place + queries_ < all_keys_ ? static_cast<int>(place) + queries_ : all_keys_;
+    const std::uint32_t* labels =
+        in_.labels == nullptr ? nullptr
+                              : in_.labels + head_ / in_.heads * (in_.keys + kAttentionBlock);
+    if (labels != nullptr) first_key_ = first_key_of(labels + place);
     if (in_.dropout > 0) draw_dropout_keys();
     const bool masked = in_.mask.matrix.data != nullptr;
     if (masked) load_mask();
@@ -152,7 +166,8 @@ class HeadAttention {
       block.each([scale = in_.scale](auto /*i*/, int /*lane*/, Floats& x) { x *= scale; });
       if (masked)
         block.each([&](auto i, int lane, Floats& x) { x += Lanes::load(row(to, i) + lane); });
-      if (key + kRows > (in_.causal && first_ < keys_ ? first_ : keys_)) hide_unseen(key, block);
+      if (key + kRows > (in_.causal && place < keys_ ? place : keys_)) hide_unseen(key, block);
+      if (labels != nullptr) hide_other_documents(labels + key, labels + place, block);
       block.each([&](auto i, int lane, Floats x) {
         peaks[lane / kWidth] = Isa::max(x, peaks[lane / kWidth]);  // the sum will notice a NaN
         Lanes::store(row(to, i) + lane, x);
@@ -160,7 +175,9 @@ class HeadAttention {
     });
     // A query whose keys are all masked gets weights of 0, as in LibTorch.
     each_half([&](int half, int /*lane*/) {
-      peaks_[half] = masked ? (peaks[half] == -INFINITY ? Floats{} : peaks[half]) : peaks[half];
+      peaks_[half] = masked || labels != nullptr
+                         ? (peaks[half] == -INFINITY ? Floats{} : peaks[half])
+                         : peaks[half];
     });
   }
 
@@ -183,12 +200,29 @@ class HeadAttention {
     Words last_seen[2] = {Words{} + last_key, Words{} + last_key};
     if (in_.causal) {
       each_half([&](int half, int lane) {
-        const Words own = Lanes::lane_numbers() + static_cast<std::uint32_t>(first_ + lane);
+        const Words own =
+            Lanes::lane_numbers() + static_cast<std::uint32_t>(in_.past + first_ + lane);
         last_seen[half] = own < last_key ? own : last_seen[half];
       });
     }
     block.each([&](auto i, int lane, Floats& x) {
       x = last_seen[lane / kWidth] >= static_cast<std::uint32_t>(key + i) ? x : Floats{} - INFINITY;
+    });
+  }
+
+  /// The keys before the earliest document of the block's queries are skipped.
+  [[nodiscard]] int first_key_of(const std::uint32_t* of_queries) const {
+    std::uint32_t first = of_queries[0];
+    for (int i = 1; i < queries_; ++i) first = of_queries[i] < first ? of_queries[i] : first;
+    return static_cast<int>(first) / kRows * kRows;
+  }
+
+  static void hide_other_documents(const std::uint32_t* of_keys, const std::uint32_t* of_queries,
+                                   Registers& block) {
+    Words own[2];
+    memcpy(own, of_queries, sizeof(own));
+    block.each([&](auto i, int lane, Floats& x) {
+      x = own[lane / kWidth] == of_keys[i] ? x : Floats{} - INFINITY;
     });
   }
 
@@ -217,7 +251,7 @@ class HeadAttention {
     const int keys = round_up(keys_, kRows);
     Floats sums[2] = {};
     Floats products[2] = {};
-    for (int key = 0; key < keys; ++key) {
+    for (int key = first_key_; key < keys; ++key) {
       each_half([&](int half, int lane) {
         const Floats term = exp_of_score(key, half);
         const Floats factors = in_.dropout > 0 ? dropout_factors(key, half) : Floats{} + 1;
@@ -238,7 +272,7 @@ class HeadAttention {
       to_grad[half] = factor * in_.scale;
       to_weight[half] = factor * dropout_.scale;
     });
-    for (int key = 0; key < keys; key += kPerWord) {
+    for (int key = first_key_; key < keys; key += kPerWord) {
       each_half([&](int half, int lane) {
         Floats grads[kPerWord];
         for (int i = 0; i < kPerWord; ++i) {
@@ -257,11 +291,13 @@ class HeadAttention {
   }
 
   /// For each query, the rows in `by_feature` weighted, summed, and times its factor.
-  void mix(const float* weights, const Floats (&factors)[2], const Heads& out) const {
+  void mix(float* weights, const Floats (&factors)[2], const Heads& out) const {
     const std::ptrdiff_t all_words = Pack::words(seen_keys_);
+    const int skipped = first_key_ / kPerWord;
     for (int feature = 0; feature < round_up(width_, kWidth); feature += kRows) {
-      Registers block(row(scratch_.by_feature, feature / kQueries * all_words) + feature % kQueries,
-                      1, kQueries, weights, Pack::words(keys_));
+      Registers block(
+          row(scratch_.by_feature, feature / kQueries * all_words + skipped) + feature % kQueries,
+          1, kQueries, row(weights, skipped), Pack::words(keys_) - skipped);
       block.each([&, to = row(scratch_.block, feature)](auto i, int lane, Floats x) {
         Lanes::store(row(to, i) + lane, x * factors[lane / kWidth]);
       });
@@ -292,7 +328,7 @@ class HeadAttention {
     pack_by_feature(by_query, first_, queries_, scratch_.block);
     const int words = Pack::words(queries_);
     const std::ptrdiff_t pitch = padded_width_;
-    for (int key = 0; key < keys_; key += kRows) {
+    for (int key = first_key_; key < keys_; key += kRows) {
       for (std::ptrdiff_t feature = 0; feature < width_; feature += kQueries) {
         Registers block(row(weights, key), kQueries, 1, scratch_.block + feature * words, words);
         block.each([&, to = sums + key * pitch + feature](auto i, int lane, Floats x) {
@@ -321,15 +357,17 @@ class HeadAttention {
   const Attention in_;
   const AttentionScratch scratch_;
   const DropoutMask dropout_{in_.dropout, in_.seed, 0};
-  const std::int64_t head_;
+  std::int64_t head_;
   const int all_keys_;
   const int seen_keys_;  ///< By any query. The others are never read.
   const int width_;
   const int width_words_;
   const int padded_width_;
-  // The present block: its first query, the number of its queries, and of the keys that they see.
+  // The present block: its first query, the number of its queries, and the keys that they see,
+  // which are those from `first_key_` up to `keys_`.
   std::int64_t first_ = 0;
   int queries_ = 0;
+  int first_key_ = 0;
   int keys_ = 0;
 };
 
@@ -347,7 +385,8 @@ void attend_head_backward(const Attention& attention, std::int64_t head, const H
                           const AttentionGradients& gradients, const AttentionScratch& scratch) {
   const Dtype dtype = attention.query.matrix.dtype;
   with_format<Isa>(dtype, dtype, [&]<class Format>(Format) {
-    HeadAttention<Format>(attention, head, scratch).backward(grad_out, gradients);
+    HeadAttention<Format>(attention, head * attention.key.shared_by, scratch)
+        .backward(grad_out, gradients);
   });
 }
 

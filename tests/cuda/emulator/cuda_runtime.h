@@ -89,7 +89,8 @@ cudaError_t cudaLaunchKernel(void (*kernel)(Parameters...), dim3 grid, dim3 bloc
                              std::size_t shared_bytes, cudaStream_t stream) {
   if (grid.count() == 0 || block.count() == 0 || block.count() > 1024 || shared_bytes != 0)
     return cudaErrorInvalidConfiguration;
-  const std::tuple<Parameters...> values{*static_cast<const Parameters*>(*arguments++)...};
+  const auto next = [&] { return *arguments++; };
+  const std::tuple<Parameters...> values{*static_cast<const Parameters*>(next())...};
   emulator::streams_of_launches.push_back(stream);
   emulator::run_grid(grid, block, [&] { std::apply(kernel, values); });
   return cudaSuccess;

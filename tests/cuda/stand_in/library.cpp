@@ -1,4 +1,4 @@
-// Takes the place of ampengine's cuda_backend.cu, and watches its steps.
+// Takes the place of ampengine's .cu files, and watches its steps.
 #include <c10/cuda/CUDAStream.h>
 #include <c10/util/env.h>
 #include <dlfcn.h>
@@ -9,6 +9,7 @@
 #include "ampengine/optim/fused.h"
 #include "cuda/stand_in/device.h"
 #include "diagnostics/recording.h"
+#include "kernels/cuda/block_team.h"
 #include "kernels/cuda/cuda_backend.h"
 #include "optim/param_groups.h"
 #include "support/host_grid.h"
@@ -16,18 +17,19 @@
 namespace ampengine {
 namespace {
 
+void queue_kernel(kernels::Stream given, const stand_in::Work& kernel) {
+  auto* stream = static_cast<cudaStream_t>(given);
+  TORCH_CHECK(stream == c10::cuda::getCurrentCUDAStream().stream(),
+              "stand-in: a kernel was launched on another stream than the current one");
+  stand_in::Locked()->enqueue(stream, [=] { stand_in::Device::get().memory.while_open(kernel); });
+}
+
 struct StandInLauncher {
   static constexpr const char* kName = "CUDA on a stand-in for a GPU";
 
   template <class Kernel>
-  static void launch(const Kernel& kernel, std::int64_t blocks, kernels::Stream given) {
-    auto* stream = static_cast<cudaStream_t>(given);
-    TORCH_CHECK(stream == c10::cuda::getCurrentCUDAStream().stream(),
-                "stand-in: a kernel was launched on another stream than the current one");
-    stand_in::Locked()->enqueue(stream, [=] {
-      stand_in::Device::get().memory.while_open(
-          [&] { test::HostLauncher::launch(kernel, blocks, nullptr); });
-    });
+  static void launch(const Kernel& kernel, std::int64_t blocks, kernels::Stream stream) {
+    queue_kernel(stream, [=] { test::HostLauncher::launch(kernel, blocks, nullptr); });
   }
 };
 
@@ -63,6 +65,15 @@ Result watched(const torch::optim::Optimizer& optimizer, const char* name, Argum
 const kernels::Backend& kernels::cuda::backend() {
   static const GridBackend<StandInLauncher> instance;
   return instance;
+}
+
+void kernels::cuda::run_rows(const AnyRowKernel& any, Stream stream) {
+  visit_typed(any, [&](const auto& kernel) {
+    queue_kernel(stream, [=] {
+      for (std::int64_t item = kernel.rows.items(); item-- > 0;)
+        kernel(BlockTeam{.member = 0, .size = 1, .aligned = kernel.aligned()}, item);
+    });
+  });
 }
 
 bool kernels::cuda::can_run() { return true; }

@@ -78,8 +78,11 @@ std::vector<at::Tensor> tensors_in(const torch::jit::Stack& values) {
 void call_on_host(const c10::OperatorHandle& op, torch::jit::Stack& stack, at::Generator gpu) {
   const BelowAllModes below;
   if (!op.hasTag(at::Tag::nondeterministic_seeded)) return op.callBoxed(stack);
-  const std::uint64_t seed = gpu.current_seed() * 0x9e3779b9U + gpu.get_offset();
-  gpu.set_offset(gpu.get_offset() + 4);
+  std::uint64_t seed = 0;  // in a capture, whose results only the replays make
+  if (!Locked()->capture_of(c10::cuda::getCurrentCUDAStream())) {
+    seed = gpu.current_seed() * 0x9e3779b9U + gpu.get_offset();
+    gpu.set_offset(gpu.get_offset() + 4);
+  }
   if (const auto index = op.schema().argumentIndexWithName("generator")) {
     stack[*index] = at::detail::createCPUGenerator(seed);
     return op.callBoxed(stack);

@@ -1,4 +1,4 @@
-// What the operators with CPU kernels share.
+// What the operators with kernels of our own share.
 #pragma once
 
 #include <ATen/autocast_mode.h>
@@ -32,7 +32,13 @@ inline std::int64_t draw_seed() {
               .const_data_ptr<std::int64_t>();
 }
 
-inline at::Tensor dense(const at::Tensor& tensor) { return tensor.resolve_neg().contiguous(); }
+/// These two pass an undefined tensor on.
+inline at::Tensor dense(const at::Tensor& tensor) {
+  return tensor.defined() ? tensor.resolve_neg().contiguous() : tensor;
+}
+inline at::Tensor dense_fp32(const at::Tensor& tensor) {
+  return tensor.defined() ? dense(tensor.to(at::kFloat)) : tensor;
+}
 
 /// The tensor, or a copy, with a stride of 1 in its last dimension.
 inline at::Tensor with_dense_rows(const at::Tensor& tensor) {
@@ -45,8 +51,9 @@ inline std::optional<at::Tensor> if_defined(const at::Tensor& tensor) {
 }
 
 /// For kernels, which take inputs and outputs alike. Null for an undefined tensor.
-inline void* address_of(const at::Tensor& tensor) {
-  return tensor.defined() ? const_cast<void*>(tensor.const_data_ptr()) : nullptr;
+template <class T = void>
+T* address_of(const at::Tensor& tensor) {
+  return tensor.defined() ? static_cast<T*>(const_cast<void*>(tensor.const_data_ptr())) : nullptr;
 }
 
 /// The autograd function of a `Kernel` that has a `forward`, with one result, and a `backward`.
@@ -76,12 +83,12 @@ struct LikeBuiltIn : torch::autograd::Function<LikeBuiltIn<Kernel>> {
 /// Uninitialised CPU tensors, for a kernel to fill.
 at::Tensor empty_output(at::IntArrayRef sizes, c10::ScalarType type);
 at::Tensor empty_output(at::IntArrayRef sizes, at::IntArrayRef strides, c10::ScalarType type);
+/// The same on the device of `other`.
+at::Tensor empty_beside(const at::Tensor& other, at::IntArrayRef sizes, c10::ScalarType type);
 
-/// Adds the shares of the rows from `begin` up to `end` to `sums`.
-using SumOfSomeRows = c10::function_ref<void(std::int64_t begin, std::int64_t end, float* sums)>;
-/// `width` fp32 sums, formed on all threads, in an order that does not depend on their number.
-at::Tensor sum_over_rows(std::int64_t rows, std::int64_t width, SumOfSomeRows sum);
-/// `matrix.sum(0)` in fp32, for a matrix that is not empty.
+/// A sum over rows is cut into parts of this many, whatever the number of CPU threads.
+std::int64_t rows_in_partial_sum(std::int64_t rows, std::int64_t width);
+/// `matrix.sum(0)` in fp32, for a CPU matrix that is not empty.
 at::Tensor sum_of_rows(const at::Tensor& matrix);
 
 /// The same operator composed of LibTorch's operators, for fp32 inputs.

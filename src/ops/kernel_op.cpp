@@ -1,4 +1,4 @@
-#include "ops/cpu_op.h"
+#include "ops/kernel_op.h"
 
 #include <ATen/EmptyTensor.h>
 #include <sys/mman.h>
@@ -34,36 +34,35 @@ at::Tensor empty_output(at::IntArrayRef sizes, at::IntArrayRef strides, c10::Sca
   return with_huge_pages(at::detail::empty_strided_cpu(sizes, strides, type));
 }
 
-at::Tensor sum_over_rows(std::int64_t rows, std::int64_t width, SumOfSomeRows sum) {
+at::Tensor empty_beside(const at::Tensor& other, at::IntArrayRef sizes, c10::ScalarType type) {
+  return other.is_cpu() ? empty_output(sizes, type) : other.new_empty(sizes, type);
+}
+
+std::int64_t rows_in_partial_sum(std::int64_t rows, std::int64_t width) {
   constexpr std::int64_t kFewestRows = 32;
-  constexpr std::int64_t kMostChunks = 128;
-  const std::int64_t step =
-      std::max({kFewestRows, (rows + kMostChunks - 1) / kMostChunks, kernels::kChunkSize / width});
-  const std::int64_t chunks = (rows + step - 1) / step;
-  const at::Tensor partials = empty_output({chunks, width}, at::kFloat);
-  auto* partial = partials.mutable_data_ptr<float>();
-  kernels::cpu::share_out(libtorch_threads(), chunks, 1, [&](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t i = begin; i < end; ++i) {
-      std::fill_n(partial + i * width, width, 0.0F);
-      sum(i * step, std::min(rows, (i + 1) * step), partial + i * width);
-    }
-  });
-  at::Tensor total = empty_output({width}, at::kFloat);
-  std::fill_n(total.mutable_data_ptr<float>(), width, 0.0F);
-  cpu_instruction_set().add_rows({partial, kernels::Dtype::kF32}, chunks, width,
-                                 total.mutable_data_ptr<float>(), width);
-  return total;
+  constexpr std::int64_t kMostParts = 128;
+  return std::max({kFewestRows, (rows + kMostParts - 1) / kMostParts, kernels::kChunkSize / width});
 }
 
 at::Tensor sum_of_rows(const at::Tensor& matrix) {
   const at::Tensor rows = with_dense_rows(matrix);
-  auto* data = static_cast<std::byte*>(address_of(rows));
-  return sum_over_rows(rows.size(0), rows.size(1),
-                       [&](std::int64_t begin, std::int64_t end, float* sums) {
-                         cpu_instruction_set().add_rows(
-                             {data + begin * rows.stride(0) * rows.element_size(), dtype_of(rows)},
-                             end - begin, rows.stride(0), sums, rows.size(1));
-                       });
+  const std::int64_t count = rows.size(0);
+  const std::int64_t width = rows.size(1);
+  const std::int64_t step = rows_in_partial_sum(count, width);
+  const std::int64_t parts = (count + step - 1) / step;
+  at::Tensor sums =
+      parts == 1 ? empty_output({width}, at::kFloat) : empty_output({parts, width}, at::kFloat);
+  auto* from = address_of<std::byte>(rows);
+  auto* to = sums.mutable_data_ptr<float>();
+  kernels::cpu::share_out(libtorch_threads(), parts, 1, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t i = begin; i < end; ++i) {
+      std::fill_n(to + i * width, width, 0.0F);
+      cpu_instruction_set().add_rows(
+          {from + i * step * rows.stride(0) * rows.element_size(), dtype_of(rows)},
+          std::min(step, count - i * step), rows.stride(0), to + i * width, width);
+    }
+  });
+  return parts == 1 ? sums : sum_of_rows(sums);
 }
 
 std::vector<at::Tensor> differentiate(std::vector<at::Tensor> inputs, const at::Tensor& grad_output,

@@ -1,0 +1,178 @@
+#include "ops/chunked_loss.h"
+
+#include <ATen/ATen.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "hooks/dispatch.h"
+#include "ops/kernel_op.h"
+#include "runtime/gemm.h"
+
+namespace ampengine::detail {
+namespace {
+
+/// GPUs multiply 16-bit matrices several times faster when their sides are multiples of this.
+constexpr std::int64_t kVocabularyMultiple = 64;
+
+/// An eighth of the tokens, within limits: each chunk costs a pass over the weight's gradient.
+std::int64_t chunk_tokens(std::int64_t tokens) {
+  const std::int64_t most = std::clamp<std::int64_t>((tokens + 7) / 8, 512, 2048);
+  const std::int64_t chunks = std::max<std::int64_t>(1, (tokens + most - 1) / most);
+  return ((tokens + chunks - 1) / chunks + 7) / 8 * 8;
+}
+
+/// out = a b + addend. `out` has the operands' type or is fp32, and may be the addend.
+void multiply(at::Tensor out, const at::Tensor& a, const at::Tensor& b, const at::Tensor& addend,
+              bool on_cpu) {
+  const c10::ScalarType type = a.scalar_type();
+  const bool wider = out.scalar_type() != type;
+  const GemmOperands operands{.a = a, .b = b, .addend = addend};
+  // On the CPU only our kernel gives fp16 operands an fp32 result without widened copies.
+  if (on_cpu && (choose_gemm(operands) == Gemm::kOwn ||
+                 (wider && type == at::kHalf && operands.fit_kernel(2)))) {
+    cpu_gemm(operands, out);
+  } else if (!wider) {
+    addend.defined() ? at::addmm_out(out, addend, a, b) : at::mm_out(out, a, b);
+  } else {
+    // A scaled sum would overflow fp16. bf16 has the range, and is rounded once a chunk.
+    const bool has_wide_gemm = a.is_cuda() && !at::globalContext().allowFP16AccumulationCuBLAS();
+    const at::Tensor gemm = type == at::kBFloat16 ? at::mm(a, b)
+                            : has_wide_gemm       ? at::mm(a, b, at::kFloat)
+                                                  : at::mm(a.to(at::kFloat), b.to(at::kFloat));
+    addend.defined() ? at::add_out(out, addend, gemm) : out.copy_(gemm);
+  }
+}
+
+/// Unless `scale` is 0, the logits are overwritten with their gradients times it.
+struct Chunk {
+  at::Tensor logits;  ///< Columns from `vocab_size` on are padding, and 0 before and after.
+  at::Tensor target;
+  at::Tensor losses;
+  at::Tensor token_scales;  ///< May be undefined.
+  std::int64_t vocab_size;
+  std::int64_t ignore_index;
+  double smoothing;
+  double scale;
+};
+
+void softmax_by_kernel(const Chunk& chunk) {
+  run_rows(kernels::CrossEntropy{.rows = {.dtype = dtype_of(chunk.logits),
+                                          .count = chunk.logits.size(0),
+                                          .width = chunk.vocab_size},
+                                 .logits = address_of(chunk.logits),
+                                 .stride = chunk.logits.size(1),
+                                 .targets = address_of<std::int64_t>(chunk.target),
+                                 .ignore_index = chunk.ignore_index,
+                                 .smoothing = static_cast<float>(chunk.smoothing),
+                                 .losses = address_of<float>(chunk.losses),
+                                 .scale = static_cast<float>(chunk.scale),
+                                 .row_scales = address_of<float>(chunk.token_scales)},
+           chunk.logits.device());
+}
+
+/// `softmax_by_kernel` in ATen operators.
+void softmax_of_slice(const Chunk& chunk) {
+  at::Tensor logits = chunk.logits.slice(1, 0, chunk.vocab_size);
+  const at::Tensor ignored = chunk.target.eq(chunk.ignore_index).unsqueeze(1);
+  const at::Tensor target = chunk.target.unsqueeze(1).masked_fill(ignored, 0);
+  const at::Tensor log_chances = at::log_softmax(logits, 1, chunk.losses.scalar_type());
+  const at::Tensor picked = log_chances.gather(1, target);
+  const at::Tensor losses = picked * (chunk.smoothing - 1);
+  if (chunk.smoothing != 0) losses.sub_(log_chances.mean(1, /*keepdim=*/true), chunk.smoothing);
+  chunk.losses.copy_(losses.masked_fill_(ignored, 0).squeeze(1));
+  if (chunk.scale == 0) return;
+  const at::Tensor scales = at::full_like(picked, chunk.scale);
+  if (chunk.token_scales.defined()) scales.mul_(chunk.token_scales.unsqueeze(1));
+  log_chances.exp_().scatter_(1, target, picked.expm1() + chunk.smoothing);
+  if (chunk.smoothing != 0)
+    log_chances.sub_(chunk.smoothing / static_cast<double>(chunk.vocab_size));
+  at::mul_out(logits, log_chances, scales.masked_fill_(ignored, 0));
+}
+
+/// In slices, as it takes up to two fp32 copies of what it works on.
+void softmax_by_aten(const Chunk& chunk) {
+  const std::int64_t step = std::max<std::int64_t>(128, (chunk.logits.size(0) + 3) / 4);
+  for (std::int64_t first = 0; first < chunk.logits.size(0); first += step) {
+    Chunk slice = chunk;
+    for (at::Tensor* tensor : {&slice.logits, &slice.target, &slice.losses, &slice.token_scales}) {
+      if (tensor->defined()) *tensor = tensor->slice(0, first, first + step);
+    }
+    softmax_of_slice(slice);
+  }
+}
+
+/// In `type`, with rows of zeros up to `rows`.
+at::Tensor padded(const at::Tensor& tensor, std::int64_t rows, c10::ScalarType type) {
+  if (!tensor.defined()) return tensor;
+  if (rows == tensor.size(0)) return tensor.to(type);
+  at::DimVector shape(tensor.sizes());
+  shape[0] = rows;
+  at::Tensor result = at::empty(shape, tensor.options().dtype(type));
+  result.slice(0, 0, tensor.size(0)).copy_(tensor);
+  result.slice(0, tensor.size(0)).zero_();
+  return result;
+}
+
+}  // namespace
+
+LossAndGradients chunked_loss(const LossProblem& problem) {
+  const NoAutocast no_autocast;
+  const c10::ScalarType type = problem.compute_type;
+  const bool on_cpu = is_ordinary_cpu_tensor(problem.input);
+  const std::int64_t tokens = problem.input.size(0);
+  const std::int64_t vocab_size = problem.weight.size(0);
+  const bool pads = !on_cpu && c10::isReducedFloatingType(type);
+  const std::int64_t columns =
+      pads ? (vocab_size + kVocabularyMultiple - 1) / kVocabularyMultiple * kVocabularyMultiple
+           : vocab_size;
+  const auto cast = [&](const at::Tensor& tensor) {
+    return on_cpu && is_ordinary_cpu_tensor(tensor) ? cast_operand(tensor, type) : tensor.to(type);
+  };
+  const at::Tensor weight = pads ? padded(problem.weight, columns, type) : cast(problem.weight);
+  const at::Tensor bias = padded(problem.bias, columns, type);
+
+  const at::TensorOptions wide = weight.options().dtype(moment_type(type));
+  const auto empty = [&](at::IntArrayRef sizes, const at::TensorOptions& options) {
+    return on_cpu ? empty_output(sizes, options.dtype().toScalarType()) : at::empty(sizes, options);
+  };
+  const auto [wants_input, wants_weight, wants_bias] = problem.wanted;
+  at::Tensor grad_input = wants_input ? empty(problem.input.sizes(), wide) : at::Tensor();
+  at::Tensor grad_weight = wants_weight ? empty(weight.sizes(), wide) : at::Tensor();
+  at::Tensor grad_bias = wants_bias ? at::zeros({columns}, wide) : at::Tensor();
+  if (wants_weight && tokens == 0) grad_weight.zero_();
+
+  const std::int64_t step = chunk_tokens(tokens);
+  const at::Tensor all_logits = empty({std::min(step, tokens), columns}, weight.options());
+  const at::Tensor losses = at::empty({tokens}, wide);
+  for (std::int64_t first = 0; first < tokens; first += step) {
+    const auto chunk = [&](const at::Tensor& tensor) {
+      return tensor.defined() ? tensor.slice(0, first, first + step) : tensor;
+    };
+    const at::Tensor input = cast(chunk(problem.input));
+    const Chunk rows{.logits = all_logits.slice(0, 0, input.size(0)),
+                     .target = chunk(problem.target),
+                     .losses = chunk(losses),
+                     .token_scales = chunk(problem.token_scales),
+                     .vocab_size = vocab_size,
+                     .ignore_index = problem.ignore_index,
+                     .smoothing = problem.smoothing,
+                     .scale = wants_input || wants_weight || wants_bias ? kLogitGradientScale : 0};
+    multiply(rows.logits, input, weight.t(), bias, on_cpu);
+    is_ordinary_tensor(rows.logits) ? softmax_by_kernel(rows) : softmax_by_aten(rows);
+
+    if (wants_input) multiply(chunk(grad_input), rows.logits, weight, {}, on_cpu);
+    if (wants_weight) {
+      multiply(grad_weight, rows.logits.t(), input, first > 0 ? grad_weight : at::Tensor(), on_cpu);
+    }
+    if (wants_bias) {
+      const at::Tensor sums = grad_bias.unsqueeze(0);
+      multiply(sums, input.new_ones({1, input.size(0)}), rows.logits, sums, on_cpu);
+    }
+  }
+  if (wants_weight && pads) grad_weight = grad_weight.slice(0, 0, vocab_size);
+  if (wants_bias && pads) grad_bias = grad_bias.slice(0, 0, vocab_size);
+  return {.losses = losses, .gradients = {grad_input, grad_weight, grad_bias}};
+}
+
+}  // namespace ampengine::detail
