@@ -144,11 +144,11 @@ if(AMPENGINE_BUILD_EXAMPLES)
   set_tests_properties(example_pretrained PROPERTIES SKIP_RETURN_CODE 77
                        ENVIRONMENT "GPT_PRETRAINED=$<TARGET_PROPERTY:gpt_io,GPT_PRETRAINED>")
 
-  add_executable(example_gradients examples/gradients_test.cpp)
-  target_link_libraries(example_gradients PRIVATE gpt_model test_main)
-  target_compile_options(example_gradients PRIVATE -O0)
-  ampengine_warnings(example_gradients)
-  add_test(NAME example_gradients COMMAND example_gradients)
+  add_executable(example_model examples/model_test.cpp)
+  target_link_libraries(example_model PRIVATE gpt_model test_main)
+  target_compile_options(example_model PRIVATE -O0)
+  ampengine_warnings(example_model)
+  add_test(NAME example_model COMMAND example_model)
 
   # For peers/python_test.py, which needs the network, and is run by `./run peers`.
   add_executable(probe peers/probe.cpp)

@@ -32,8 +32,13 @@ option(AMPENGINE_GPT_PRETRAINED "Let the GPT example use PCRE2 and libcurl, for 
 gpt_optional_library(pcre2 pcre2.h text/pre_tokenizer.cpp libpcre2-8.so.0 pcre2-8)
 gpt_optional_library(curl curl/curl.h model/download.cpp libcurl.so.4 libcurl-gnutls.so.4 libcurl.so)
 
-add_library(gpt_model STATIC model/generate.cpp model/model.cpp model/model_weights.cpp train.cpp trainer.cpp)
+add_library(gpt_model STATIC model/generate.cpp model/model.cpp model/model_weights.cpp step_graph.cpp
+                             train.cpp trainer.cpp)
 target_link_libraries(gpt_model PUBLIC ampengine::ampengine gpt_io)
+if(AMPENGINE_WITH_CUDA)
+  target_compile_definitions(gpt_model PRIVATE GPT_WITH_CUDA)
+  target_link_libraries(gpt_model PRIVATE ampengine::torch_cuda)
+endif()
 ampengine_compile_by_folder(gpt_io)
 ampengine_compile_by_folder(gpt_model)
 

@@ -183,6 +183,7 @@ int train(const Settings& settings) {
       run_steps(trainer, batches(inputs.corpus.training(), settings.seed),
                 batches(inputs.corpus.validation(), 0), folder.get(), settings, steps_done);
   if (!folder) return stop;
+  if (trainer.replays_graph()) std::cout << "graph    the untimed steps replayed a CUDA graph\n";
   if (steps_done < settings.preset.steps || !exists(folder->path() / "report.html"))
     write_html_report(folder->path(), summary, trainer.optimizer().precision_report());
   std::cout << "report   " << printable((folder->path() / "report.html").string()) << '\n';

@@ -32,6 +32,13 @@ auto wrap(const Gpt& net, const Settings& settings) {
                     ampengine::AMPCriterion(ampengine::linear_cross_entropy, dtype, net.ptr()));
 }
 
+/// A graph holds its own activations, and gradients that stay, which would undo what the first
+/// three flags save. Ranks meet on the host in each step, and the profiler waits for the GPU.
+bool allows_graph(const Settings& settings) {
+  return !settings.recompute && settings.weights == "fp32" && settings.accumulate == 1 &&
+         !settings.profile && settings.log_every > 1 && ampengine::get_world_size() == 1;
+}
+
 }  // namespace
 
 Trainer::Trainer(const Gpt& net, const Settings& settings)
@@ -43,8 +50,12 @@ Trainer::Trainer(const Wrapped& wrapped, const Settings& settings)
       criterion_(std::get<2>(wrapped)),
       schedule_(ampengine::cosine_schedule(settings.preset.warmup_steps, settings.preset.steps,
                                            settings.preset.lr_floor)),
-      pieces_(settings.accumulate) {
-  optimizer_.watch_precision();
+      pieces_(settings.accumulate),
+      graph_(allows_graph(settings) ? StepGraph::on((*model_).head().device()) : nullptr) {
+  // Beside a graph, only the timed steps count towards the next sample.
+  constexpr std::int64_t kStepsBetweenSamples = 100;
+  optimizer_.watch_precision(
+      std::max<std::int64_t>(1, kStepsBetweenSamples / (graph_ ? settings.log_every : 1)));
   optimizer_.set_schedule(schedule_);
 }
 
@@ -59,11 +70,19 @@ torch::Tensor Trainer::loss_of(const torch::Tensor& rows) const {
 }
 
 Trainer::Step Trainer::step(const torch::Tensor& batch, bool timed) {
+  if (!graph_ || timed) return compute(batch, timed);
+  if (!graph_batch_.defined()) graph_batch_ = torch::empty_like(batch);
+  graph_batch_.copy_(batch);
+  graph_->run([this] { graph_step_ = compute(graph_batch_, /*timed=*/false); });
+  return graph_step_;
+}
+
+Trainer::Step Trainer::compute(const torch::Tensor& batch, bool timed) {
   Step step{.loss = torch::zeros({}, batch.device())};
   ampengine::MultiTimer timers(timed);
   for (const torch::Tensor& rows : own_pieces(batch)) {
     const auto count = static_cast<double>(rows.size(0));
-    optimizer_.zero_grad();
+    optimizer_.zero_grad(/*set_to_none=*/!graph_);
     timers.start("forward");
     const torch::Tensor mean = loss_of(rows);
     step.phases.forward_ms += 1000 * timers.stop("forward");

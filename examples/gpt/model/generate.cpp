@@ -24,12 +24,15 @@ std::string generate(const Gpt& net, const Tokenizer& tokenizer, std::vector<std
   const torch::Tensor head = net->head().narrow(0, 0, tokenizer.size()).to(torch::kFloat32);
   const std::int64_t length =
       settings.sample_length.value_or(tokenizer.unit() == "tokens" ? 50 : 400);
+  KeyValueCache cache;
   for (std::int64_t i = 0; i < length; ++i) {
-    const std::int64_t seen = std::min(net->context(), std::ssize(tokens));
-    const torch::Tensor window =
-        torch::tensor(torch::IntArrayRef(tokens).slice(tokens.size() - seen)).to(head.device());
+    // Once the window slides, every token has a new position, and so new keys and values.
+    if (cache.length == net->context()) cache.length = 0;
+    const std::int64_t unseen = std::min(net->context(), std::ssize(tokens)) - cache.length;
+    const torch::Tensor fresh =
+        torch::tensor(torch::IntArrayRef(tokens).slice(tokens.size() - unseen)).to(head.device());
     const torch::Tensor logits =
-        torch::mv(head, model(window.unsqueeze(0))[0][-1].to(torch::kFloat32));
+        torch::mv(head, model(fresh.unsqueeze(0), &cache)[0][-1].to(torch::kFloat32));
     if (!logits.isfinite().all().item<bool>()) {
       throw std::runtime_error("training diverged: the model's output is not finite; lower --lr");
     }

@@ -4,10 +4,19 @@
 #include <ampengine/ops/attention.h>
 #include <ampengine/ops/dropout.h>
 #include <ampengine/ops/gelu.h>
+#include <ampengine/ops/norm.h>
 
 #include <cmath>
 
 namespace gpt {
+
+/// The residual stream. The last branch waits for the next norm, whose kernel also adds it.
+struct Residual {
+  [[nodiscard]] torch::Tensor total() const { return branch.defined() ? sum + branch : sum; }
+
+  torch::Tensor sum;
+  torch::Tensor branch = {};
+};
 
 /// LibTorch's LayerNorm module cannot go without a bias. Its name keeps it fp32 among 16-bit
 /// weights.
@@ -17,8 +26,11 @@ struct Norm : torch::nn::Module {
         bias(shape.bias ? register_parameter("bias", torch::zeros(shape.width)) : torch::Tensor()) {
   }
 
-  [[nodiscard]] torch::Tensor forward(const torch::Tensor& x) const {
-    return torch::layer_norm(x, weight.sizes(), weight, bias);
+  [[nodiscard]] torch::Tensor forward(Residual& x) const {
+    if (!x.branch.defined()) return ampengine::layer_norm(x.sum, weight, bias);
+    const auto [sum, normed] = ampengine::add_layer_norm(x.sum, x.branch, weight, bias);
+    x = {sum};
+    return normed;
   }
 
   torch::Tensor weight;
@@ -52,6 +64,21 @@ std::shared_ptr<Projection> into_stream(const Shape& shape, std::int64_t in) {
   return std::make_shared<Projection>(in, shape.width, shape.bias, deviation);
 }
 
+/// One layer's part of a `KeyValueCache`.
+struct CachedLayer {
+  /// Appends these keys and values, and returns all so far.
+  [[nodiscard]] torch::Tensor extend(const torch::Tensor& fresh) const {
+    if (!stored->defined())
+      *stored = fresh.new_empty({2, fresh.size(1), fresh.size(2), context, fresh.size(4)});
+    stored->narrow(3, length, fresh.size(3)).copy_(fresh);
+    return stored->narrow(3, 0, length + fresh.size(3));
+  }
+
+  torch::Tensor* stored = nullptr;  ///< Null: there is no cache.
+  std::int64_t length = 0;
+  std::int64_t context = 0;
+};
+
 struct Attention : torch::nn::Module {
   explicit Attention(const Shape& shape)
       : heads(shape.heads),
@@ -59,11 +86,16 @@ struct Attention : torch::nn::Module {
         c_attn(register_module("c_attn", from_stream(shape, 3 * shape.width))),
         c_proj(register_module("c_proj", into_stream(shape, shape.width))) {}
 
-  [[nodiscard]] torch::Tensor forward(const torch::Tensor& x) const {
-    const auto qkv = c_attn->forward(x).view({x.size(0), x.size(1), 3, heads, -1}).unbind(2);
+  [[nodiscard]] torch::Tensor forward(const torch::Tensor& x, const CachedLayer& cache) const {
+    const torch::Tensor joined = c_attn->forward(x).view({x.size(0), x.size(1), 3, heads, -1});
+    std::vector<torch::Tensor> qkv = joined.unbind(2);
+    for (torch::Tensor& part : qkv) part = part.transpose(1, 2);
+    if (cache.stored != nullptr) {
+      const torch::Tensor all = cache.extend(torch::stack({qkv[1], qkv[2]}));
+      qkv = {qkv[0], all[0], all[1]};
+    }
     const torch::Tensor mixed =
-        ampengine::causal_attention(qkv[0].transpose(1, 2), qkv[1].transpose(1, 2),
-                                    qkv[2].transpose(1, 2), is_training() ? dropout : 0);
+        ampengine::causal_attention(qkv[0], qkv[1], qkv[2], is_training() ? dropout : 0);
     return c_proj->forward(mixed.transpose(1, 2).flatten(2));
   }
 
@@ -79,7 +111,7 @@ struct Mlp : torch::nn::Module {
         c_proj(register_module("c_proj", into_stream(shape, 4 * shape.width))) {}
 
   [[nodiscard]] torch::Tensor forward(const torch::Tensor& x) const {
-    return c_proj->forward(ampengine::gelu_tanh(c_fc->forward(x)));
+    return c_proj->forward(ampengine::linear_gelu(x, c_fc->weight, c_fc->bias));
   }
 
   std::shared_ptr<Projection> c_fc;
@@ -94,9 +126,14 @@ struct Block : torch::nn::Module {
         ln_2(register_module("ln_2", std::make_shared<Norm>(shape))),
         mlp(register_module("mlp", std::make_shared<Mlp>(shape))) {}
 
-  [[nodiscard]] torch::Tensor forward(torch::Tensor x) const {
-    x = x + ampengine::dropout(attn->forward(ln_1->forward(x)), dropout, is_training());
-    return x + ampengine::dropout(mlp->forward(ln_2->forward(x)), dropout, is_training());
+  [[nodiscard]] Residual add_to(Residual x, const CachedLayer& cache) const {
+    x.branch = ampengine::dropout(attn->forward(ln_1->forward(x), cache), dropout, is_training());
+    x.branch = ampengine::dropout(mlp->forward(ln_2->forward(x)), dropout, is_training());
+    return x;
+  }
+  /// From one tensor to one, so that an activation checkpoint keeps no more.
+  [[nodiscard]] torch::Tensor forward(const torch::Tensor& x) const {
+    return add_to({x}, {}).total();
   }
 
   double dropout;
@@ -122,13 +159,23 @@ GptImpl::GptImpl(const Shape& shape, bool recompute)
   wpe_->weight.mul_(kInitStd);
 }
 
-torch::Tensor GptImpl::forward(const torch::Tensor& tokens) {
-  torch::Tensor x = wte_(tokens) + wpe_->weight.narrow(0, 0, tokens.size(1));
-  x = ampengine::dropout(x, dropout_, is_training());
-  for (const auto& module : *blocks_) {
-    const Block& block = *module->as<Block>();
-    x = recompute_ ? ampengine::checkpoint(block, /*activation_offload=*/false, x)
-                   : block.forward(x);
+torch::Tensor GptImpl::forward(const torch::Tensor& tokens, KeyValueCache* cache) {
+  const std::int64_t past = cache != nullptr ? cache->length : 0;
+  Residual x{ampengine::dropout(wte_(tokens) + wpe_->weight.narrow(0, past, tokens.size(1)),
+                                dropout_, is_training())};
+  if (cache != nullptr) {
+    cache->layers.resize(blocks_->size());
+    cache->length += tokens.size(1);
+  }
+  for (std::size_t i = 0; i < blocks_->size(); ++i) {
+    const Block& block = blocks_->at<Block>(i);
+    if (cache != nullptr) {
+      x = block.add_to(x, {.stored = &cache->layers[i], .length = past, .context = context()});
+    } else if (recompute_) {
+      x = {ampengine::checkpoint(block, /*activation_offload=*/false, x.sum)};
+    } else {
+      x = block.add_to(x, {});
+    }
   }
   return ln_f_->forward(x);
 }

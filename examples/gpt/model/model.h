@@ -14,13 +14,20 @@
 
 namespace gpt {
 
+/// What generation keeps of the tokens so far, so that each new one costs a single position.
+struct KeyValueCache {
+  std::int64_t length = 0;
+  std::vector<torch::Tensor> layers;  ///< Keys and values: [2, batch, heads, context, head width].
+};
+
 class GptImpl : public torch::nn::Module {
  public:
   /// With `recompute`, each block keeps only its input for backward.
   explicit GptImpl(const Shape& shape, bool recompute = false);
 
-  /// From [batch, time] tokens to [batch, time, width] features.
-  torch::Tensor forward(const torch::Tensor& tokens);
+  /// From [batch, time] tokens to [batch, time, width] features. With a `cache`, which is not for
+  /// training, the tokens follow those in it, and are added to it.
+  torch::Tensor forward(const torch::Tensor& tokens, KeyValueCache* cache = nullptr);
 
   /// The output projection, which is the token embedding.
   [[nodiscard]] const torch::Tensor& head() const { return wte_->weight; }

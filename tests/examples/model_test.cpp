@@ -1,4 +1,6 @@
-// The example's gradients with bf16 weights, on a batch that makes their sums long.
+// The example's network.
+#include "model/model.h"
+
 #include <ampengine/amp/amp_criterion.h>
 #include <ampengine/amp/naive_amp.h>
 #include <ampengine/ops/linear_cross_entropy.h>
@@ -7,11 +9,10 @@
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/utils.h>
 
-#include "model/model.h"
-
 namespace {
 
-TEST(ExampleGradients, WithBf16WeightsAreWithinTwoPercentOfFp32s) {
+// The batch makes their sums long.
+TEST(ExampleModel, GradientsWithBf16WeightsAreWithinTwoPercentOfFp32s) {
   torch::set_num_threads(1);
   torch::manual_seed(1);
   gpt::Gpt net(gpt::Shape{.layers = 1,
@@ -40,6 +41,21 @@ TEST(ExampleGradients, WithBf16WeightsAreWithinTwoPercentOfFp32s) {
     const torch::Tensor error = parameters[i].value().grad() - want[i];
     EXPECT_LT(error.abs().max().item<double>(), 0.02 * want[i].abs().max().item<double>())
         << parameters[i].key();
+  }
+}
+
+TEST(ExampleModel, ACacheGivesTheFeaturesOfTheWholeSequence) {
+  torch::manual_seed(1);
+  gpt::Gpt net(gpt::Shape{.layers = 2, .heads = 2, .width = 16, .context = 40, .vocabulary = 9});
+  const torch::NoGradGuard no_grad;
+  for (const torch::Tensor& parameter : net->parameters()) parameter.normal_(0, 0.5);
+  gpt::KeyValueCache cache;
+  for (int use = 0; use < 2; ++use, cache.length = 0) {
+    const torch::Tensor tokens = torch::randint(9, {2, 40});
+    std::vector<torch::Tensor> pieces;
+    for (const torch::Tensor& piece : tokens.split_with_sizes({33, 1, 5, 1}, 1))
+      pieces.push_back(net(piece, &cache));
+    EXPECT_LT((torch::cat(pieces, 1) - net(tokens)).abs().max().item<double>(), 1e-5);
   }
 }
 
