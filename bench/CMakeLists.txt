@@ -1,4 +1,4 @@
-add_executable(bench_worker diagnostics_cases.cpp file_cases.cpp memory_meter.cpp
+add_executable(bench_worker diagnostics_cases.cpp file_cases.cpp layer_cases.cpp memory_meter.cpp
                             model_cases.cpp optimizer_cases.cpp peak_case.cpp stock_cases.cpp
                             worker.cpp)
 target_link_libraries(bench_worker PRIVATE gpt_model ampengine::json)

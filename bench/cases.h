@@ -34,6 +34,8 @@ Work training_step(const Json& spec, torch::Device device);
 Work stock_gpt_step(const Json& spec, torch::Device device);
 /// The output projection and the loss, forward and backward.
 Work output_loss(const Json& spec, torch::Device device);
+/// One of the fused layers, forward and backward.
+Work fused_layer(const Json& spec, torch::Device device);
 /// Saving or loading weights and Adam's state.
 Work checkpoint_file(const Json& spec, torch::Device device);
 /// All that a step runs of the diagnostics while they are off, and its allocations too.

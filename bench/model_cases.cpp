@@ -2,6 +2,7 @@
 
 #include "cases.h"
 #include "model/model.h"
+#include "step_graph.h"
 #include "stock_autocast.h"
 
 namespace bench {
@@ -20,7 +21,7 @@ Work train(const Json& spec, const Net& net, const std::vector<ampengine::ParamG
            const torch::Tensor& inputs, const auto& our_loss, const auto& stock_loss) {
   const torch::Dtype dtype = dtype_of(spec);
   const bool stock = spec.value("stock_autocast", false);
-  const bool keep_gradients = spec.value("keep_gradients", false);
+  const bool keep_gradients = spec.value("keep_gradients", false) || spec.value("graph", false);
   const std::vector<torch::Tensor> batches = inputs.tensor_split(spec.value("accumulate", 1));
   const auto loop = [=](const auto& model, ampengine::AMPOptimizer optimizer,
                         const auto& criterion) -> Work {
@@ -87,6 +88,16 @@ Work gpt_step(const Json& spec, torch::Device device) {
       });
 }
 
+/// As the example runs it on a GPU.
+Work gpt_step_in_graph(const Json& spec, torch::Device device) {
+  const std::shared_ptr<gpt::StepGraph> graph = gpt::StepGraph::on(device);
+  TORCH_CHECK(graph != nullptr, "there are no CUDA graphs on ", device);
+  return [graph, step = gpt_step(spec, device), loss = torch::Tensor()]() mutable {
+    graph->run([&] { loss = step().detach(); });
+    return loss;
+  };
+}
+
 /// LibTorch's own `nn::Transformer`, with a causal mask on the decoder.
 struct TranslatorImpl : nn::Module {
   explicit TranslatorImpl(const Json& shape)
@@ -148,7 +159,8 @@ nn::Sequential cnn() {
 
 Work training_step(const Json& spec, torch::Device device) {
   const std::string model = spec.at("model");
-  if (model == "gpt") return gpt_step(spec, device);
+  if (model == "gpt")
+    return spec.value("graph", false) ? gpt_step_in_graph(spec, device) : gpt_step(spec, device);
   if (model == "transformer") return transformer_step(spec, device);
   const std::int64_t batch = spec.at("batch");
   nn::Sequential net = model == "mlp" ? mlp() : cnn();
@@ -169,10 +181,14 @@ Work output_loss(const Json& spec, torch::Device device) {
   const torch::Tensor features = torch::randn({tokens, width}, device).requires_grad_();
   const torch::Tensor head = torch::randn({words, width}, device).mul_(0.02).requires_grad_();
   const torch::Tensor targets = torch::randint(words, {tokens}).to(device);
+  // Three in four are ignored. These stay on the CPU, so that the host can skip them on a GPU too.
+  const torch::Tensor few =
+      targets.cpu().masked_fill(torch::arange(tokens).remainder(4).ne(0), -100);
+  const bool ignores = spec.value("ignore", false);
   const bool chunked = spec.at("chunked");
   // On the CPU both get ampengine's matmuls, so that the loss itself is what is compared.
   const auto loss = [=](const torch::Tensor& x) {
-    return chunked ? ampengine::linear_cross_entropy(x, head, targets)
+    return chunked ? ampengine::linear_cross_entropy(x, head, ignores ? few : targets)
                    : plain_loss(x, head, targets);
   };
   const auto criterion =

@@ -6,9 +6,11 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any
 
 import torch
+from python_layers import layer_step
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -126,6 +128,22 @@ def update(spec: Spec, device: torch.device) -> Callable[[], Tensor]:
     return step
 
 
+def peak_bytes(make: Callable[[], Callable[[], Tensor]], device: torch.device) -> int:
+    """The most that live tensors hold in the first two steps, as memory_meter.cpp counts."""
+    if device.type == "cuda":
+        work = make()
+        for _ in range(2):
+            work()
+        return int(torch.cuda.max_memory_allocated(device))
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        work = make()
+        for _ in range(2):
+            work()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return int(max(accumulate(event.nbytes() for event in events)))
+
+
 def main() -> None:
     # Libraries print to standard output, so the answers get a descriptor of their own.
     answers = os.fdopen(os.dup(1), "w", buffering=1)
@@ -133,7 +151,14 @@ def main() -> None:
     spec = json.loads(sys.stdin.readline())
     device = torch.device(spec["device"])
     torch.manual_seed(0)
-    work = training_step(spec, device) if spec["kind"] == "training" else update(spec, device)
+    make = {"training": training_step, "layer": layer_step}.get(spec["kind"], update)
+    if spec.get("count_memory"):
+        reading = {"peak_bytes": peak_bytes(lambda: make(spec, device), device)}
+        print("{}", file=answers)
+        for _ in sys.stdin:
+            print(json.dumps(reading), file=answers)
+        return
+    work = make(spec, device)
     print(json.dumps({"first_loss": work().item(), "pytorch": torch.__version__}), file=answers)
 
     def now() -> float:

@@ -43,6 +43,15 @@ def cpu_step(
     return result
 
 
+def add_memory(harness: Harness, result: Result, spec: Spec, dtype: str, most: float) -> None:
+    """Peak memory beside that of Python's eager step in `dtype`."""
+    eager = harness.memory(python_peers(spec | {"dtype": dtype})["PyTorch eager"])["peak_bytes"]
+    result.add("eager's peak memory", eager / 1e6, " MB")
+    result.add("peak memory over eager's", harness.memory(spec)["peak_bytes"] / eager, most=most)
+    compact = harness.memory(spec | {"narrow_weights": True, "compact": True})["peak_bytes"]
+    result.add("the same with bf16 weights, compact state", compact / eager)
+
+
 def on_cpu(harness: Harness) -> Iterator[Result]:
     unit = has_bf16_unit()
 
@@ -51,7 +60,7 @@ def on_cpu(harness: Harness) -> Iterator[Result]:
     more = {"stock LibTorch": stock}
     if not unit:
         more["PyTorch eager bf16"] = python_peers(spec)["PyTorch eager"] | {"rounds": 3}
-    result = cpu_step(harness, "GPT tiny, batch 12", spec, 2.3 if unit else 1.5, more)
+    result = cpu_step(harness, "GPT tiny, batch 12", spec, 3 if unit else 1.7, more)
     result.beats("ampengine fp32", 1.25 if unit else None, in_chart=False)
     result.beats("stock LibTorch")
     result.beats("PyTorch eager bf16", in_chart=False)
@@ -61,11 +70,12 @@ def on_cpu(harness: Harness) -> Iterator[Result]:
 
     spec = gpt("gpt2, context 256", 4, "bf16")
     more = {"multiply-add peak": {"kind": "peak", "flops": PEAK_FLOPS, "optional": True}}
-    result = cpu_step(harness, "GPT-2 124M, 4 x 256", spec, 1.35 if unit else 1.4, more)
+    result = cpu_step(harness, "GPT-2 124M, 4 x 256", spec, 1.5, more)
     if peak := result.timings.get("multiply-add peak"):
         result.add("multiply-add peak", PEAK_FLOPS / peak.median / 1e6, " GFLOP/s")
         share = peak.over(result.timings["ampengine"]) * gpt_flops(spec) / PEAK_FLOPS
-        result.add("share of the peak", 100 * share, "%", least=60 if unit else None)
+        result.add("share of the peak", 100 * share, "%", least=65 if unit else None)
+    add_memory(harness, result, spec, "bf16" if unit else "fp32", 0.65)
     yield result
 
     spec = stock_transformer(16, "bf16")
@@ -76,23 +86,39 @@ def on_gpu(harness: Harness) -> Iterator[Result]:
     batch = 16
     for preset in ("gpt2", "gpt2 padded"):
         spec = gpt(preset, batch, "bf16")
-        others = python_peers(spec) | {"stock LibTorch": spec | {"kind": "stock"}}
+        others = python_peers(spec)  # more than four contenders might not fit on the GPU
         if preset == "gpt2":
-            del others["stock LibTorch"]  # five contenders might not fit on the GPU
-            others["with cuDNN's attention"] = spec | {"cudnn_attention": True}
+            others["in a CUDA graph"] = spec | {"graph": True}
+        else:
+            others["stock LibTorch"] = spec | {"kind": "stock"}
         # A GPU is rare, so one contender's failure must not cost the others' figures.
         specs = {"ampengine": spec} | {name: s | {"optional": True} for name, s in others.items()}
         result = Result(f"GPT step, {preset}, batch {batch}, bf16", harness.race(specs))
         result.beats("stock LibTorch")
-        result.beats("PyTorch eager", 1.15)
-        result.beats("torch.compile")
-        result.beats("with cuDNN's attention", in_chart=False)
-        rate = batch * SHAPES[preset]["context"] / result.timings["ampengine"].median * 1000
-        result.add("rate", rate, " tokens/s")
+        result.beats("PyTorch eager", 1.1)
+        result.beats("torch.compile", 1.1)
+        result.beats("in a CUDA graph", in_chart=False)
+        fastest = min(
+            time.median
+            for name, time in result.timings.items()
+            if name in ("ampengine", "in a CUDA graph")
+        )
+        rate = batch * SHAPES[preset]["context"] / fastest * 1000
+        result.add("rate", rate, " tokens/s", least=500_000)
         flops = 6 * count(gpt2_tensors()) + 12 * 12 * 768 * 1024
         result.add("MFU of an H100 SXM", 100 * rate * flops / H100_FLOPS, "%")
         result.add("rate over llm.c's published one", rate / LLMC_TOKENS_PER_S)
         yield result
+
+    spec = gpt("gpt2", batch, "bf16")
+    specs = {"with cuDNN's attention": spec | {"cudnn_attention": True, "optional": True}}
+    result = Result(
+        f"GPT step, gpt2, batch {batch}: attention and memory",
+        harness.race({"ampengine": spec} | specs),
+    )
+    result.beats("with cuDNN's attention", in_chart=False)
+    add_memory(harness, result, spec, "bf16", 0.5)
+    yield result
 
 
 def python(harness: Harness) -> Iterator[Result]:

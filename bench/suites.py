@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from harness import Harness, Spec
+from layers_suite import layers
 from python_suite import has_bf16_unit, python
 from results import Result
 from specs import SHAPES, count, gpt, gpt2_tensors, step
@@ -151,6 +152,13 @@ def loss(harness: Harness) -> Iterator[Result]:
         result.add("peak memory", peaks["chunked"] / MB, " MB")
         result.add("peak memory over plain", peaks["chunked"] / peaks["plain"], most=0.25)
         yield result
+
+    spec = {"kind": "loss", "tokens": 4096, "width": 768, "vocabulary": 50257, "dtype": "bf16"}
+    spec |= {"chunked": True} | ({"rounds": 5} if harness.device == "cpu" else {})
+    times = harness.race({"a quarter": spec | {"ignore": True}, "all": spec})
+    result = Result("linear_cross_entropy, bf16, three quarters of the targets ignored", times)
+    result.add("time over none ignored", times["a quarter"].over(times["all"]), most=0.35)
+    yield result
 
 
 def masters(harness: Harness) -> Iterator[Result]:
@@ -310,6 +318,7 @@ SUITES: dict[str, Callable[[Harness], Iterator[Result]]] = {
         python,
         precision,
         batches,
+        layers,
         loss,
         masters,
         compact,

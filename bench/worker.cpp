@@ -33,7 +33,8 @@ void serve() {
       {"optimizer", bench::optimizer_step}, {"bandwidth", bench::memory_pass},
       {"training", bench::training_step},   {"idle", bench::idle_diagnostics},
       {"file", bench::checkpoint_file},     {"loss", bench::output_loss},
-      {"stock", bench::stock_gpt_step},     {"peak", bench::multiply_adds}};
+      {"stock", bench::stock_gpt_step},     {"peak", bench::multiply_adds},
+      {"layer", bench::fused_layer}};
   const bench::Work work = kinds.at(spec.at("kind"))(spec, device);
   {
     const torch::Tensor loss = work();

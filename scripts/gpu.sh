@@ -62,7 +62,8 @@ gpu_sanitize() {
     # Without LibTorch's cache each tensor is an allocation of its own, whose bounds are checked.
     AMPENGINE_REQUIRE_GPU=1 PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
       compute-sanitizer --tool "$tool" --error-exitcode 1 --kernel-name kns=run_grid --kernel-name kns=apply_kernel \
-      "$gpu_tests" --gtest_brief=1 --gtest_filter='*KernelFaults.*/cuda:*MasterKernels.*/cuda:*MultiTensor.*/cuda:*Clip.*/cuda:Compact.Each*/cuda:Compact.AWeight*/cuda:Muon.Follows*/cuda'
+      --kernel-name kns=run_teams \
+      "$gpu_tests" --gtest_brief=1 --gtest_filter='*KernelFaults.*/cuda:*MasterKernels.*/cuda:*MultiTensor.*/cuda:*Clip.*/cuda:Compact.Each*/cuda:Compact.AWeight*/cuda:Muon.Follows*/cuda:Norms.*/cuda:Swiglu.*/cuda:Rotary.*/cuda:Loss.*/cuda'
   done
 }
 

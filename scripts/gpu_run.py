@@ -27,7 +27,8 @@ BUILD, TESTS, BENCHMARK, SANITIZERS = 0.8, 0.35, 0.65, 0.8
 ALL_SKIPPED = 77
 SANITIZED_TESTS = (
     "KernelFaults.*/cuda:MasterKernels.*/cuda:MultiTensor.*/cuda:Clip.*/cuda:Compact.Each*/cuda:"
-    "Compact.AWeight*/cuda:Muon.Follows*/cuda-KernelFaults.EveryLength*"
+    "Compact.AWeight*/cuda:Muon.Follows*/cuda:Norms.Match*/cuda:Swiglu.Match*/cuda:"
+    "Rotary.Match*/cuda:Loss.Match*/cuda-KernelFaults.EveryLength*"
 )
 EXAMPLES = {
     "example, bf16": [],
@@ -148,6 +149,7 @@ def sanitizer_jobs(programs: Path, env: dict[str, str]) -> list[Job]:
     # Without LibTorch's cache each tensor is an allocation of its own, whose bounds are checked.
     env = env | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     ours = ["--kernel-name", "kns=run_grid", "--kernel-name", "kns=apply_kernel"]
+    ours += ["--kernel-name", "kns=run_teams"]
     tests = [str(programs / "ampengine_tests"), f"--gtest_filter={SANITIZED_TESTS}"]
     return [
         Job(
@@ -194,7 +196,8 @@ def run_all(run: Run, args: argparse.Namespace, scratch: Path) -> None:
     headline: list[str | Path] = [*bench, "--out", run.folder, "optimizer", "python"]
     run.stage([Job("benchmark, headline", "benchmark.log", headline, env | peers_env)], BENCHMARK)
     run.stage(sanitizer_jobs(programs, env), SANITIZERS)
-    rest: list[str | Path] = [*bench, "--out", scratch, "masters", "compact", "loss", "modes"]
+    rest: list[str | Path] = [*bench, "--out", scratch, "loss", "layers", "masters", "compact"]
+    rest.append("modes")
     run.stage([Job("benchmark, more", "benchmark.log", rest, env | peers_env, may_be_cut=True)], 1)
 
 

@@ -8,8 +8,9 @@ from xml.etree import ElementTree
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "bench"))
 
 import chart
+import layers_suite
 import specs
-from harness import Harness, Timing, WorkerError
+from harness import Harness, Timing, WorkerError, shrunk
 from results import Figure, Result
 
 HARNESS = Harness(Path(sys.argv.pop(1)), "cpu", rounds=2)
@@ -46,6 +47,11 @@ class BenchTest(unittest.TestCase):
         ours = specs.gpt("tiny", 2, "fp32")
         times = HARNESS.race({"ours": ours, "stock": ours | {"kind": "stock"}}, 1)
         self.assertAlmostEqual(times["ours"].first_loss, times["stock"].first_loss, places=4)
+
+    def test_every_layer_runs(self):
+        for name, spec in layers_suite.LAYERS.items():
+            times = HARNESS.race({name: shrunk(spec | {"kind": "layer", "dtype": "bf16"})}, 1)
+            self.assertTrue(0 < abs(times[name].first_loss) < 100, name)
 
     def test_only_an_optional_peer_may_fail(self):
         broken = specs.step("no such method", [[1]])
