@@ -13,7 +13,7 @@ AMPENGINE_TEST_ON_CPU_SETS(Swiglu, "cuda");
 TEST_P(Swiglu, MatchesFp64RoundedOnceWithAnyStrides) {
   for (const auto dtype : kKernelTypes) {
     for (const auto& [rows, width] : {std::pair{0, 3}, {1, 1}, {3, 17}, {40, 264}, {8192, 5}}) {
-      const torch::Tensor both = random({rows, 2 * width}, dtype) * 2;
+      const torch::Tensor both = random({rows, std::int64_t{2} * width}, dtype) * 2;
       const Tensors halves = both.tensor_split(2, 1);
       for (const Tensors& in :
            {halves, Tensors{halves[0].contiguous(), halves[1].contiguous()},

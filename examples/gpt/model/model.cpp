@@ -9,6 +9,7 @@
 #include <cmath>
 
 namespace gpt {
+namespace {
 
 /// The residual stream. The last branch waits for the next norm, whose kernel also adds it.
 struct Residual {
@@ -17,6 +18,8 @@ struct Residual {
   torch::Tensor sum;
   torch::Tensor branch = {};
 };
+
+}  // namespace
 
 /// LibTorch's LayerNorm module cannot go without a bias. Its name keeps it fp32 among 16-bit
 /// weights.

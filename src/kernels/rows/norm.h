@@ -39,7 +39,7 @@ struct NormForward {
     using Floats = typename Team::Floats;
     const Stream* residual = row_of<Stream>(input, row, rows.width);
     const Stored* addend = row_of<Stored>(branch, row, rows.width);
-    Stream* sums = row_of<Stream>(sum, row, rows.width);
+    auto* sums = row_of<Stream>(sum, row, rows.width);
     const Stream* x = addend != nullptr ? sums : residual;
 
     Floats first = {};
@@ -53,7 +53,7 @@ struct NormForward {
         centred ? around(average, team, x) : RowStatistics{0, 1 / sqrtf(average + eps)};
     if (team.is_first()) statistics[row] = found;
 
-    Stored* y = row_of<Stored>(output, row, rows.width);
+    auto* y = row_of<Stored>(output, row, rows.width);
     team.over(rows.width, [&](const auto& at) {
       Floats value = (at.load(x) - found.mean) * found.rstd;
       if (weight != nullptr) value = value * at.load(weight);
@@ -107,8 +107,8 @@ struct NormBackward {
 
   template <class Stored, class Stream, class Team>
   AMPENGINE_INLINE void run(const Team& team, std::int64_t item) const {
-    float* weight_share = row_of<float>(weight_shares, item, rows.width);
-    float* bias_share = row_of<float>(bias_shares, item, rows.width);
+    auto* weight_share = row_of<float>(weight_shares, item, rows.width);
+    auto* bias_share = row_of<float>(bias_shares, item, rows.width);
     team.over(rows.width, [&](const auto& at) {
       if (weight_share != nullptr) at.store(weight_share, typename Team::Floats{});
       if (bias_share != nullptr) at.store(bias_share, typename Team::Floats{});
@@ -149,8 +149,8 @@ struct NormBackward {
     const float mean_product = team.sum(products) / width;
 
     const Stream* from_sum = row_of<Stream>(grad_sum, row, rows.width);
-    Stream* to_input = row_of<Stream>(grad_input, row, rows.width);
-    Stored* to_branch = row_of<Stored>(grad_branch, row, rows.width);
+    auto* to_input = row_of<Stream>(grad_input, row, rows.width);
+    auto* to_branch = row_of<Stored>(grad_branch, row, rows.width);
     team.over(rows.width, [&](const auto& at) {
       // It ends in a subtraction, so the next addition cannot be fused with a product. An fp32
       // stream then gets the same bits as from a separate sum and norm.
