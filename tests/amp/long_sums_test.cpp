@@ -341,7 +341,6 @@ TEST_P(LongSums, Products) {
 }
 
 TEST_P(LongSums, AttentionOverManyQueries) {
-  // With two query heads for each key head, LibTorch's own kernel serves it.
   for (const std::int64_t heads : {1, 2}) {
     const Tensor query =
         torch::randn({1, heads, 4 * kMany, 8}).to(torch::kBFloat16).to(torch::kFloat16);
@@ -351,6 +350,12 @@ TEST_P(LongSums, AttentionOverManyQueries) {
                                                  {}, 0, false, {}, /*enable_gqa=*/true);
     };
     expect_summed_in_fp32("attention", attend, {{1, 1, 4, 8}});
+    // Our kernel serves that call. This one serves those that ours leaves to LibTorch.
+    const auto by_libtorch = [&](const Tensors& t) {
+      return std::get<0>(at::_scaled_dot_product_flash_attention_for_cpu(
+          query.to(t[0].dtype()), key.to(t[0].dtype()), t[0]));
+    };
+    expect_summed_in_fp32("LibTorch's attention", by_libtorch, {{1, 1, 4, 8}});
   }
 }
 

@@ -184,6 +184,25 @@ TEST_P(Attention, ServesLibTorchsWithMasksScalesAndOtherLengths) {
   }
 }
 
+TEST_P(Attention, ServesLibTorchsWithGroupedHeads) {
+  const auto draw = [](std::int64_t heads, std::int64_t time) {
+    return torch::randn({2, heads, time, 20}).to(torch::kBFloat16).requires_grad_();
+  };
+  const Tensors qkv = {draw(6, 33), draw(2, 70), draw(2, 70)};
+  const torch::Tensor of_each_head = torch::randn({6, 33, 70}).to(torch::kBFloat16);
+  for (const bool causal : {false, true}) {
+    std::optional<Autocast> scope(std::in_place, torch::kCPU, torch::kBFloat16);
+    const torch::Tensor result = torch::scaled_dot_product_attention(
+        qkv[0], qkv[1], qkv[2], causal ? std::nullopt : std::optional(of_each_head), 0, causal, 0.3,
+        /*enable_gqa=*/true);
+    EXPECT_THROW(torch::scaled_dot_product_attention(qkv[0], qkv[1], qkv[2]), c10::Error);
+    scope.reset();
+    EXPECT_NE(result.grad_fn()->name().find("ampengine"), std::string::npos);
+    expect_like_fp64(qkv, result,
+                     {causal ? causal_mask(33, 70) : of_each_head, torch::ones({}), 0.3});
+  }
+}
+
 TEST_P(Attention, NeverReadsKeysThatNoQuerySees) {
   const torch::Tensor cache = torch::full({1, 1, 16, 4}, kNaN);
   const torch::Tensor query = cache.slice(2, 0, 9).fill_(1);
