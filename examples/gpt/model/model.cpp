@@ -13,8 +13,6 @@ namespace {
 
 /// The residual stream. The last branch waits for the next norm, whose kernel also adds it.
 struct Residual {
-  [[nodiscard]] torch::Tensor total() const { return branch.defined() ? sum + branch : sum; }
-
   torch::Tensor sum;
   torch::Tensor branch = {};
 };
@@ -136,7 +134,8 @@ struct Block : torch::nn::Module {
   }
   /// From one tensor to one, so that an activation checkpoint keeps no more.
   [[nodiscard]] torch::Tensor forward(const torch::Tensor& x) const {
-    return add_to({x}, {}).total();
+    const Residual result = add_to({x}, {});
+    return result.sum + result.branch;
   }
 
   double dropout;
