@@ -44,6 +44,7 @@ add_executable(ampengine_tests
   io/checkpoint_file_test.cpp
   io/compact_file_test.cpp
   io/scheduler_test.cpp
+  io/trainable_only_test.cpp
   io/unusual_files_test.cpp
   io/weights_test.cpp
   kernels/matmul_test.cpp
@@ -56,6 +57,7 @@ add_executable(ampengine_tests
   ops/linear_cross_entropy_test.cpp
   ops/linear_test.cpp
   ops/llama_block_test.cpp
+  ops/lora_test.cpp
   ops/norm_test.cpp
   ops/rotary_test.cpp
   ops/swiglu_test.cpp

@@ -7,6 +7,7 @@
 #include <unordered_map>
 
 #include "base/require.h"
+#include "io/checkpoint_format.h"
 #include "runtime/layout.h"
 
 namespace ampengine::io {
@@ -68,14 +69,18 @@ void require_fit(const at::Tensor& values, c10::ScalarType type, const std::stri
 std::vector<NamedTensor> tensors_of(const torch::nn::Module& model) {
   std::vector<NamedTensor> tensors;
   std::unordered_map<const void*, std::size_t> places;
-  for (const auto& dict : {model.named_parameters(), model.named_buffers()}) {
+  const auto add = [&](const auto& dict, bool parameters) {
     for (const auto& item : dict) {
-      const auto [place, is_new] =
-          places.emplace(item.value().unsafeGetTensorImpl(), tensors.size());
-      if (is_new) tensors.push_back({.tensor = item.value(), .names = {}});
+      const at::Tensor& tensor = item.value();
+      const auto [place, is_new] = places.emplace(tensor.unsafeGetTensorImpl(), tensors.size());
+      if (is_new)
+        tensors.push_back(
+            {.tensor = tensor, .names = {}, .frozen = parameters && !tensor.requires_grad()});
       tensors[place->second].names.push_back(item.key());
     }
-  }
+  };
+  add(model.named_parameters(), /*parameters=*/true);
+  add(model.named_buffers(), /*parameters=*/false);
   return tensors;
 }
 
@@ -124,7 +129,8 @@ ModelMatch::ModelMatch(std::vector<NamedTensor> targets, const Header& header,
       sources.push_back(info.name);
       wanted_.insert(info.name);
     }
-    if (sources.empty()) mismatch.unmatched.missing.push_back(target.names.front());
+    const bool left_out = target.frozen && header.metadata.contains(kTrainableOnlyKey);
+    if (sources.empty() && !left_out) mismatch.unmatched.missing.push_back(target.names.front());
   }
   for (const auto& [name, info] : stored) {
     if (!wants(name)) mismatch.unmatched.unexpected.push_back(name.substr(prefix.size()));

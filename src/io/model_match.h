@@ -16,6 +16,7 @@ namespace ampengine::io {
 struct NamedTensor {
   at::Tensor tensor;
   std::vector<std::string> names;
+  bool frozen = false;  ///< A parameter that needs no gradient.
 };
 
 std::vector<NamedTensor> tensors_of(const torch::nn::Module& model);

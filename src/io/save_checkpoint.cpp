@@ -48,6 +48,18 @@ void add_optimizer(detail::AnyOptimizer optimizer, const std::vector<NamedTensor
   contents.add(kOptimizerPrefix, state);
 }
 
+void drop_frozen(const std::vector<NamedTensor>& model, Contents& contents) {
+  contents.texts[kTrainableOnlyKey] = "1";
+  for (const NamedTensor& named : model) {
+    if (!named.frozen) continue;
+    for (const std::string& name : named.names) {
+      contents.tensors.erase(kModelPrefix + name);
+      contents.tensors.erase(kRemainderPrefix + name);
+      contents.texts.erase(kModelPrefix + name);
+    }
+  }
+}
+
 void add_random_state(Contents& contents) {
   for (const auto& [device, state] : detail::RandomState::now().states) {
     contents.tensors[kRandomPrefix +
@@ -62,6 +74,7 @@ Contents collect(std::int64_t epoch, const std::vector<NamedTensor>& model,
                     {"epoch", std::to_string(epoch)}};
   add_model(model, contents);
   if (optimizer.inner != nullptr) add_optimizer(optimizer, model, contents);
+  if (options.trainable_only) drop_frozen(model, contents);
   if (options.scaler != nullptr) contents.add(kScalerPrefix, options.scaler->state_dict());
   if (options.scheduler.is_set()) add_scheduler(options.scheduler, contents);
   if (options.extra != nullptr) {

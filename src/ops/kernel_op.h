@@ -77,7 +77,7 @@ struct LikeBuiltIn : torch::autograd::Function<LikeBuiltIn<Kernel>> {
     return result;
   }
 
-  static constexpr std::size_t kMostInputs = 5;
+  static constexpr std::size_t kMostInputs = 6;
 };
 
 /// Uninitialised CPU tensors, for a kernel to fill.

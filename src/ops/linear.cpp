@@ -1,38 +1,14 @@
 #include "hooks/direct_gradient.h"
 #include "hooks/dispatch.h"
 #include "ops/kernel_op.h"
+#include "ops/matmul_steps.h"
 #include "ops/stock_layers.h"
-#include "runtime/gemm.h"
 
 namespace ampengine::detail {
 namespace {
 
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
-
-at::Tensor as_rows(const at::Tensor& tensor) { return tensor.reshape({-1, tensor.size(-1)}); }
-
-/// out = a b + addend, for a dense matrix `out` of any type and order.
-void multiply_into(at::Tensor out, const at::Tensor& a, const at::Tensor& b,
-                   const at::Tensor& addend) {
-  if (out.stride(1) != 1 && out.stride(0) == 1)
-    return multiply_into(out.t(), b.t(), a.t(), addend.defined() ? addend.t() : addend);
-  // An fp16 gradient overflows where it would with any other kernel or device, so that the loss
-  // scale and the precision report mean the same everywhere.
-  const GemmOperands operands{
-      .a = a,
-      .b = b,
-      .addend = addend,
-      .overflows_as_fp16 = a.scalar_type() == at::kHalf && out.scalar_type() != at::kHalf};
-  if (choose_gemm(operands) == Gemm::kOwn) {
-    cpu_gemm(operands, out);
-    out.unsafeGetTensorImpl()->bump_version();
-  } else if (out.dtype() == a.dtype()) {
-    addend.defined() ? at::addmm_out(out, addend, a, b) : at::mm_out(out, a, b);
-  } else {
-    addend.defined() ? at::add_out(out, addend, at::mm(a, b)) : out.copy_(at::mm(a, b));
-  }
-}
 
 struct CastAndMultiply {
   enum Input : std::uint8_t { kInput, kMatrix, kBias };
@@ -72,30 +48,13 @@ struct CastAndMultiply {
       }
     }
     if (context->needs_input_grad(kMatrix)) {
-      result[kMatrix] = by_kernels ? matrix_gradient(as_rows(saved[kInput]), grad,
+      result[kMatrix] = by_kernels ? matrix_gradient(kMatrix, as_rows(saved[kInput]).t(), grad,
                                                      context->saved_data["by_columns"].toBool())
                                    : as_rows(with_history_of(kInput, saved[kInput])).t().mm(grad);
     }
-    if (context->saved_data["has_bias"].toBool() && context->needs_input_grad(kBias)) {
-      result[kBias] = by_kernels ? sum_of_rows(grad) : grad.sum(0, /*keepdim=*/false, at::kFloat);
-      if (grad.scalar_type() == at::kHalf)
-        result[kBias] = result[kBias].to(at::kHalf);  // may overflow, as the matmuls do
-    }
+    if (context->saved_data["has_bias"].toBool() && context->needs_input_grad(kBias))
+      result[kBias] = bias_gradient(grad);
     return result;
-  }
-
-  static at::Tensor matrix_gradient(const at::Tensor& a, const at::Tensor& grad, bool by_columns) {
-    const DirectGradient direct(kMatrix);
-    if (const at::Tensor sums = direct.to_add_to(); sums.defined()) {
-      multiply_into(sums, a.t(), grad, sums);
-      return {};
-    }
-    const std::int64_t rows = a.size(1);
-    const std::int64_t columns = grad.size(1);
-    const at::Tensor out = empty_output(
-        {rows, columns}, {by_columns ? 1 : columns, by_columns ? rows : 1}, gradient_type(kMatrix));
-    multiply_into(out, a.t(), grad, {});
-    return direct.offer(out);
   }
 };
 

@@ -156,6 +156,11 @@ class ThreadModes : public OnKernels {
             {"layer_norm", [=](const Tensor& x) { return ampengine::layer_norm(x, weight[0]); }},
             {"add_rms_norm",
              [=](const Tensor& x) { return std::get<1>(add_rms_norm(x, x.sin(), weight[0])); }},
+            {"lora_linear",
+             [](const Tensor& x) {
+               const Tensor square = x.flatten(0, -2).t().mm(x.flatten(0, -2)) / x.numel();
+               return lora_linear(x, square, {}, square, square, 2);
+             }},
             {"swiglu", [](const Tensor& x) { return swiglu(x, x); }},
             {"rotary", [=](const Tensor& x) { return rotary(x, angles.cos(), angles.sin()); }},
             {"linear_gelu", [=](const Tensor& x) { return linear_gelu(x, weight); }},
