@@ -1,7 +1,7 @@
 #include <ampengine/ampengine.h>
 
 #include "cases.h"
-#include "model/model.h"
+#include "model/model_weights.h"
 #include "step_graph.h"
 #include "stock_autocast.h"
 
@@ -16,9 +16,10 @@ torch::Tensor plain_loss(const torch::Tensor& features, const torch::Tensor& hea
 }
 
 /// `our_loss` and `stock_loss` take the network's output and the number of the batch.
-template <class Net>
-Work train(const Json& spec, const Net& net, const std::vector<ampengine::ParamGroup>& groups,
-           const torch::Tensor& inputs, const auto& our_loss, const auto& stock_loss) {
+template <class Module>
+Work train(const Json& spec, const std::shared_ptr<Module>& net,
+           const std::vector<ampengine::ParamGroup>& groups, const torch::Tensor& inputs,
+           const auto& our_loss, const auto& stock_loss) {
   const torch::Dtype dtype = dtype_of(spec);
   const bool stock = spec.value("stock_autocast", false);
   const bool keep_gradients = spec.value("keep_gradients", false) || spec.value("graph", false);
@@ -27,7 +28,7 @@ Work train(const Json& spec, const Net& net, const std::vector<ampengine::ParamG
                         const auto& criterion) -> Work {
     if (spec.contains("precision_interval"))
       optimizer.watch_precision(spec.at("precision_interval"));
-    return [=, net = Net(net)]() mutable {
+    return [=]() mutable {
       torch::Tensor loss;
       for (std::size_t i = 0; i < batches.size(); ++i) {
         optimizer.zero_grad(!keep_gradients);
@@ -55,7 +56,7 @@ Work train(const Json& spec, const Net& net, const std::vector<ampengine::ParamG
                                          .clip_grad_norm = 1,
                                          .accumulation_steps = std::ssize(batches),
                                          .scaler = scaler});
-    return loop(model, optimizer, ampengine::AMPCriterion(our_loss, dtype, net.ptr()));
+    return loop(model, optimizer, ampengine::AMPCriterion(our_loss, dtype, net));
   }
   return std::apply(loop, ampengine::initialize(net, fused, our_loss, dtype,
                                                 {.max_norm = 1,
@@ -64,19 +65,33 @@ Work train(const Json& spec, const Net& net, const std::vector<ampengine::ParamG
                                                  .fast_cpu_matmul = true}));
 }
 
-Work gpt_step(const Json& spec, torch::Device device) {
-  const Json& sizes = spec.at("shape");
-  const gpt::Shape shape{.layers = sizes.at("layers"),
+/// The model in a folder or of a name, with adapters as the example's `--lora` gives it.
+gpt::Model with_lora(const Json& spec) {
+  gpt::Model net = gpt::load_model(gpt::SavedModel(spec.at("source")), dtype_of(spec));
+  const std::int64_t rank = spec.at("rank");
+  net->add_adapters({.rank = rank, .alpha = 2 * static_cast<double>(rank)});
+  return net;
+}
+
+gpt::Model from_scratch(const Json& sizes) {
+  return gpt::make_gpt2({.layers = sizes.at("layers"),
                          .heads = sizes.at("heads"),
                          .width = sizes.at("width"),
                          .context = sizes.at("context"),
                          .vocabulary = sizes.at("vocabulary"),
                          .bias = sizes.at("bias"),
-                         .dropout = sizes.at("dropout")};
-  gpt::Gpt net(shape, spec.value("recompute", false));
+                         .dropout = sizes.at("dropout")});
+}
+
+Work gpt_step(const Json& spec, torch::Device device) {
+  const gpt::Model net = spec.contains("source") ? with_lora(spec) : from_scratch(spec.at("shape"));
+  net->recompute = spec.value("recompute", false);
   net->to(device);
   const std::int64_t batch = spec.at("batch");
-  const torch::Tensor text = torch::randint(shape.vocabulary, {2, batch, shape.context}).to(device);
+  const std::int64_t context = spec.at("shape").at("context");
+  if (spec.contains("source")) torch::manual_seed(0);  // PEFT draws the same tokens
+  const torch::Tensor text =
+      torch::randint(net->shape().vocabulary, {2, batch, context}).to(device);
   const std::vector<torch::Tensor> targets = text[1].tensor_split(spec.value("accumulate", 1));
   return train(
       spec, net, net->groups(0.1, spec.value("muon", false)), text[0],
@@ -129,7 +144,7 @@ Work transformer_step(const Json& spec, torch::Device device) {
   const auto loss = [=](const torch::Tensor& y, std::size_t /*batch*/) {
     return torch::mse_loss(y, data[2]);
   };
-  return train(spec, net, {{.params = net->parameters()}}, data.slice(0, 0, 2), loss, loss);
+  return train(spec, net.ptr(), {{.params = net->parameters()}}, data.slice(0, 0, 2), loss, loss);
 }
 
 nn::Sequential mlp() {
@@ -171,7 +186,7 @@ Work training_step(const Json& spec, torch::Device device) {
   const auto loss = [=](const torch::Tensor& y, std::size_t /*batch*/) {
     return torch::cross_entropy_loss(y, labels);
   };
-  return train(spec, net, {{.params = net->parameters()}}, inputs.to(device), loss, loss);
+  return train(spec, net.ptr(), {{.params = net->parameters()}}, inputs.to(device), loss, loss);
 }
 
 Work output_loss(const Json& spec, torch::Device device) {

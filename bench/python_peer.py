@@ -74,16 +74,42 @@ class Translator(nn.Module):  # type: ignore[misc]
         return functional.mse_loss(output, wanted)
 
 
+class Adapted(nn.Module):  # type: ignore[misc]
+    """A pretrained model of transformers under PEFT's LoRA, with its loss."""
+
+    def __init__(self, spec: Spec) -> None:
+        from peft import LoraConfig, get_peft_model
+        from transformers import AutoModelForCausalLM
+
+        super().__init__()
+        dtype = torch.bfloat16 if spec["dtype"] == "bf16" else torch.float32
+        base = AutoModelForCausalLM.from_pretrained(spec["source"], dtype=dtype)
+        # The loaded weights lie in a mapped file, where the count of memory would miss them.
+        for parameter in base.parameters():
+            parameter.data = parameter.data.clone()
+        rank = spec["rank"]
+        lora = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+        self.model = get_peft_model(base, lora).train()
+
+    def forward(self, tokens: Tensor, targets: Tensor) -> Tensor:
+        return self.model(tokens, labels=targets, shift_labels=targets, use_cache=False).loss
+
+
 def training_step(spec: Spec, device: torch.device) -> Callable[[], Tensor]:
     shape = spec["shape"]
-    if spec["model"] == "gpt":
+    if "source" in spec:
+        net = Adapted(spec).to(device)
+        torch.manual_seed(0)
+        sizes = (2, spec["batch"], shape["context"])
+        data = torch.randint(net.model.config.vocab_size, sizes).to(device)
+    elif spec["model"] == "gpt":
         net = Gpt(shape).to(device)
         data = torch.randint(shape["vocabulary"], (2, spec["batch"], shape["context"])).to(device)
     else:
         net = Translator(shape).to(device)
         data = torch.randn(3, shape["context"], spec["batch"], shape["width"]).to(device)
     arguments = data.unbind()
-    parameters = list(net.parameters())
+    parameters = [p for p in net.parameters() if p.requires_grad]
     groups = [
         {"params": [p for p in parameters if p.dim() >= 2], "weight_decay": 0.1},
         {"params": [p for p in parameters if p.dim() < 2], "weight_decay": 0.0},

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from harness import Harness, Spec
 from layers_suite import layers
+from lora_suite import lora
 from python_suite import has_bf16_unit, python
 from results import Result
 from specs import SHAPES, count, gpt, gpt2_tensors, step
@@ -319,6 +320,7 @@ SUITES: dict[str, Callable[[Harness], Iterator[Result]]] = {
         precision,
         batches,
         layers,
+        lora,
         loss,
         masters,
         compact,

@@ -62,7 +62,7 @@ install_build_tools() {
 # that cannot be done, CMake looks for installed copies and downloads the rest.
 install_small_libraries() {
   local packages=(libfmt-dev libspdlog-dev libcli11-dev nlohmann-json3-dev libxxhash-dev googletest
-    libpcre2-dev libcurl4-openssl-dev libgloo-dev)
+    libpcre2-dev libcurl4-openssl-dev libgloo-dev zlib1g-dev)
   [ "$(cat "$deps/small/packages" 2>/dev/null)" = "${packages[*]}" ] && return
   have apt-get && have dpkg-deb || return 0
   say "fetching ${packages[*]}"

@@ -4,14 +4,14 @@
 #include <sstream>
 
 #include "commands.h"
+#include "model/file_names.h"
 #include "model/generate.h"
-#include "model/model_folder.h"
 #include "model/model_weights.h"
 #include "run/hardware.h"
 #include "run/html_report.h"
+#include "run/inputs.h"
 #include "run/report.h"
 #include "run/stop_signal.h"
-#include "text/inputs.h"
 #include "text/text.h"
 #include "trainer.h"
 
@@ -28,25 +28,29 @@ void print_profile(ampengine::LogLevel /*level*/, const std::string& table) {
   std::cout << '\n' << table << "\n\n";
 }
 
-std::string summary_of(const Settings& settings, const Inputs& inputs, const Gpt& net,
+std::string summary_of(const Settings& settings, const Inputs& inputs, const Model& net,
                        const RunFolder& folder) {
   const torch::Device device = net->head().device();
   std::int64_t parameters = 0;
-  for (const torch::Tensor& parameter : net->parameters()) parameters += parameter.numel();
+  std::int64_t adapters = 0;
+  for (const torch::Tensor& parameter : net->parameters())
+    (inputs.lora && parameter.requires_grad() ? adapters : parameters) += parameter.numel();
   const int ranks = ampengine::get_world_size();
   const std::string unit = inputs.tokenizer->unit();
   std::ostringstream text;
   text << "model    " << printable(settings.init_from.value_or(settings.preset.name)) << ", "
-       << parameters << " parameters, " << settings.dtype
+       << parameters << " parameters"
+       << (inputs.lora ? c10::str(" and ", adapters, " in adapters") : "") << ", " << settings.dtype
        << (settings.weights != "fp32" ? " weights, " : ", ") << settings.optimizer
        << (settings.states == "8bit" ? " with 8-bit states" : "") << ", on " << device << " with "
        << (ranks > 1 ? c10::str(ranks, " ranks of ") : "") << torch::get_num_threads()
        << " threads\n"
        << "kernels  " << ampengine::describe_kernels(device, pick_dtype(settings.dtype)) << '\n'
-       << "data     " << inputs.corpus.size() << ' ' << unit << ", " << inputs.tokenizer->size()
-       << (inputs.start ? " in the vocabulary" : " distinct")
+       << "data     " << inputs.corpus.size << ' ' << unit << ", " << inputs.tokenizer->size()
+       << (inputs.start || unit == "ids" ? " in the vocabulary" : " distinct")
        << (unit == "bytes" && !settings.by_bytes && !inputs.start ? " (not UTF-8)" : "") << '\n'
-       << "metrics  " << printable((folder.path() / "metrics.jsonl").string()) << '\n';
+       << inputs.corpus.remarks << "metrics  "
+       << printable((folder.path() / "metrics.jsonl").string()) << '\n';
   return text.str();
 }
 
@@ -78,7 +82,7 @@ std::int64_t resume(Trainer& trainer, const RunFolder* folder, bool asked) {
       std::cerr << "gpt: " << printable(error.what()) << "; it is set aside as .unreadable\n";
     }
   }
-  if (folder != nullptr && exists(folder->path() / kWeightsFile)) {
+  if (folder != nullptr && has_finished_model(folder->path())) {
     throw std::runtime_error(in_quotes(folder->path()) +
                              " holds a finished model, but no whole checkpoint to resume from; "
                              "pass --overwrite to train it again");
@@ -108,7 +112,7 @@ int run_steps(Trainer& trainer, const Batches& training, const Batches& validati
       profiler.emplace(ampengine::ProfilerOptions{.trace = folder->path() / "trace.json",
                                                   .logger = print_profile});
     }
-    const auto [loss, result, phases] = trainer.step(training.at(step), /*timed=*/logs);
+    const auto [loss, result, phases] = trainer.step(training.for_step(step), /*timed=*/logs);
     if (last || step + 1 == first_profiled + kProfiledSteps) profiler.reset();
 
     // Only lines, checkpoints and the precision samples make the host wait for a GPU.
@@ -145,6 +149,53 @@ int run_steps(Trainer& trainer, const Batches& training, const Batches& validati
   return 0;
 }
 
+/// For a LoRA run, this adds to `inputs` which layers got an adapter.
+Model starting_model(const Settings& settings, Inputs& inputs) {
+  torch::manual_seed(settings.seed);
+  if (!inputs.start) return make_gpt2(inputs.shape);
+  if (!inputs.lora) return load_model(*inputs.start);
+  Model net = load_model(*inputs.start, /*frozen_as=*/pick_dtype(settings.dtype));
+  if (!inputs.start->adapter_folder) inputs.lora->targets = net->add_adapters(*inputs.lora);
+  return net;
+}
+
+std::unique_ptr<RunFolder> claim_folder(const Settings& settings, const Inputs& inputs) {
+  std::vector<std::filesystem::path> sources;
+  if (const auto& start = inputs.start)
+    sources = {start->folder, start->adapter_folder.value_or(start->folder)};
+  return std::make_unique<RunFolder>(settings, inputs.identity, sources);
+}
+
+/// The weights are written last, since they mark a folder as finished.
+void save_result(const std::filesystem::path& folder, const Settings& settings,
+                 const Inputs& inputs, const LanguageModel& net) {
+  const auto save_tokenizer = [&](const std::filesystem::path& where) {
+    inputs.tokenizer->save(where);
+    if (inputs.corpus.has_chats && !inputs.chat.is_the_models()) inputs.chat.save(where);
+  };
+  const auto announce = [](const std::filesystem::path& file) {
+    std::cout << "saved    " << printable(file.string()) << '\n' << std::flush;
+  };
+  const auto save_whole = [&](const std::filesystem::path& where, const LanguageModel& whole) {
+    create_directories(where);
+    save_tokenizer(where);
+    write_config(where, whole.shape(),
+                 inputs.start ? std::optional(inputs.start->folder) : std::nullopt);
+    save_model(where, whole);
+    announce(where / kWeightsFile);
+  };
+  if (!inputs.start || !inputs.lora) return save_whole(folder, net);
+  AdapterConfig adapter = inputs.start->adapter;
+  adapter.lora = *inputs.lora;
+  save_tokenizer(folder);
+  write_adapter_config(folder, adapter, net.shape());
+  save_adapter(folder, net);
+  announce(folder / kAdapterWeightsFile);
+  // An earlier merged model of this run would no longer match its adapter.
+  if (settings.merge || exists(folder / kMergedFolder / kWeightsFile))
+    save_whole(folder / kMergedFolder, *merged_model(*inputs.start, net));
+}
+
 }  // namespace
 
 int train(const Settings& settings) {
@@ -153,18 +204,18 @@ int train(const Settings& settings) {
   const int rank = ampengine::get_rank();
   const torch::Device device = pick_device(settings.device);
   const c10::DeviceGuard current(device);  // the timers wait for the current GPU
-  const Inputs inputs = read_inputs(settings);
-  ampengine::keep_freed_memory();
-  torch::manual_seed(settings.seed);
-  Gpt net(inputs.shape, settings.recompute);
-  if (inputs.start) load_model(*inputs.start, *net);
+  Inputs inputs = read_inputs(settings, /*quiet=*/rank > 0);
+  const Corpus& corpus = inputs.corpus;
+  const Model net = starting_model(settings, inputs);
+  net->recompute = settings.recompute;
   net->to(device);
-  Trainer trainer(net, settings);
+  ampengine::keep_freed_memory();
+  Trainer trainer(net, settings, corpus.packed);
 
   if (rank > 0)
     torch::manual_seed(settings.seed + static_cast<std::uint64_t>(rank));  // for dropout
 
-  const auto folder = rank == 0 ? std::make_unique<RunFolder>(settings, inputs.identity) : nullptr;
+  const auto folder = rank == 0 ? claim_folder(settings, inputs) : nullptr;
   const std::string summary = folder ? summary_of(settings, inputs, net, *folder) : "";
   std::cout << summary << std::flush;
   const std::int64_t steps_done = resume(trainer, folder.get(), settings.resume);
@@ -172,16 +223,16 @@ int train(const Settings& settings) {
     throw std::invalid_argument(c10::str("--steps is ", settings.preset.steps,
                                          ", but the run has already done ", steps_done));
   }
-  const auto batches = [&](std::span<const std::int32_t> text, std::uint64_t seed) {
-    return Batches{.text = text,
+  const auto batches = [&](const TokenSpan& tokens, std::uint64_t seed) {
+    return Batches{.tokens = tokens,
+                   .packed = corpus.packed,
                    .rows = settings.preset.batch,
                    .context = inputs.context,
                    .seed = seed,
                    .device = device};
   };
-  const int stop =
-      run_steps(trainer, batches(inputs.corpus.training(), settings.seed),
-                batches(inputs.corpus.validation(), 0), folder.get(), settings, steps_done);
+  const int stop = run_steps(trainer, batches(corpus.training, settings.seed),
+                             batches(corpus.validation, 0), folder.get(), settings, steps_done);
   if (!folder) return stop;
   if (trainer.replays_graph()) std::cout << "graph    the untimed steps replayed a CUDA graph\n";
   if (steps_done < settings.preset.steps || !exists(folder->path() / "report.html"))
@@ -192,14 +243,12 @@ int train(const Settings& settings) {
               << "; add --resume to go on\n";
     return stop;
   }
-  write_config(folder->path(), inputs.shape);
-  inputs.tokenizer->save(folder->path());
-  save_model(folder->path(), *net);
-  std::cout << "saved    " << printable((folder->path() / kWeightsFile).string()) << '\n'
-            << std::flush;
-  const std::string text =
-      generate(net, *inputs.tokenizer, {inputs.corpus.training().front()}, settings);
-  std::cout << "\nsample\n------\n" << text << '\n';
+  save_result(folder->path(), settings, inputs, *net);
+  const auto end_of_answer =
+      corpus.has_chats ? std::optional(inputs.chat.end_of_answer()) : std::nullopt;
+  const std::string text = inputs.tokenizer->decode(corpus.prompt) +
+                           generate(net, *inputs.tokenizer, corpus.prompt, end_of_answer, settings);
+  std::cout << "\nsample\n------\n" << printable(text) << '\n';
   return 0;
 }
 

@@ -5,7 +5,7 @@
 namespace gpt {
 namespace {
 
-auto wrap(const Gpt& net, const Settings& settings) {
+auto wrap(const Model& net, const Settings& settings) {
   const Preset& preset = settings.preset;
   const torch::Dtype dtype = pick_dtype(settings.dtype);
   const bool muon = settings.optimizer == "muon";
@@ -29,7 +29,7 @@ auto wrap(const Gpt& net, const Settings& settings) {
                                        .accumulation_steps = settings.accumulate});
   // Tokens need no cast down, nor the loss's features one up, so a plain wrapper will do.
   return std::tuple(ampengine::AMPModel(net, dtype), ampengine::AMPOptimizer(optimizer),
-                    ampengine::AMPCriterion(ampengine::linear_cross_entropy, dtype, net.ptr()));
+                    ampengine::AMPCriterion(ampengine::linear_cross_entropy, dtype, net));
 }
 
 /// A graph holds its own activations, and gradients that stay, which would undo what the first
@@ -41,17 +41,20 @@ bool allows_graph(const Settings& settings) {
 
 }  // namespace
 
-Trainer::Trainer(const Gpt& net, const Settings& settings)
-    : Trainer(wrap(net, settings), settings) {}
+Trainer::Trainer(const Model& net, const Settings& settings, bool packed)
+    : Trainer(wrap(net, settings), settings, packed) {}
 
-Trainer::Trainer(const Wrapped& wrapped, const Settings& settings)
+Trainer::Trainer(const Wrapped& wrapped, const Settings& settings, bool packed)
     : model_(std::get<0>(wrapped)),
       optimizer_(std::get<1>(wrapped)),
       criterion_(std::get<2>(wrapped)),
       schedule_(ampengine::cosine_schedule(settings.preset.warmup_steps, settings.preset.steps,
                                            settings.preset.lr_floor)),
       pieces_(settings.accumulate),
-      graph_(allows_graph(settings) ? StepGraph::on((*model_).head().device()) : nullptr) {
+      is_lora_(settings.lora_rank.has_value()),
+      // In packed samples, the number of tokens that count changes from step to step.
+      graph_(allows_graph(settings) && !packed ? StepGraph::on((*model_).head().device())
+                                               : nullptr) {
   // Beside a graph, only the timed steps count towards the next sample.
   constexpr std::int64_t kStepsBetweenSamples = 100;
   optimizer_.watch_precision(
@@ -59,41 +62,46 @@ Trainer::Trainer(const Wrapped& wrapped, const Settings& settings)
   optimizer_.set_schedule(schedule_);
 }
 
-std::vector<torch::Tensor> Trainer::own_pieces(const torch::Tensor& batch) const {
-  return batch.tensor_split(ampengine::get_world_size())
-      .at(static_cast<std::size_t>(ampengine::get_rank()))
-      .tensor_split(pieces_);
+std::vector<Batch> Trainer::own_pieces(const Batch& batch) const {
+  const Batch own = batch.piece(ampengine::get_rank(), ampengine::get_world_size());
+  std::vector<Batch> pieces;
+  for (std::int64_t i = 0; i < pieces_; ++i) pieces.push_back(own.piece(i, pieces_));
+  return pieces;
 }
 
-torch::Tensor Trainer::loss_of(const torch::Tensor& rows) const {
-  return criterion_(model_(rows.slice(1, 0, -1)), (*model_).head(), rows.slice(1, 1));
+torch::Tensor Trainer::loss_of(const Batch& rows) const {
+  return criterion_(model_(rows.tokens, rows.documents), (*model_).head(), rows.targets);
 }
 
-Trainer::Step Trainer::step(const torch::Tensor& batch, bool timed) {
+Trainer::Step Trainer::step(const Batch& batch, bool timed) {
   if (!graph_ || timed) return compute(batch, timed);
-  if (!graph_batch_.defined()) graph_batch_ = torch::empty_like(batch);
-  graph_batch_.copy_(batch);
+  if (!graph_batch_.tokens.defined())
+    graph_batch_ = {.tokens = torch::empty_like(batch.tokens),
+                    .targets = torch::empty_like(batch.targets)};
+  graph_batch_.tokens.copy_(batch.tokens);
+  graph_batch_.targets.copy_(batch.targets);
   graph_->run([this] { graph_step_ = compute(graph_batch_, /*timed=*/false); });
   return graph_step_;
 }
 
-Trainer::Step Trainer::compute(const torch::Tensor& batch, bool timed) {
-  Step step{.loss = torch::zeros({}, batch.device())};
+Trainer::Step Trainer::compute(const Batch& batch, bool timed) {
+  const torch::Device device = batch.tokens.device();
+  Step step{.loss = torch::zeros({}, device)};
   ampengine::MultiTimer timers(timed);
-  for (const torch::Tensor& rows : own_pieces(batch)) {
-    const auto count = static_cast<double>(rows.size(0));
+  for (const Batch& rows : own_pieces(batch)) {
+    const double count = rows.weight();
     optimizer_.zero_grad(/*set_to_none=*/!graph_);
     timers.start("forward");
     const torch::Tensor mean = loss_of(rows);
     step.phases.forward_ms += 1000 * timers.stop("forward");
-    if (timed) step.phases.memory_bytes = ampengine::device_memory_used(batch.device());
+    if (timed) step.phases.memory_bytes = ampengine::device_memory_used(device);
     timers.start("backward");
     optimizer_.backward(mean, count);
     step.phases.backward_ms += 1000 * timers.stop("backward");
     timers.start("update");
     step.result = optimizer_.step();
     step.phases.update_ms += 1000 * timers.stop("update");
-    step.loss.add_(mean.detach(), count / static_cast<double>(batch.size(0)));
+    step.loss.add_(mean.detach(), count / batch.weight());
   }
   return step;
 }
@@ -102,18 +110,20 @@ double Trainer::evaluate(const Batches& batches, std::int64_t count) {
   const torch::NoGradGuard no_grad;
   model_->eval();
   torch::Tensor sum = torch::zeros({}, torch::dtype(torch::kFloat64).device(batches.device));
-  for (std::int64_t i = 0; i < count; ++i) {
-    for (const torch::Tensor& rows : own_pieces(batches.at(i)))
-      sum.add_(loss_of(rows), rows.size(0));
+  double weight = 0;
+  for (std::int64_t i = 0; i < std::min(count, batches.distinct()); ++i) {
+    const Batch batch = batches.at(i);
+    for (const Batch& rows : own_pieces(batch)) sum.add_(loss_of(rows), rows.weight());
+    weight += batch.weight();
   }
   model_->train();
   ampengine::all_reduce(sum);
-  return sum.item<double>() / static_cast<double>(count * batches.rows);
+  return sum.item<double>() / weight;
 }
 
 // The batches depend on the step alone, so the step is all the data position there is.
 void Trainer::save(const std::filesystem::path& file, std::int64_t steps_done) const {
-  ampengine::save_checkpoint(file, steps_done, model_, optimizer_);
+  ampengine::save_checkpoint(file, steps_done, model_, optimizer_, {.trainable_only = is_lora_});
 }
 
 std::int64_t Trainer::load(const std::filesystem::path& file) {

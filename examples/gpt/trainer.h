@@ -2,18 +2,19 @@
 
 #include <ampengine/ampengine.h>
 
+#include "data/batches.h"
 #include "model/model.h"
 #include "run/report.h"
 #include "run/settings.h"
 #include "step_graph.h"
-#include "text/batches.h"
 
 namespace gpt {
 
 /// The model with ampengine's wrappers around it: all of the example that does the training.
 class Trainer {
  public:
-  Trainer(const Gpt& net, const Settings& settings);
+  /// `packed` tells whether the batches will be of packed samples.
+  Trainer(const Model& net, const Settings& settings, bool packed);
 
   struct Step {
     torch::Tensor loss;  ///< The ranks' losses add up to the batch's.
@@ -23,8 +24,8 @@ class Trainer {
 
   /// One update on a batch from `Batches`. Unless `timed`, it does not wait for a GPU, and where
   /// the flags allow it replays a CUDA graph.
-  Step step(const torch::Tensor& batch, bool timed);
-  /// The mean loss of the first `count` batches.
+  Step step(const Batch& batch, bool timed);
+  /// The mean loss of the first `count` batches, or of all if there are fewer.
   double evaluate(const Batches& batches, std::int64_t count);
 
   void save(const std::filesystem::path& file, std::int64_t steps_done) const;
@@ -36,20 +37,22 @@ class Trainer {
 
  private:
   using Criterion = decltype(ampengine::AMPCriterion(ampengine::linear_cross_entropy));
-  using Wrapped = std::tuple<ampengine::AMPModel<GptImpl>, ampengine::AMPOptimizer, Criterion>;
+  using Wrapped =
+      std::tuple<ampengine::AMPModel<LanguageModel>, ampengine::AMPOptimizer, Criterion>;
 
-  Trainer(const Wrapped& wrapped, const Settings& settings);
-  Step compute(const torch::Tensor& batch, bool timed);
-  [[nodiscard]] std::vector<torch::Tensor> own_pieces(const torch::Tensor& batch) const;
-  [[nodiscard]] torch::Tensor loss_of(const torch::Tensor& rows) const;
+  Trainer(const Wrapped& wrapped, const Settings& settings, bool packed);
+  Step compute(const Batch& batch, bool timed);
+  [[nodiscard]] std::vector<Batch> own_pieces(const Batch& batch) const;
+  [[nodiscard]] torch::Tensor loss_of(const Batch& rows) const;
 
-  ampengine::AMPModel<GptImpl> model_;
+  ampengine::AMPModel<LanguageModel> model_;
   ampengine::AMPOptimizer optimizer_;
   Criterion criterion_;
   ampengine::Schedule schedule_;
   std::int64_t pieces_;
+  bool is_lora_;
   std::unique_ptr<StepGraph> graph_;  ///< May be null. Its replays read and write the next two.
-  torch::Tensor graph_batch_;
+  Batch graph_batch_;
   Step graph_step_;
 };
 

@@ -1,6 +1,7 @@
 // Shows the inside of the GPT example, and ampengine's files, to the tests that compare them with
 // Python's. Each command writes a safetensors file:
-//   probe logits MODEL TEXT OUT   the text's tokens, their logits, and the first training batches
+//   probe logits MODEL TEXT OUT   the text's tokens, and the logits of the first 200
+//   probe batches FLAGS...        to "out": the data's tokens, and the first batches of such a run
 //   probe copy IN OUT             reads and writes a file
 //   probe net IN OUT CHECKPOINT   the same through a model, which it also saves as a checkpoint
 //   probe muon IN OUT ADJUST      steps of Muon from "w NAME", on the stacked gradients "g NAME"
@@ -8,10 +9,9 @@
 
 #include <iostream>
 
-#include "model/model_folder.h"
+#include "data/batches.h"
 #include "model/model_weights.h"
-#include "text/batches.h"
-#include "text/inputs.h"
+#include "run/inputs.h"
 #include "text/text.h"
 
 namespace {
@@ -19,22 +19,35 @@ namespace {
 using Tensors = std::map<std::string, torch::Tensor>;
 
 Tensors logits(const std::string& source, const std::string& text) {
-  constexpr std::int64_t kContext = 32;
-  const gpt::SavedModel saved(gpt::find_model(source));
-  gpt::Gpt net(saved.shape);
-  gpt::load_model(saved.folder, *net);
+  const gpt::SavedModel saved(source);
+  const gpt::Model net = gpt::load_model(saved);
+  net->eval();
   const torch::NoGradGuard no_grad;
-  const torch::Tensor tokens = torch::tensor(saved.tokenizer->encode(text)).to(torch::kInt64);
+  gpt::Tokens ids = saved.tokenizer->start();
+  std::ranges::copy(saved.tokenizer->encode(text), std::back_inserter(ids));
+  const torch::Tensor tokens = torch::tensor(ids).to(torch::kInt64);
   const torch::Tensor start = tokens.slice(0, 0, 200).unsqueeze(0);
-  Tensors result = {{"tokens", tokens}, {"logits", torch::linear(net(start), net->head())}};
+  return {{"tokens", tokens}, {"logits", torch::linear(net->forward(start), net->head())}};
+}
 
-  const gpt::Corpus corpus(text, *saved.tokenizer, kContext);
-  const gpt::Batches batches{.text = corpus.training(),
-                             .rows = 2,
-                             .context = kContext,
-                             .seed = 1337,
-                             .device = torch::kCPU};
-  for (int step = 1; step <= 20; ++step) result["batch " + std::to_string(step)] = batches.at(step);
+Tensors batches(const gpt::Settings& settings) {
+  const gpt::Inputs inputs = gpt::read_inputs(settings, /*quiet=*/true);
+  gpt::Tokens all;
+  for (const gpt::TokenSpan& part : {inputs.corpus.training, inputs.corpus.validation}) {
+    for (std::size_t i = 0; i < part.size; ++i) all.push_back(part[i]);
+  }
+  const gpt::Batches source{.tokens = inputs.corpus.training,
+                            .packed = inputs.corpus.packed,
+                            .rows = settings.preset.batch,
+                            .context = inputs.context,
+                            .seed = settings.seed,
+                            .device = torch::kCPU};
+  Tensors result = {{"all", torch::tensor(all)}};
+  for (int step = 1; step <= settings.preset.steps; ++step) {
+    const gpt::Batch batch = source.for_step(step);
+    result["batch " + std::to_string(step)] = torch::stack(
+        {batch.tokens, batch.targets, source.packed ? batch.documents : batch.tokens * 0});
+  }
   return result;
 }
 
@@ -73,6 +86,9 @@ int main(int argc, char** argv) {
     const std::vector<std::string> args(argv + 1, argv + argc);
     if (args.at(0) == "logits") {
       ampengine::save_weights(args.at(3), logits(args.at(1), gpt::read_bytes(args.at(2))));
+    } else if (args.at(0) == "batches") {
+      if (const auto settings = gpt::parse_flags(argc - 1, argv + 1))
+        ampengine::save_weights("out", batches(*settings));
     } else if (args.at(0) == "muon") {
       ampengine::save_weights(
           args.at(2), muon_steps(ampengine::load_weights(args.at(1)), args.at(3) != "original"));

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <optional>
 #include <string>
-#include <vector>
 
 #include "model/model.h"
 #include "run/settings.h"
@@ -9,8 +9,11 @@
 
 namespace gpt {
 
-/// The tokens and a sampled continuation, as text that is safe to print.
-std::string generate(const Gpt& net, const Tokenizer& tokenizer, std::vector<std::int64_t> tokens,
-                     const Settings& settings);
+/// The tokens that follow `prompt`, up to the end-of-text token.
+///
+/// With `end_of_answer` it is a chat: the likeliest token is taken each time, up to that text.
+/// Otherwise the tokens are sampled.
+std::string generate(const Model& net, const Tokenizer& tokenizer, const Tokens& prompt,
+                     const std::optional<std::string>& end_of_answer, const Settings& settings);
 
 }  // namespace gpt

@@ -1,50 +1,71 @@
-// GPT-2's architecture, with its parameter names.
+// A decoder-only transformer. gpt2.cpp and llama.cpp have the two architectures, with the
+// parameter names of transformers.
 #pragma once
 
 #include <ampengine/optim/config.h>
-#include <torch/nn/module.h>
 #include <torch/nn/modules/container/modulelist.h>
 #include <torch/nn/modules/embedding.h>
-#include <torch/nn/modules/linear.h>
-#include <torch/nn/modules/normalization.h>
 
 #include <vector>
 
-#include "run/presets.h"
+#include "model/layers.h"
 
 namespace gpt {
 
 /// What generation keeps of the tokens so far, so that each new one costs a single position.
 struct KeyValueCache {
   std::int64_t length = 0;
-  std::vector<torch::Tensor> layers;  ///< Keys and values: [2, batch, heads, context, head width].
+  std::vector<torch::Tensor> layers;  ///< Keys and values: [2, batch, heads, length, head width].
 };
 
-class GptImpl : public torch::nn::Module {
+class LanguageModel : public torch::nn::Module {
  public:
-  /// With `recompute`, each block keeps only its input for backward.
-  explicit GptImpl(const Shape& shape, bool recompute = false);
+  /// From [batch, time] tokens to [batch, time, width] features.
+  ///
+  /// If rows hold several samples, `documents` has the place in its row where each token's sample
+  /// starts. With a `cache`, which is not for training, the tokens follow those in it.
+  torch::Tensor forward(const torch::Tensor& tokens, const torch::Tensor& documents = {},
+                        KeyValueCache* cache = nullptr);
 
-  /// From [batch, time] tokens to [batch, time, width] features. With a `cache`, which is not for
-  /// training, the tokens follow those in it, and are added to it.
-  torch::Tensor forward(const torch::Tensor& tokens, KeyValueCache* cache = nullptr);
+  /// The output projection.
+  [[nodiscard]] const torch::Tensor& head() const { return head_ ? head_->weight : embedding_; }
+  [[nodiscard]] const Shape& shape() const { return shape_; }
 
-  /// The output projection, which is the token embedding.
-  [[nodiscard]] const torch::Tensor& head() const { return wte_->weight; }
-  [[nodiscard]] std::int64_t context() const { return wpe_->weight.size(0); }
-
-  /// Matrices decay; norms and biases do not. With `muon`, the blocks' matrices are a third group.
+  /// What trains. Matrices decay; norms and biases do not. With `muon`, the blocks' matrices are a
+  /// third group.
   [[nodiscard]] std::vector<ampengine::ParamGroup> groups(double weight_decay,
                                                           bool muon = false) const;
 
- private:
-  double dropout_;
-  bool recompute_;
-  torch::nn::Embedding wte_;
-  torch::nn::Embedding wpe_;
+  /// Leaves no parameter to train, and gives the matrices this type.
+  void freeze(torch::Dtype dtype);
+  /// Returns the targets that it found.
+  std::set<std::string> add_adapters(const LoraShape& lora);
+
+  /// If set, each block keeps only its input for backward.
+  bool recompute = false;
+
+ protected:
+  explicit LanguageModel(Shape shape) : shape_(std::move(shape)) {}
+
+  /// Returns the start of the residual stream, and adds to `positions` what the blocks need.
+  virtual torch::Tensor embed(const torch::Tensor& tokens, Positions& positions) = 0;
+  /// Registers the final norm and, unless it is tied, the output projection.
+  void add_output(const char* norm_name);
+
+  Shape shape_;
+  torch::Tensor embedding_;
   torch::nn::ModuleList blocks_;
-  std::shared_ptr<struct Norm> ln_f_;
+
+ private:
+  std::shared_ptr<Norm> final_norm_;
+  std::shared_ptr<Linear> head_;
 };
-TORCH_MODULE(Gpt);
+
+using Model = std::shared_ptr<LanguageModel>;
+
+/// With random weights, to train from scratch.
+Model make_gpt2(const Shape& shape);
+/// With uninitialised matrices, to be loaded.
+Model make_llama(const Shape& shape);
 
 }  // namespace gpt

@@ -1,21 +1,33 @@
-// A model's folder as Hugging Face lays it out: config.json, model.safetensors and a tokenizer.
+// What a model's folder holds beside its weights and tokenizer, as Hugging Face lays it out.
 #pragma once
 
 #include <filesystem>
+#include <optional>
 #include <string>
+#include <vector>
 
-#include "run/presets.h"
+#include "model/shape.h"
 
 namespace gpt {
 
-inline constexpr const char* kWeightsFile = "model.safetensors";
-
-/// `source` itself if it is a folder, or else the cache's copy of the model of that name, which is
-/// downloaded if need be.
-std::filesystem::path find_model(const std::string& source);
-
-/// Throws unless it is a GPT-2 that this example computes exactly. The dropout is not read.
+/// Throws unless it is a GPT-2 or a Llama that this example computes exactly.
 Shape read_config(const std::filesystem::path& folder);
-void write_config(const std::filesystem::path& folder, const Shape& shape);
+/// A model that was loaded from `source` keeps that folder's other settings.
+void write_config(const std::filesystem::path& folder, const Shape& shape,
+                  const std::optional<std::filesystem::path>& source);
+
+/// model.safetensors, or the shards that its index names. They need not exist.
+std::vector<std::filesystem::path> weight_files(const std::filesystem::path& folder);
+
+/// PEFT's adapter_config.json.
+struct AdapterConfig {
+  std::string base;  ///< A model's name or folder.
+  std::optional<std::string> revision;
+  LoraShape lora;
+};
+/// Throws unless it is a plain LoRA adapter.
+AdapterConfig read_adapter_config(const std::filesystem::path& folder);
+void write_adapter_config(const std::filesystem::path& folder, const AdapterConfig& adapter,
+                          const Shape& shape);
 
 }  // namespace gpt

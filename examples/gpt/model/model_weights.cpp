@@ -2,54 +2,157 @@
 
 #include <ampengine/io/weights.h>
 
-#include "model/model_folder.h"
+#include "model/file_names.h"
 #include "text/text.h"
 
 namespace gpt {
 namespace {
 
-constexpr std::string_view kPrefix = "transformer.";
+namespace fs = std::filesystem;
+using Tensors = std::map<std::string, torch::Tensor>;
 
-/// The file holds the blocks' matrices as [in, out].
-torch::Tensor in_file_layout(const std::string& name, const torch::Tensor& parameter) {
-  return name.starts_with("h.") && parameter.dim() == 2 ? parameter.detach().t()
-                                                        : parameter.detach();
+constexpr const char* kHead = "lm_head.weight";
+
+std::string prefix_of(const Shape& shape) { return shape.llama ? "model." : "transformer."; }
+
+bool is_adapter(const std::string& name) {
+  return name.ends_with(".lora_A") || name.ends_with(".lora_B");
+}
+
+std::string adapter_name(const Shape& shape, const std::string& name) {
+  return "base_model.model." + prefix_of(shape) + name + ".weight";
+}
+
+/// GPT-2's files hold the blocks' matrices as [in, out].
+bool is_transposed(const std::string& name, const torch::Tensor& parameter) {
+  return name.starts_with("h.") && parameter.dim() == 2 && !is_adapter(name);
+}
+
+/// By the names of the model's parameters.
+Tensors read_weights(const fs::path& folder, const Shape& shape) {
+  std::vector<fs::path> files = weight_files(folder);
+  if (!exists(files.front()) && exists(folder / "pytorch_model.bin"))
+    files = {folder / "pytorch_model.bin"};  // refused, with advice
+  const std::string prefix = prefix_of(shape);
+  Tensors stored;
+  for (const fs::path& file : files) {
+    for (const auto& [name, tensor] : ampengine::load_weights(file)) {
+      // Older files also hold the causal mask, or the rotary frequencies.
+      if (name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
+          name.ends_with(".rotary_emb.inv_freq"))
+        continue;
+      stored[name.substr(name.starts_with(prefix) ? prefix.size() : 0)] = tensor;
+    }
+  }
+  return stored;
+}
+
+/// A tied head may be stored under either name, or both. As in transformers, two that differ stay
+/// apart, whatever the config says.
+void settle_head(Shape& shape, Tensors& stored) {
+  if (!shape.tied || !stored.contains(kHead)) return;
+  const auto embedding =
+      stored.emplace(shape.llama ? "embed_tokens.weight" : "wte.weight", stored[kHead]).first;
+  shape.tied = embedding->second.to(torch::kFloat32).equal(stored[kHead].to(torch::kFloat32));
+  if (shape.tied) stored.erase(kHead);
+}
+
+/// Moves tensors out of `stored` into the model, so that none is held twice.
+class Mover {
+ public:
+  Mover(Tensors stored, std::string misfit)
+      : stored_(std::move(stored)), misfit_(std::move(misfit)) {}
+
+  void fill(const torch::Tensor& parameter, const std::string& name, bool transposed,
+            torch::Dtype dtype) {
+    const auto found = stored_.extract(name);
+    const auto sizes = (transposed ? parameter.t() : parameter).sizes().vec();
+    if (!found || found.mapped().sizes() != sizes)
+      refuse(c10::str("it lacks ", name, " of shape ", torch::IntArrayRef(sizes)));
+    const torch::Tensor& values = found.mapped();
+    if (!values.is_floating_point() || values.element_size() < 2)
+      refuse(c10::str(name, " is quantized, to ", values.scalar_type()));
+    parameter.set_data((transposed ? values.t() : values).to(dtype).contiguous());
+  }
+
+  void finish() const {
+    if (!stored_.empty()) refuse("it also has " + stored_.begin()->first);
+  }
+
+ private:
+  [[noreturn]] void refuse(const std::string& what) const {
+    throw std::runtime_error(misfit_ + printable(what));
+  }
+
+  Tensors stored_;
+  std::string misfit_;
+};
+
+void load_adapter(const fs::path& folder, const LoraShape& lora, LanguageModel& net) {
+  net.add_adapters(lora);
+  const fs::path file = folder / kAdapterWeightsFile;
+  Mover mover(ampengine::load_weights(file), in_quotes(file) + " does not fit its base model: ");
+  for (const auto& item : net.named_parameters()) {
+    if (is_adapter(item.key()))
+      mover.fill(item.value(), adapter_name(net.shape(), item.key()), /*transposed=*/false,
+                 torch::kFloat32);
+  }
+  mover.finish();
 }
 
 }  // namespace
 
-void save_model(const std::filesystem::path& folder, const GptImpl& net) {
-  std::map<std::string, torch::Tensor> tensors;
+Model load_model(const SavedModel& saved, std::optional<torch::Dtype> frozen_as) {
+  Shape shape = saved.shape;
+  Tensors stored = read_weights(saved.folder, shape);
+  settle_head(shape, stored);
+  Model net = shape.llama ? make_llama(shape) : make_gpt2(shape);
+  Mover mover(std::move(stored),
+              "the weights in " + in_quotes(saved.folder) + " do not fit its config.json: ");
+  for (const auto& item : net->named_parameters()) {
+    const torch::Tensor& parameter = item.value();
+    mover.fill(parameter, item.key(), is_transposed(item.key(), parameter),
+               parameter.dim() >= 2 ? frozen_as.value_or(torch::kFloat32) : torch::kFloat32);
+  }
+  mover.finish();
+  if (frozen_as) net->freeze(*frozen_as);
+  if (saved.adapter_folder) load_adapter(*saved.adapter_folder, saved.adapter.lora, *net);
+  return net;
+}
+
+void save_model(const fs::path& folder, const LanguageModel& net) {
+  Tensors tensors;
   for (const auto& item : net.named_parameters()) {
-    tensors[std::string(kPrefix) + item.key()] = in_file_layout(item.key(), item.value());
+    const torch::Tensor values = item.value().detach();
+    tensors[(item.key() == kHead ? "" : prefix_of(net.shape())) + item.key()] =
+        is_transposed(item.key(), values) ? values.t() : values;
   }
   ampengine::save_weights(folder / kWeightsFile, tensors);
 }
 
-void load_model(const std::filesystem::path& folder, GptImpl& net) {
-  std::filesystem::path file = folder / kWeightsFile;
-  if (!exists(file) && exists(folder / "pytorch_model.bin"))
-    file = folder / "pytorch_model.bin";  // refused, with advice
-  std::map<std::string, torch::Tensor> stored;
-  for (const auto& [name, tensor] : ampengine::load_weights(file)) {
-    // Older files also hold the causal mask and the tied output projection.
-    if (name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
-        name == "lm_head.weight")
-      continue;
-    stored[name.substr(name.starts_with(kPrefix) ? kPrefix.size() : 0)] = tensor;
-  }
-  const auto misfit = [&](const std::string& what) {
-    return std::runtime_error(in_quotes(file) +
-                              " does not fit its config.json: " + printable(what));
-  };
+void save_adapter(const fs::path& folder, const LanguageModel& net) {
+  Tensors tensors;
   for (const auto& item : net.named_parameters()) {
-    const torch::Tensor target = in_file_layout(item.key(), item.value());
-    const auto found = stored.extract(item.key());
-    if (!found || found.mapped().sizes() != target.sizes())
-      throw misfit(c10::str("it lacks ", item.key(), " of shape ", target.sizes()));
-    target.copy_(found.mapped());
+    if (is_adapter(item.key()))
+      tensors[adapter_name(net.shape(), item.key())] = item.value().detach();
   }
-  if (!stored.empty()) throw misfit("it also has " + stored.begin()->first);
+  ampengine::save_weights(folder / kAdapterWeightsFile, tensors);
+}
+
+Model merged_model(SavedModel saved, const LanguageModel& tuned) {
+  saved.adapter_folder.reset();
+  Model net = load_model(saved, torch::kFloat32);
+  const auto layers = net->named_modules();
+  const auto plain = [](const torch::Tensor& x) {
+    return x.detach().to(torch::kCPU, torch::kFloat32);
+  };
+  for (const auto& item : tuned.named_modules()) {
+    const auto* layer = item.value()->as<Linear>();
+    if (layer == nullptr || !layer->lora_a.defined()) continue;
+    layers[item.key()]->as<Linear>()->weight.addmm_(plain(layer->lora_b), plain(layer->lora_a),
+                                                    /*beta=*/1, layer->lora_scale);
+  }
+  return net;
 }
 
 }  // namespace gpt

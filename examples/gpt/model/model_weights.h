@@ -1,13 +1,21 @@
-// model.safetensors, under the names and in the layout that transformers uses for GPT-2.
+// Weights and adapters, under the names and in the layouts of transformers and PEFT.
 #pragma once
 
 #include <filesystem>
+#include <optional>
 
 #include "model/model.h"
+#include "model/saved_model.h"
 
 namespace gpt {
 
-void save_model(const std::filesystem::path& folder, const GptImpl& net);
-void load_model(const std::filesystem::path& folder, GptImpl& net);
+/// On the CPU, with its adapter if it has one. With `frozen_as`, the model's own weights do not
+/// train, and its matrices have that type.
+Model load_model(const SavedModel& saved, std::optional<torch::Dtype> frozen_as = std::nullopt);
+
+void save_model(const std::filesystem::path& folder, const LanguageModel& net);
+void save_adapter(const std::filesystem::path& folder, const LanguageModel& net);
+/// The base model as it is stored, in fp32, with the adapters of `tuned` added to its weights.
+Model merged_model(SavedModel saved, const LanguageModel& tuned);
 
 }  // namespace gpt

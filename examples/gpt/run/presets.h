@@ -4,17 +4,9 @@
 #include <stdexcept>
 #include <string>
 
-namespace gpt {
+#include "model/shape.h"
 
-struct Shape {
-  std::int64_t layers = 0;
-  std::int64_t heads = 0;
-  std::int64_t width = 0;
-  std::int64_t context = 0;
-  std::int64_t vocabulary = 0;  ///< In a preset, the least; the text may need more.
-  bool bias = false;
-  double dropout = 0;
-};
+namespace gpt {
 
 struct Preset {
   std::string name;
@@ -61,12 +53,12 @@ inline Preset preset_named(const std::string& name) {
 }
 
 /// For a model that brings its own shape. The context is the length of the training sequences.
-inline Preset fine_tuning() {
+inline Preset fine_tuning(bool lora) {
   return {.name = "fine-tuning",
           .shape = {.context = 256},
           .batch = 4,
           .steps = 200,
-          .lr = 5e-5,
+          .lr = lora ? 5e-4 : 5e-5,
           .beta2 = 0.999,
           .warmup_steps = 10,
           .eval_batches = 20};

@@ -2,7 +2,6 @@
 
 #include <nlohmann/json.hpp>
 #include <spdlog/fmt/fmt.h>
-#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -10,32 +9,11 @@
 #include <iostream>
 #include <system_error>
 
+#include "run/progress.h"
 #include "text/text.h"
 
 namespace gpt {
 namespace {
-
-constexpr double kSecondsBetweenLines = 5;
-
-int terminal_width() {
-  winsize size{};
-  return ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
-}
-
-std::string clock_time(double seconds) {
-  const auto whole = static_cast<std::int64_t>(seconds);
-  return whole < 3600 ? fmt::format("{}:{:02}", whole / 60, whole % 60)
-                      : fmt::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
-}
-
-/// `text` after a bar that fills the rest of the terminal's line. A longer line would wrap.
-std::string with_bar(const std::string& text, double share_done) {
-  const auto width = static_cast<std::size_t>(terminal_width() - 1);
-  if (text.size() + 8 > width) return text.substr(0, width);
-  const std::size_t cells = std::min<std::size_t>(30, width - text.size() - 3);
-  const auto done = static_cast<std::size_t>(share_done * static_cast<double>(cells));
-  return "[" + std::string(done, '#') + std::string(cells - done, '.') + "] " + text;
-}
 
 /// A killed run may have logged steps past its checkpoint, and half a line.
 std::string lines_up_to(const std::filesystem::path& file, std::int64_t step) {

@@ -5,11 +5,11 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cerrno>
 #include <charconv>
 #include <system_error>
 
+#include "model/file_names.h"
 #include "run/json_file.h"
 
 namespace gpt {
@@ -19,9 +19,15 @@ namespace fs = std::filesystem;
 
 constexpr const char* kIdentityFile = "run.json";
 /// All that a run writes besides checkpoints. The identity is written first and removed last.
-constexpr std::array kOwnFiles = {"model.safetensors", "metrics.jsonl", "report.html",
-                                  "trace.json",        "config.json",   "symbols.json",
-                                  "vocab.json",        "merges.txt",    kIdentityFile};
+std::vector<fs::path> own_files() {
+  std::vector<fs::path> model = {kWeightsFile, kConfigFile, kGenerationFile, kSymbolsFile};
+  model.insert(model.end(), kTokenizerFiles.begin(), kTokenizerFiles.end());
+  std::vector<fs::path> files = model;
+  for (const fs::path& file : model) files.push_back(kMergedFolder / file);
+  files.insert(files.end(), {kAdapterWeightsFile, kAdapterConfigFile, "metrics.jsonl",
+                             "report.html", "trace.json", kIdentityFile});
+  return files;
+}
 constexpr std::string_view kCheckpointStart = "checkpoint-";
 constexpr std::string_view kCheckpointEnd = ".safetensors";
 
@@ -48,7 +54,13 @@ fs::path output_folder(const Settings& settings, bool unused) {
   return runs / (number <= 1 ? "gpt" : "gpt-" + std::to_string(number));
 }
 
-RunFolder::RunFolder(const Settings& settings, const Identity& identity)
+bool has_finished_model(const fs::path& folder) {
+  return exists(folder / kWeightsFile) || exists(folder / kShardIndexFile) ||
+         exists(folder / kAdapterWeightsFile);
+}
+
+RunFolder::RunFolder(const Settings& settings, const Identity& identity,
+                     const std::vector<fs::path>& sources)
     : path_(output_folder(settings, !settings.resume && !settings.overwrite)) {
   std::error_code error;
   fs::create_directories(path_, error);
@@ -62,7 +74,7 @@ RunFolder::RunFolder(const Settings& settings, const Identity& identity)
       throw std::runtime_error("another run is using " + in_quotes(path_) +
                                "; stop it, or choose another --out");
     }
-    claim(settings, identity);
+    claim(settings, identity, sources);
   } catch (...) {
     close(lock_);
     throw;
@@ -71,7 +83,8 @@ RunFolder::RunFolder(const Settings& settings, const Identity& identity)
 
 RunFolder::~RunFolder() { close(lock_); }
 
-void RunFolder::claim(const Settings& settings, const Identity& identity) const {
+void RunFolder::claim(const Settings& settings, const Identity& identity,
+                      const std::vector<fs::path>& sources) const {
   // Where a file cannot be made without a name, a kill during a save leaves one of these.
   for (const auto& entry : fs::directory_iterator(path_)) {
     if (settings.resume && number_in(entry.path().filename().string(), ".ampengine-", ".tmp") >= 0)
@@ -81,7 +94,10 @@ void RunFolder::claim(const Settings& settings, const Identity& identity) const 
     auto saved =
         read_json(path_ / kIdentityFile, [](const Json& json) { return json.get<Identity>(); });
     std::string changes;
-    for (const auto& [flag, value] : identity) {
+    Identity now = identity;
+    for (const auto& item : saved) now.emplace(item.first, "not given");
+    for (const auto& [flag, value] : now) {
+      saved.emplace(flag, "not given");
       if (saved[flag] != value)
         changes.append(changes.empty() ? "" : ", ")
             .append(flag)
@@ -95,7 +111,7 @@ void RunFolder::claim(const Settings& settings, const Identity& identity) const 
                              "; repeat its flags, or choose another --out");
   }
   std::vector<fs::path> present = checkpoints();
-  for (const char* name : kOwnFiles) {
+  for (const fs::path& name : own_files()) {
     if (fs::exists(path_ / name)) present.push_back(path_ / name);
   }
   if (!present.empty() && !settings.overwrite) {
@@ -105,9 +121,12 @@ void RunFolder::claim(const Settings& settings, const Identity& identity) const 
         "--overwrite to replace it, or another --out");
   }
   std::error_code no_such_folder;
-  if (settings.init_from && fs::equivalent(*settings.init_from, path_, no_such_folder)) {
-    throw std::runtime_error(
-        "--out is the folder of --init-from, whose model would be lost; choose another");
+  for (const fs::path& source : sources) {
+    if (fs::equivalent(source, path_, no_such_folder) ||
+        fs::equivalent(source, path_ / kMergedFolder, no_such_folder)) {
+      throw std::runtime_error(
+          "--out is the folder of --init-from, whose model would be lost; choose another");
+    }
   }
   for (const fs::path& file : present) fs::remove(file);
   write_json(path_ / kIdentityFile, identity);

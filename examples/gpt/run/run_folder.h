@@ -13,6 +13,9 @@ namespace gpt {
 /// `--out` or, without it, the newest of runs/gpt, runs/gpt-2 and so on. With `unused`, the next.
 std::filesystem::path output_folder(const Settings& settings, bool unused);
 
+/// Whether a run has written its model or adapter there.
+bool has_finished_model(const std::filesystem::path& folder);
+
 /// A run's folder, locked against other runs for as long as this lives.
 class RunFolder {
  public:
@@ -20,8 +23,9 @@ class RunFolder {
   using Identity = std::map<std::string, std::string>;
 
   /// Throws if the folder holds a run, unless `--overwrite` is given, or `--resume` and that run
-  /// has the same identity.
-  RunFolder(const Settings& settings, const Identity& identity);
+  /// has the same identity. `sources` are the folders that the first weights come from.
+  RunFolder(const Settings& settings, const Identity& identity,
+            const std::vector<std::filesystem::path>& sources);
   ~RunFolder();
   RunFolder(const RunFolder&) = delete;
   RunFolder& operator=(const RunFolder&) = delete;
@@ -34,7 +38,8 @@ class RunFolder {
   void prune() const;
 
  private:
-  void claim(const Settings& settings, const Identity& identity) const;
+  void claim(const Settings& settings, const Identity& identity,
+             const std::vector<std::filesystem::path>& sources) const;
 
   std::filesystem::path path_;
   int lock_ = -1;

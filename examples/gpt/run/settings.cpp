@@ -41,7 +41,6 @@ struct Raw {
   std::optional<std::int64_t> batch;
   std::optional<std::int64_t> eval_batches;
   std::optional<double> lr;
-  std::optional<double> dropout;
   std::int64_t seed = 1337;
 };
 
@@ -62,10 +61,21 @@ void add_flags(CLI::App& app, Settings& settings, Raw& raw) {
             flag, [&value](const std::string& given) { value = given; }, help)
         ->type_name(kind);
   };
-  auto* data =
-      text("--data", settings.data, "FILE", "A text file [this project's docs and sources]");
+  auto* data = text("--data", settings.data, "FILE|DIR",
+                    "Text, JSON Lines or .bin tokens, gzipped or not [this project's sources]");
   auto* init = text("--init-from", settings.init_from, "NAME|DIR",
-                    "Fine-tune a Hugging Face GPT-2, or the model in a folder");
+                    "Fine-tune a Hugging Face Llama or GPT-2, or the model in a folder");
+  text("--revision", settings.revision, "REV", "Its branch, tag or commit on the hub [main]")
+      ->needs(init);
+  auto* lora = app.add_option("--lora", settings.lora_rank, "Train only LoRA adapters of this rank")
+                   ->type_name("RANK")
+                   ->check(CLI::Range(std::int64_t{1}, kLargestLoraRank))
+                   ->needs(init);
+  app.add_option("--lora-alpha", settings.lora_alpha,
+                 "Their scale times their rank [twice the rank]")
+      ->needs(lora);
+  app.add_flag("--merge", settings.merge, "Also write the model with the adapters merged in")
+      ->needs(lora);
   choice("--tokens", raw.tokens, "What one token is [chars]", {"chars", "bytes"})->excludes(init);
   choice("--preset", raw.preset, "The model and its recipe [tiny]", {"tiny", "small", "gpt2"});
   choice("--dtype", raw.dtype, "The precision [that of --weights if given, or bf16]",
@@ -83,7 +93,7 @@ void add_flags(CLI::App& app, Settings& settings, Raw& raw) {
   count("--batch", raw.batch, "Sequences in a step");
   count("--context", settings.context, "Tokens in a sequence");
   app.add_option("--lr", raw.lr, "The peak learning rate");
-  app.add_option("--dropout", raw.dropout, "The dropout probability");
+  app.add_option("--dropout", settings.dropout, "The dropout probability");
   count("--eval-batches", raw.eval_batches, "Batches in the last evaluation");
   app.add_option("--seed", raw.seed, "Fixes weights, batches, dropout and samples [1337]");
   app.add_option("--device", settings.device, "auto, cpu, cuda or cuda:N [auto]");
@@ -100,17 +110,22 @@ void add_flags(CLI::App& app, Settings& settings, Raw& raw) {
   count("--log-every", settings.log_every, "Steps between lines of metrics.jsonl [10]");
   app.add_flag("--profile", settings.profile, "Profile a few early steps, and write trace.json");
   text("--prompt", settings.prompt, "TEXT",
-       "Do not train: continue TEXT with the model of --init-from or --out")
+       "Do not train: answer or continue TEXT with the model of --init-from or --out")
+      ->excludes(lora)
       ->excludes(data)
       ->excludes(resume)
       ->excludes(overwrite);
-  count("--sample-length", settings.sample_length, "Tokens to generate [400, or 50 of GPT-2's]");
+  app.add_flag("--no-chat", settings.no_chat,
+               "Continue the prompt, though the model has a chat format");
+  count("--sample-length", settings.sample_length,
+        "The most to generate [400 characters, 50 tokens, or 200 in a chat]");
 }
 
 void choose_recipe(Settings& settings, const Raw& raw) {
-  Preset& recipe = settings.preset = raw.preset           ? preset_named(*raw.preset)
-                                     : settings.init_from ? fine_tuning()
-                                                          : preset_named("tiny");
+  Preset& recipe = settings.preset = raw.preset ? preset_named(*raw.preset)
+                                     : settings.init_from
+                                         ? fine_tuning(settings.lora_rank.has_value())
+                                         : preset_named("tiny");
   const bool demo = !settings.data && !raw.preset && !settings.init_from;
   recipe.steps = raw.steps.value_or(demo ? kDemoSteps : recipe.steps);
   recipe.batch = raw.batch.value_or(recipe.batch);
@@ -118,10 +133,12 @@ void choose_recipe(Settings& settings, const Raw& raw) {
   const OptimizerRecipe& fit = optimizers().at(settings.optimizer);
   recipe.lr = raw.lr.value_or(fit.lr_factor * recipe.lr);
   recipe.weight_decay *= fit.decay_factor;
-  recipe.shape.dropout = raw.dropout.value_or(recipe.shape.dropout);
+  recipe.shape.dropout = settings.dropout.value_or(recipe.shape.dropout);
 
   if (recipe.lr <= 0 || !std::isfinite(recipe.lr))
     throw std::invalid_argument("--lr must be above 0");
+  if (const double alpha = settings.lora_alpha.value_or(1); alpha <= 0 || !std::isfinite(alpha))
+    throw std::invalid_argument("--lora-alpha must be above 0");
   const bool is_probability = recipe.shape.dropout >= 0 && recipe.shape.dropout < 1;
   if (!is_probability) throw std::invalid_argument("--dropout must be at least 0 and below 1");
   require_enough_sequences(settings, settings.nproc);

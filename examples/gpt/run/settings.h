@@ -13,6 +13,11 @@ struct Settings {
   Preset preset;  ///< With `init_from`, the shape is replaced by that model's.
   std::optional<std::filesystem::path> data;  ///< Unset: the project's own docs and sources.
   std::optional<std::string> init_from;
+  std::optional<std::string> revision;
+  std::optional<std::int64_t> lora_rank;
+  std::optional<double> lora_alpha;
+  bool merge = false;
+  std::optional<double> dropout;        ///< Unset: the preset's, or the model's.
   std::optional<std::int64_t> context;  ///< Tokens in a training sequence. Unset: the preset's.
   bool by_bytes = false;
   std::string dtype = "bf16";
@@ -34,6 +39,7 @@ struct Settings {
   bool profile = false;
 
   std::optional<std::string> prompt;  ///< Set: generate instead of training.
+  bool no_chat = false;
   std::optional<std::int64_t> sample_length;
 };
 

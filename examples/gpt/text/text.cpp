@@ -12,15 +12,20 @@
 #include <stdexcept>
 #include <string_view>
 #include <system_error>
-#include <vector>
 
 namespace gpt {
 namespace {
 
 namespace fs = std::filesystem;
-using std::string_view_literals::operator""sv;
 
-/// Converts as much of `from` as is valid, and leaves the rest in it.
+/// Unicode's White_Space.
+constexpr std::array<std::string_view, 25> kSpaces = {
+    " ",      "\t",     "\n",     "\v",     "\f",     "\r",     "\u0085", "\u00A0", "\u1680",
+    "\u2000", "\u2001", "\u2002", "\u2003", "\u2004", "\u2005", "\u2006", "\u2007", "\u2008",
+    "\u2009", "\u200A", "\u2028", "\u2029", "\u202F", "\u205F", "\u3000"};
+
+}  // namespace
+
 std::string convert(std::string_view& from, const char* source, const char* target) {
   iconv_t opened = iconv_open(target, source);
   if (reinterpret_cast<std::intptr_t>(opened) == -1) {
@@ -38,35 +43,6 @@ std::string convert(std::string_view& from, const char* source, const char* targ
   to.resize(to.size() - out_left);
   return to;
 }
-
-std::string without_mark(std::string bytes, const fs::path& file) {
-  if (bytes.starts_with("\xEF\xBB\xBF")) return bytes.erase(0, 3);
-  const std::string_view all = bytes;
-  const bool utf32 = all.starts_with("\xFF\xFE\0\0"sv) || all.starts_with("\0\0\xFE\xFF"sv);
-  if (!utf32 && !all.starts_with("\xFF\xFE") && !all.starts_with("\xFE\xFF")) return bytes;
-
-  const char* encoding = utf32 ? "UTF-32" : "UTF-16";
-  std::string_view rest = all;
-  std::string text = convert(rest, encoding, "UTF-8");
-  if (!rest.empty()) {
-    throw std::runtime_error(in_quotes(file) + " is marked as " + encoding +
-                             " but is damaged at byte " + std::to_string(all.size() - rest.size()) +
-                             "; save it as UTF-8");
-  }
-  return text;
-}
-
-std::string with_plain_line_ends(std::string text) {
-  std::size_t kept = 0;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    if (text[i] == '\r' && i + 1 < text.size() && text[i + 1] == '\n') continue;
-    text[kept++] = text[i] == '\r' ? '\n' : text[i];
-  }
-  text.resize(kept);
-  return text;
-}
-
-}  // namespace
 
 std::string in_quotes(const fs::path& file) { return "\"" + file.string() + "\""; }
 
@@ -97,28 +73,26 @@ void write_bytes(const fs::path& file, std::string_view bytes) {
   }
 }
 
-std::string read_text(const fs::path& file) {
-  std::string text = with_plain_line_ends(without_mark(read_bytes(file), file));
-  if (text.empty()) throw std::runtime_error(in_quotes(file) + " is empty");
+std::string excerpt(std::string_view text) {
+  constexpr std::size_t kLongest = 80;
+  return printable(text.substr(0, kLongest)) + (text.size() > kLongest ? "..." : "");
+}
+
+std::string_view without_leading_space(std::string_view text) {
+  for (std::size_t before = 0; before != text.size();) {
+    before = text.size();
+    for (const std::string_view space : kSpaces)
+      text.remove_prefix(text.starts_with(space) ? space.size() : 0);
+  }
   return text;
 }
 
-std::string read_project(const fs::path& root) {
-  std::vector<fs::path> files;
-  for (const char* folder : {"docs", "examples", "include", "src"}) {
-    if (!fs::is_directory(root / folder)) {
-      throw std::runtime_error("the project's sources are no longer in " + in_quotes(root) +
-                               "; give a text with --data FILE");
-    }
-    for (const auto& entry : fs::recursive_directory_iterator(root / folder)) {
-      const fs::path type = entry.path().extension();
-      const bool is_text = type == ".md" || type == ".h" || type == ".cpp" || type == ".cu";
-      if (is_text && entry.is_regular_file()) files.push_back(entry.path());
-    }
+std::string_view without_trailing_space(std::string_view text) {
+  for (std::size_t before = 0; before != text.size();) {
+    before = text.size();
+    for (const std::string_view space : kSpaces)
+      text.remove_suffix(text.ends_with(space) ? space.size() : 0);
   }
-  std::ranges::sort(files);
-  std::string text;
-  for (const fs::path& file : files) text += with_plain_line_ends(read_bytes(file));
   return text;
 }
 
@@ -133,6 +107,12 @@ std::string encode_utf8(const std::u32string& symbols) {
   std::string_view wide(reinterpret_cast<const char*>(symbols.data()),
                         symbols.size() * sizeof(char32_t));
   return convert(wide, "WCHAR_T", "UTF-8");
+}
+
+std::size_t character_start(std::string_view text, std::size_t place) {
+  const auto continues = [](unsigned char byte) { return (byte & 0xC0U) == 0x80; };
+  for (int back = 0; back < 3 && place > 0 && continues(text[place]); ++back) --place;
+  return place;
 }
 
 std::string printable(std::string_view bytes) {

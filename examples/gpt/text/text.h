@@ -1,4 +1,4 @@
-// Text files and UTF-8.
+// Whole files, and UTF-8.
 #pragma once
 
 #include <filesystem>
@@ -13,18 +13,20 @@ std::string read_bytes(const std::filesystem::path& file);
 /// Replaces the file in one step, so that a kill leaves the old one or the new one.
 void write_bytes(const std::filesystem::path& file, std::string_view bytes);
 
-/// A file's text without its byte-order mark, with "\n" for every line end, and as UTF-8 where a
-/// mark said UTF-16 or UTF-32. Throws if the file is missing, unreadable or empty.
-std::string read_text(const std::filesystem::path& file);
-
-/// The docs and sources under the project's folder.
-std::string read_project(const std::filesystem::path& root);
-
+/// Converts as much of `from` as is valid between two of iconv's encodings, and leaves the rest.
+std::string convert(std::string_view& from, const char* source, const char* target);
 /// Decodes as much of `from` as is valid, and leaves the rest in it.
 std::u32string decode_utf8(std::string_view& from);
 std::string encode_utf8(const std::u32string& symbols);
+/// Where the character that holds byte `place` starts.
+std::size_t character_start(std::string_view text, std::size_t place);
 
 /// UTF-8 that is safe to print: control characters and stray bytes become U+FFFD.
 std::string printable(std::string_view bytes);
+/// The printable start of a text, for a message.
+std::string excerpt(std::string_view text);
+
+std::string_view without_leading_space(std::string_view text);
+std::string_view without_trailing_space(std::string_view text);
 
 }  // namespace gpt

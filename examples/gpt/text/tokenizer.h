@@ -3,12 +3,17 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 namespace gpt {
+
+using Tokens = std::vector<std::int32_t>;
+
+inline constexpr std::int64_t kLargestVocabulary = 1 << 24;
 
 class Tokenizer {
  public:
@@ -18,26 +23,49 @@ class Tokenizer {
   virtual ~Tokenizer() = default;
 
   /// Throws for a text that it has no tokens for.
-  [[nodiscard]] virtual std::vector<std::int32_t> encode(std::string_view text) const = 0;
+  [[nodiscard]] virtual Tokens encode(std::string_view text) const = 0;
+  /// A late place where `text`, whatever follows it, can be encoded in two parts with the same
+  /// result. 0 if there is none.
+  [[nodiscard]] virtual std::size_t last_cut(std::string_view text) const = 0;
   virtual void save(const std::filesystem::path& folder) const = 0;
-  /// "characters", "bytes" or "tokens".
+  /// "characters", "bytes", "tokens", or "ids" where the tokens' text is not known.
   [[nodiscard]] virtual std::string unit() const = 0;
 
   [[nodiscard]] std::int64_t size() const { return std::ssize(spellings_); }
-  [[nodiscard]] std::string decode(std::span<const std::int64_t> tokens) const;
+  /// An id that the model has and the tokenizer lacks gives no text.
+  [[nodiscard]] std::string decode(std::span<const std::int32_t> tokens) const;
+  /// What the model expects before a plain text, such as Llama's begin-of-text token.
+  [[nodiscard]] const Tokens& start() const { return start_; }
+  /// The end-of-text token.
+  [[nodiscard]] std::optional<std::int32_t> end() const { return end_; }
 
  protected:
   std::vector<std::string> spellings_;  ///< Each token's bytes.
+  Tokens start_;
+  std::optional<std::int32_t> end_;
 };
 
-/// One token for each character or byte that `text` has. A text that is not UTF-8 is taken by
-/// bytes, whatever `by_bytes` says.
-std::unique_ptr<Tokenizer> tokenizer_for(std::string_view text, bool by_bytes);
+/// The characters and bytes that a text has.
+class Alphabet {
+ public:
+  explicit Alphabet(bool by_bytes);
+
+  /// The next part of the text, which may end inside a character.
+  void add(std::string_view text);
+  /// One token for each character or, if asked or the text is not UTF-8, for each byte.
+  [[nodiscard]] std::unique_ptr<Tokenizer> tokenizer() const;
+
+ private:
+  bool by_bytes_;
+  std::string pending_;
+  std::vector<bool> bytes_;
+  std::vector<bool> characters_;
+};
+
+/// For tokens that come without a tokenizer. It reads and writes them as decimal numbers.
+std::unique_ptr<Tokenizer> id_tokenizer(std::int64_t size);
 
 /// The one in a model's folder.
 std::unique_ptr<Tokenizer> load_tokenizer(const std::filesystem::path& folder);
-
-/// GPT-2's byte-pair encoding, from vocab.json and merges.txt, or else from tokenizer.json.
-std::unique_ptr<Tokenizer> load_bpe(const std::filesystem::path& folder);
 
 }  // namespace gpt

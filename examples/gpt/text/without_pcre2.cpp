@@ -2,8 +2,7 @@
 
 #include "text/pre_tokenizer.h"
 
-void gpt::for_each_word(std::string_view /*text*/,
-                        const std::function<void(std::string_view)>& /*use*/) {
+gpt::Splitter gpt::splitter_for(const std::string& /*pattern*/) {
   throw std::runtime_error(
-      "this build has no PCRE2, which GPT-2's tokenizer needs; install it and configure again");
+      "this build has no PCRE2, which the model's tokenizer needs; install it and configure again");
 }

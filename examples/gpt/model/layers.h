@@ -1,0 +1,65 @@
+// The parts that GPT-2 and Llama share.
+#pragma once
+
+#include <torch/nn/module.h>
+
+#include "model/shape.h"
+
+namespace gpt {
+
+/// A linear layer, which may have a LoRA adapter. Its weight starts uninitialised.
+struct Linear : torch::nn::Module {
+  Linear(std::int64_t in, std::int64_t out, bool with_bias);
+
+  [[nodiscard]] torch::Tensor forward(const torch::Tensor& x) const;
+  /// As in PEFT, `lora_b` starts at zero, so that the layer computes what it did.
+  void add_adapter(const LoraShape& lora);
+
+  torch::Tensor weight;
+  torch::Tensor bias;
+  torch::Tensor lora_a;
+  torch::Tensor lora_b;
+  double lora_scale = 0;
+};
+
+/// The residual stream. The last branch waits for the next norm, whose kernel also adds it.
+struct Residual {
+  torch::Tensor sum;
+  torch::Tensor branch = {};
+};
+
+/// Layer norm for GPT-2, and RMS norm for Llama. Its name keeps it fp32 among 16-bit weights.
+struct Norm : torch::nn::Module {
+  explicit Norm(const Shape& shape);
+
+  [[nodiscard]] torch::Tensor forward(Residual& x) const;
+
+  std::optional<double> rms_eps;
+  torch::Tensor weight;
+  torch::Tensor bias;
+};
+
+/// Where the tokens of a forward stand.
+struct Positions {
+  std::int64_t past = 0;         ///< Tokens before them, in a key-value cache.
+  torch::Tensor documents = {};  ///< See `LanguageModel::forward`.
+  torch::Tensor cos = {};        ///< Llama's rotary tables.
+  torch::Tensor sin = {};
+  torch::Tensor* cached = nullptr;  ///< This layer's part of the cache, if there is one.
+};
+
+/// Causal attention of [batch, heads, time, head width] tensors, as [batch, time, width].
+torch::Tensor attend(const torch::Tensor& query, torch::Tensor key, torch::Tensor value,
+                     double dropout, const Positions& positions);
+
+struct Block : torch::nn::Module {
+  [[nodiscard]] virtual Residual add_to(Residual x, const Positions& positions) const = 0;
+
+  /// From one tensor to one, so that an activation checkpoint keeps no more.
+  [[nodiscard]] torch::Tensor forward(const torch::Tensor& x, const Positions& positions) const {
+    const Residual result = add_to({x}, positions);
+    return result.sum + result.branch;
+  }
+};
+
+}  // namespace gpt
