@@ -139,11 +139,11 @@ ampengine_warnings(weight_bits)
 if(AMPENGINE_BUILD_EXAMPLES)
   add_ranks_test(example_ranks examples/ranks_test.py gpt Loopback)
   add_ranks_test(example_two_hosts examples/ranks_test.py gpt TwoHosts)
-  foreach(name gpt resume pretrained)
+  foreach(name gpt resume data pretrained hub)
     add_test(NAME example_${name} COMMAND Python3::Interpreter
              "${CMAKE_CURRENT_SOURCE_DIR}/examples/${name}_test.py" $<TARGET_FILE:gpt>)
   endforeach()
-  set_tests_properties(example_pretrained PROPERTIES SKIP_RETURN_CODE 77
+  set_tests_properties(example_pretrained example_hub PROPERTIES SKIP_RETURN_CODE 77
                        ENVIRONMENT "GPT_PRETRAINED=$<TARGET_PROPERTY:gpt_io,GPT_PRETRAINED>")
 
   add_executable(example_model examples/model_test.cpp)

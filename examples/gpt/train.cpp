@@ -61,6 +61,14 @@ std::int64_t agreed(std::int64_t own) {
   return number.item<std::int64_t>();
 }
 
+/// Each rank reads the data for itself, and takes its share of the same batches.
+void require_same_data(const Corpus& corpus) {
+  const auto own = static_cast<std::int64_t>(std::hash<std::string>()(corpus.identity) >> 1U);
+  if (agreed(agreed(own) != own ? 1 : 0) != 0)
+    throw std::runtime_error(
+        "the ranks have read different data; give each the same --data, and not a pipe");
+}
+
 /// Loads the newest whole checkpoint, and returns its steps. `folder`, here and below, is null
 /// on all ranks but the first, which alone touches files and prints.
 std::int64_t resume(Trainer& trainer, const RunFolder* folder, bool asked) {
@@ -206,6 +214,7 @@ int train(const Settings& settings) {
   const c10::DeviceGuard current(device);  // the timers wait for the current GPU
   Inputs inputs = read_inputs(settings, /*quiet=*/rank > 0);
   const Corpus& corpus = inputs.corpus;
+  require_same_data(corpus);
   const Model net = starting_model(settings, inputs);
   net->recompute = settings.recompute;
   net->to(device);

@@ -48,10 +48,14 @@ void add_optimizer(detail::AnyOptimizer optimizer, const std::vector<NamedTensor
   contents.add(kOptimizerPrefix, state);
 }
 
+/// One that has optimizer state has trained, as a GAN's frozen half has, and would be lost.
 void drop_frozen(const std::vector<NamedTensor>& model, Contents& contents) {
   contents.texts[kTrainableOnlyKey] = "1";
   for (const NamedTensor& named : model) {
-    if (!named.frozen) continue;
+    const std::string state = c10::str(kOptimizerPrefix, "state.", named.names.front(), ".");
+    if (!named.frozen || !items_under(contents.tensors, state).empty() ||
+        !items_under(contents.texts, state).empty())
+      continue;
     for (const std::string& name : named.names) {
       contents.tensors.erase(kModelPrefix + name);
       contents.tensors.erase(kRemainderPrefix + name);

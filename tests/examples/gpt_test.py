@@ -117,10 +117,11 @@ class GptTest(GptCase):
     def test_bad_input_gets_one_line(self):
         cases = {
             "No such file": lambda: ["--data", "missing\n.txt"],
-            "Is a directory": lambda: ["--data", "."],
+            '"." is empty': lambda: ["--data", "."],
             "is empty": lambda: ["--data", self.file(b"\xef\xbb\xbf")],
             "it has 5 characters": lambda: ["--data", self.file(b"short")],
             "damaged at byte 4": lambda: ["--data", self.file(b"\xff\xfea\x00b")],
+            "--lora requires --init-from": lambda: ["--lora=4"],
             "--stpes": lambda: ["--stpes", "3"],
             "--steps": lambda: ["--steps", "0"],
             "fp8": lambda: ["--dtype", "fp8"],

@@ -1,9 +1,10 @@
-"""The GPT example's CUDA graph, on the stand-in for a GPU. Usage: graph_test.py PATH_TO_GPT"""
+"""The GPT example's CUDA paths, on the stand-in for a GPU. Usage: graph_test.py PATH_TO_GPT"""
 
 import os
 import unittest
 
 from gpt_case import TEXT, GptCase
+from small_llama import CHATS, write_llama
 
 # The stand-in multiplies on the CPU, where only an autocast scope reaches our kernel, and a replay
 # has none. So all matmuls are left to LibTorch.
@@ -23,6 +24,18 @@ class GraphTest(GptCase):
                 self.assertNotIn("CUDA graph", plain)
                 self.assertIn("replayed a CUDA graph", graph)
                 self.assertEqual(self.weights("a"), self.weights("b"))
+
+    @unittest.skipIf(os.environ.get("GPT_PRETRAINED") == "OFF", "the example has no tokenizer")
+    def test_lora_on_text_and_on_packed_chats_follows_the_cpu(self):
+        write_llama(self.folder / "llama")
+        flags = ["--init-from=llama", "--lora=4", "--steps=6", "--batch=2", "--context=64", "--lr=0.01"]
+        flags += ["--eval-batches=1", "--sample-length=3", "--dtype=fp32"]
+        for data in (TEXT, CHATS):
+            run = [*flags, "--data", self.file(data.encode())]
+            output, on_gpu = self.train(*run, "--device=cuda", env=ON_STAND_IN)
+            self.assertEqual("replayed a CUDA graph" in output, data == TEXT)
+            on_cpu = self.train(*run, "--device=cpu")[1]
+            self.assertAlmostEqual(on_gpu[-1]["val_loss"], on_cpu[-1]["val_loss"], delta=1e-4)
 
 
 if __name__ == "__main__":

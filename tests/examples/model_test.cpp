@@ -1,4 +1,4 @@
-// The example's network.
+// The example's networks and batches.
 #include "model/model.h"
 
 #include <ampengine/amp/amp_criterion.h>
@@ -8,6 +8,11 @@
 #include <gtest/gtest.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/utils.h>
+
+#include <numeric>
+
+#include "data/batches.h"
+#include "data/packer.h"
 
 namespace {
 
@@ -43,20 +48,86 @@ TEST(ExampleModel, GradientsWithBf16WeightsAreWithinTwoPercentOfFp32s) {
   }
 }
 
-TEST(ExampleModel, ACacheGivesTheFeaturesOfTheWholeSequence) {
+/// A GPT-2 and a Llama, with adapters and random weights.
+std::vector<gpt::Model> small_models() {
   torch::manual_seed(1);
-  const gpt::Model net =
-      gpt::make_gpt2({.layers = 2, .heads = 2, .width = 16, .context = 40, .vocabulary = 9});
-  const torch::NoGradGuard no_grad;
-  for (const torch::Tensor& parameter : net->parameters()) parameter.normal_(0, 0.5);
-  gpt::KeyValueCache cache;
-  for (int use = 0; use < 2; ++use, cache.length = 0) {
-    const torch::Tensor tokens = torch::randint(9, {2, 40});
-    std::vector<torch::Tensor> pieces;
-    for (const torch::Tensor& piece : tokens.split_with_sizes({33, 1, 5, 1}, 1))
-      pieces.push_back(net->forward(piece, {}, &cache));
-    EXPECT_LT((torch::cat(pieces, 1) - net->forward(tokens)).abs().max().item<double>(), 1e-5);
+  gpt::Shape shape{.layers = 2, .heads = 2, .width = 16, .context = 40, .vocabulary = 9};
+  std::vector<gpt::Model> models = {gpt::make_gpt2(shape)};
+  shape.llama = {.key_value_heads = 1, .head_width = 4, .mlp_width = 24, .frequencies = {1, 0.1}};
+  models.push_back(gpt::make_llama(shape));
+  for (const gpt::Model& net : models) {
+    net->add_adapters({.rank = 2, .alpha = 1});
+    for (const torch::Tensor& parameter : net->parameters()) parameter.detach().normal_(0, 0.4);
   }
+  return models;
+}
+
+TEST(ExampleModel, PackedSamplesHaveTheFeaturesThatTheyHaveAlone) {
+  for (const gpt::Model& net : small_models()) {
+    const torch::Tensor tokens = torch::randint(9, {1, 40});
+    std::vector<torch::Tensor> alone;
+    for (const torch::Tensor& sample : tokens.split_with_sizes({7, 1, 32}, 1))
+      alone.push_back(net->forward(sample));
+    const torch::Tensor starts =
+        torch::tensor({0, 7, 8}).repeat_interleave(torch::tensor({7, 1, 32}));
+    const torch::Tensor error = net->forward(tokens, starts.unsqueeze(0)) - torch::cat(alone, 1);
+    EXPECT_LT(error.abs().max().item<double>(), 1e-5);
+  }
+}
+
+TEST(ExampleModel, ACacheGivesTheFeaturesOfTheWholeSequence) {
+  const torch::NoGradGuard no_grad;
+  for (const gpt::Model& net : small_models()) {
+    gpt::KeyValueCache cache;
+    for (int use = 0; use < 2; ++use, cache.length = 0) {
+      const torch::Tensor tokens = torch::randint(9, {2, 40});
+      std::vector<torch::Tensor> pieces;
+      for (const torch::Tensor& piece : tokens.split_with_sizes({33, 1, 5, 1}, 1))
+        pieces.push_back(net->forward(piece, {}, &cache));
+      EXPECT_LT((torch::cat(pieces, 1) - net->forward(tokens)).abs().max().item<double>(), 1e-5);
+    }
+  }
+}
+
+TEST(ExampleBatches, PackedRowsComeOnceAnEpochInAnotherOrder) {
+  for (const std::int32_t count : {1, 2, 13, 64, 300}) {
+    gpt::Packer packer(/*context=*/2);
+    for (std::int32_t i = 0; i < count; ++i) packer.add(gpt::Tokens{i, 1, i | gpt::kCountsInLoss});
+    const gpt::Batches batches{.tokens = packer.finish(),
+                               .packed = true,
+                               .rows = count,
+                               .context = 2,
+                               .seed = 5,
+                               .device = torch::kCPU};
+    for (const std::int64_t step : {1, 2}) {
+      const gpt::Batch batch = batches.for_step(step);
+      const torch::Tensor ids = batch.tokens.select(1, 0);
+      EXPECT_TRUE(std::get<0>(ids.sort()).equal(torch::arange(count)));
+      EXPECT_TRUE(
+          batch.targets.equal(torch::stack({torch::full_like(ids, gpt::kIgnored), ids}, 1)));
+      EXPECT_EQ(batch.weight(), count);
+    }
+    EXPECT_TRUE(count < 3 || !batches.for_step(1).tokens.equal(batches.for_step(2).tokens));
+  }
+}
+
+TEST(ExampleBatches, ALongSampleGoesOnInOtherRowsAndLosesNoTarget) {
+  gpt::Packer packer(/*context=*/4);
+  gpt::Tokens sample(15);
+  std::iota(sample.begin(), sample.end(), 0);
+  for (std::size_t i = 6; i < sample.size(); ++i) sample[i] |= gpt::kCountsInLoss;
+  EXPECT_TRUE(packer.add(sample));
+  const gpt::Batches batches{.tokens = packer.finish(),
+                             .packed = true,
+                             .rows = 3,
+                             .context = 4,
+                             .seed = 5,
+                             .device = torch::kCPU};
+  EXPECT_EQ(batches.distinct(), 1);  // the first piece has nothing that counts
+  const gpt::Batch batch = batches.at(0);
+  const torch::Tensor counts = batch.targets.ne(gpt::kIgnored);
+  EXPECT_TRUE(std::get<0>(batch.targets.masked_select(counts).sort()).equal(torch::arange(6, 15)));
+  EXPECT_TRUE(batch.targets.masked_select(counts).equal(batch.tokens.masked_select(counts) + 1));
 }
 
 }  // namespace

@@ -27,7 +27,7 @@ struct FrozenRun {
   std::tuple<NaiveAMPModel<TiedNet>, NaiveAMPOptimizer> wrapped;
 };
 
-TEST(TrainableOnly, LeavesOutFrozenParametersAndResumesExactly) {
+TEST(TrainableOnly, LeavesOutWhatNeverTrainedAndResumesExactly) {
   for (const bool compact : {false, true}) {
     for (const int steps_before_freezing : {0, 2}) {
       FrozenRun whole(1, compact, steps_before_freezing);
@@ -37,11 +37,13 @@ TEST(TrainableOnly, LeavesOutFrozenParametersAndResumesExactly) {
       whole.train(3);
 
       const auto stored = load_weights(std::stringstream(file.str()));
-      EXPECT_FALSE(stored.contains("head") || stored.contains("embedding.weight"));
+      for (const char* name : {"head", "embedding.weight"})
+        EXPECT_EQ(stored.contains(name), steps_before_freezing > 0);
       EXPECT_TRUE(stored.contains("linear.weight") && stored.contains("norm.running_mean"));
 
       FrozenRun resumed(2, compact, 0);
-      resumed.net->embedding->weight.copy_(whole.net->embedding->weight);
+      if (steps_before_freezing == 0)
+        resumed.net->embedding->weight.copy_(whole.net->embedding->weight);
       EXPECT_EQ(load_checkpoint(file, resumed.net, std::get<1>(resumed.wrapped)), 3);
       resumed.train(3);
       EXPECT_TRUE(identical(resumed.net->values(), whole.net->values()));

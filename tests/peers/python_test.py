@@ -1,48 +1,25 @@
-"""ampengine beside Python's safetensors and transformers, on distilgpt2, which it downloads.
+"""ampengine beside Python's safetensors, transformers and PEFT. It downloads two models.
 
 Usage: python_test.py PATH_TO_GPT PATH_TO_PROBE
 """
 
-import math
 import os
-import random
 import subprocess
 import sys
 import unittest
 from pathlib import Path
 
 import torch
+from llama_cases import SmallModelsTest, SmolLm2Test  # noqa: F401
+from peer_case import HARD, PROSE, SOUP, TWENTY_STEPS, PeerCase, losses_in_python
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file, save_model
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from safetensors.torch import save_file, save_model
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
-
+# isort: split
 from gpt_case import GPT, RANK_FLAGS, GptCase, free_port
 
-PROBE = str(Path(sys.argv.pop(1)).resolve())
 MODEL = "distilbert/distilgpt2"
-PROSE = (Path(__file__).resolve().parents[2] / "LICENSE").read_text() * 2
-HARD = [
-    "Don't SHOUT'LL, we've 1,234.50 reasons; it's o'clock!?",
-    "naïve façade, Ångström, e\u0301 and Straße; ½ ² ٣",
-    "日本語のテキスト、中文文本。한국어",
-    "\U0001f415\U0001f468\u200d\U0001f469\u200d\U0001f467 \u2764\ufe0f\U0001f1ee\U0001f1f8",
-    "a  b   c \t d\n\n\ne \r\n  f\u00a0\u00a0g\u3000\u3000h\u180e\u180ei\x1c\x1cj\x85\x85k\0l   ",
-    " <|endoftext|>x<|endoftext|<|endoftext|> " + "a" * 5000 + " " * 5000,
-]
-
-
-class PeerCase(GptCase):
-    def probe(self, *args):
-        return subprocess.run(
-            [PROBE, *args], cwd=self.folder, capture_output=True, text=True, check=False
-        )
-
-    def probed(self, *args):
-        result = self.probe(*args)
-        self.assertEqual(result.returncode, 0, result.stderr)
-        return load_file(self.folder / "out")
 
 
 class MuonTest(PeerCase):
@@ -129,9 +106,7 @@ class TorchrunTest(GptCase):
 
 class Gpt2Test(PeerCase):
     def test_token_ids_are_the_references(self):
-        draw = random.Random(1)
-        soup = "".join(draw.choices("".join(HARD[:5]), k=20000))
-        text = "\n".join([PROSE, *HARD, soup])
+        text = "\n".join([PROSE, *HARD, SOUP])
         tokenizer = AutoTokenizer.from_pretrained(MODEL)
         # The second folder has tokenizer.json alone, as transformers now saves it.
         tokenizer.save_pretrained(self.folder / "saved")
@@ -140,64 +115,32 @@ class Gpt2Test(PeerCase):
             ours = self.probed("logits", source, self.file(text.encode()), "out")["tokens"]
             self.assertEqual(ours.tolist(), tokenizer(text, verbose=False).input_ids)
 
-    def test_logits_are_those_of_transformers(self):
-        ours = self.probed("logits", MODEL, self.file(PROSE.encode()), "out")
-        with torch.no_grad():
-            theirs = AutoModelForCausalLM.from_pretrained(MODEL)(ours["tokens"][None, :200]).logits
-        error = (ours["logits"] - theirs).abs().max().item()
-        print(f"largest logit error {error:.2g}")
-        self.assertLess(error, 1e-3)
+    def test_added_tokens_and_a_prefix_space_count_in_either_layout(self):
+        folder = self.folder / "saved"
+        tokenizer = AutoTokenizer.from_pretrained(MODEL, add_prefix_space=True)
+        tokenizer.add_special_tokens({"additional_special_tokens": ["<turn>"]})
+        tokenizer.save_pretrained(folder)
+        config = GPT2Config(n_embd=8, n_layer=1, n_head=1, vocab_size=len(tokenizer))
+        AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        text = "One<turn>two <turn> three<|endoftext|>four"
+        for _ in range(2):
+            ours = self.probed("logits", "saved", self.file(text.encode()), "out")["tokens"]
+            self.assertEqual(ours.tolist(), tokenizer(text).input_ids)
+            (folder / "tokenizer.json").unlink(missing_ok=True)
+            tokenizer.backend_tokenizer.model.save(str(folder))
+            (folder / "added_tokens.json").write_text('{"<turn>": 50257}')
 
-    def python_losses(self, batches):
-        """The example's fine-tuning recipe in fp32."""
-        model = AutoModelForCausalLM.from_pretrained(MODEL)  # in evaluation mode: no dropout
-        groups = [
-            {"params": [p for p in model.parameters() if p.dim() >= 2], "weight_decay": 0.1},
-            {"params": [p for p in model.parameters() if p.dim() < 2], "weight_decay": 0},
-        ]
-        optimizer = torch.optim.AdamW(groups, fused=True)
-        losses = []
-        for t in range(20):
-            factor = (
-                (t + 1) / 11 if t < 10 else 0.1 + 0.45 * (1 + math.cos(math.pi * (t - 10) / 10))
-            )
-            for group in optimizer.param_groups:
-                group["lr"] = 5e-5 * factor
-            batch = batches[f"batch {t + 1}"]
-            logits = model(batch[:, :-1]).logits
-            loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
-            optimizer.zero_grad()
-            loss.backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
-            optimizer.step()
-            losses.append(loss.item())
-        return torch.tensor(losses)
+    def test_logits_are_those_of_transformers(self):
+        error = self.assert_same_logits(MODEL, AutoModelForCausalLM.from_pretrained(MODEL))
+        print(f"largest logit error {error:.2g}")
 
     def test_fine_tuning_follows_python_and_transformers_loads_the_result(self):
         data = self.file(PROSE.encode())
-        expected = self.python_losses(self.probed("logits", MODEL, data, "out"))
-        flags = [
-            "--init-from",
-            MODEL,
-            "--data",
-            data,
-            "--steps=20",
-            "--batch=2",
-            "--context=32",
-            "--device=cpu",
-        ]
-        flags += [
-            "--log-every=1",
-            "--eval-batches=1",
-            "--sample-length=1",
-            "--out=tuned",
-            "--overwrite",
-        ]
-        for precision, rtol, atol in (("--dtype=fp32", 0, 1e-3), ("--dtype=bf16", 0.02, 0)):
-            losses = torch.tensor([line["loss"] for line in self.train(*flags, precision)[1]])
-            error = (losses - expected).abs()
-            print(f"{precision}: off by {error.max():.2g}, or {(error / expected).max():.3%}")
-            torch.testing.assert_close(losses, expected, rtol=rtol, atol=atol)
+        flags = ["--init-from", MODEL, "--data", data, "--context=32", *TWENTY_STEPS]
+        model = AutoModelForCausalLM.from_pretrained(MODEL)
+        expected = losses_in_python(model, self.probed("batches", *flags), 5e-5)
+        self.assert_follows(expected, [*flags, "--dtype=fp32"], rtol=0, atol=1e-3)
+        self.assert_follows(expected, [*flags, "--dtype=bf16"], rtol=0.02)
 
         tuned, report = AutoModelForCausalLM.from_pretrained(
             self.folder / "tuned", output_loading_info=True

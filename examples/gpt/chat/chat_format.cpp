@@ -4,7 +4,6 @@
 
 #include "chat/jinja.h"
 #include "model/file_names.h"
-#include "text/bpe_tokenizer.h"
 
 namespace gpt {
 namespace {
@@ -34,11 +33,11 @@ struct ChatFormat::Compiled {
   jinja::Template render;
 };
 
-ChatFormat::ChatFormat(const std::optional<std::filesystem::path>& folder) {
-  if (folder) {
-    source_ = template_in(*folder);
-    special_tokens_ = read_special_tokens(*folder);
-  }
+ChatFormat::ChatFormat() : source_(kChatMl) {}
+
+ChatFormat::ChatFormat(const std::filesystem::path& folder,
+                       std::map<std::string, std::string> special_tokens)
+    : source_(template_in(folder)), special_tokens_(std::move(special_tokens)) {
   is_the_models_ = !source_.empty();
   if (!is_the_models_) source_ = kChatMl;
 }

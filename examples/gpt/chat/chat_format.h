@@ -3,7 +3,6 @@
 #include <filesystem>
 #include <map>
 #include <memory>
-#include <optional>
 #include <span>
 #include <string>
 
@@ -17,8 +16,11 @@ struct Message {
 /// How a model wants a conversation written as text.
 class ChatFormat {
  public:
-  /// The template in a model's folder or, if there is none, ChatML.
-  explicit ChatFormat(const std::optional<std::filesystem::path>& folder);
+  /// ChatML.
+  ChatFormat();
+  /// The template in a model's folder, if there is one. It may use the tokenizer's special tokens.
+  ChatFormat(const std::filesystem::path& folder,
+             std::map<std::string, std::string> special_tokens);
 
   [[nodiscard]] bool is_the_models() const { return is_the_models_; }
   /// With `for_answer`, the text ends where the assistant's next message starts.

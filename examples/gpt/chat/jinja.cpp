@@ -102,6 +102,7 @@ class Parser {
     auto [body, closing] = block(depth);
     if (!closing) unsupported("a block without " + word);
     closing->expect(word);
+    closing->finish();
     return body;
   }
 
@@ -114,9 +115,11 @@ class Parser {
     if (closing->accept("elif")) {
       otherwise = branch(*closing, depth + 1);
     } else if (closing->accept("else")) {
+      closing->finish();
       otherwise = closed_block("endif", depth);
     } else {
       closing->expect("endif");
+      closing->finish();
     }
     return [=, then = body](Scopes& scopes, std::string& out) {
       const Statement& chosen = is_true(condition(scopes)) ? then : otherwise;
@@ -181,7 +184,11 @@ auto with_plain_errors(const auto& work) {
 }  // namespace
 
 Template compile(std::string_view source) {
-  const Statement body = with_plain_errors([&] { return Parser(source).whole(); });
+  std::string plain;  // Jinja reads every kind of line end as "\n"
+  for (std::size_t i = 0; i < source.size(); ++i) {
+    if (!source.substr(i).starts_with("\r\n")) plain += source[i] == '\r' ? '\n' : source[i];
+  }
+  const Statement body = with_plain_errors([&] { return Parser(plain).whole(); });
   return [body](Json variables) {
     Scopes scopes;
     scopes.push_back(std::move(variables));

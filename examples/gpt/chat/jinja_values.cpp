@@ -109,6 +109,7 @@ Json call(const std::string& name, const std::vector<Json>& arguments) {
   if (name == "length" && count == 1 && first.is_structured()) return first.size();
   if (name == "get" && (count == 2 || count == 3) && first.is_object())
     return first.value(as_text(arguments[1]), count == 3 ? arguments[2] : Json());
+  if (first.is_structured()) unsupported(name);
   return call_on_text(name, as_text(first), arguments);
 }
 

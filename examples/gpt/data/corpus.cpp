@@ -55,8 +55,9 @@ Corpus from_text(const DataFiles& files, const Tokenizer& tokenizer, std::int64_
     pending.erase(0, cut);
   });
   tokens.append(tokenizer.encode(pending));
-  return running_text(tokens.map(), tokenizer.unit(), context,
-                      fmt::format("a text of {} bytes with hash {:016x}", print.size, print.hash));
+  return running_text(
+      tokens.map(), tokenizer.unit(), context,
+      fmt::format("{} {} bytes with hash {:016x}", kTextIdentity, print.size, print.hash));
 }
 
 Corpus from_ids(const DataFiles& files, std::int64_t context, std::int64_t vocabulary) {

@@ -10,6 +10,9 @@
 
 namespace gpt {
 
+/// How the `identity` of a running text starts.
+inline constexpr const char* kTextIdentity = "a text of";
+
 /// The data as tokens. A tenth is kept for validation.
 struct Corpus {
   TokenSpan training;

@@ -95,6 +95,19 @@ std::optional<DataKind> kind_of(const fs::path& file, const fs::path& name, bool
   return is_sample ? DataKind::kSamples : DataKind::kText;
 }
 
+/// Wider ids, read as 16-bit ones, have a tiny number in every second place and only there.
+bool has_wide_ids(std::string_view block) {
+  constexpr std::size_t kFewestBytes = 256;
+  constexpr std::uint16_t kTiny = 3;  // vocabularies are under 2^18
+  std::array<std::uint16_t, 2> largest{};
+  for (std::size_t i = 0; i < block.size() / 2; ++i) {
+    std::uint16_t word = 0;
+    std::memcpy(&word, &block[2 * i], sizeof(word));
+    largest.at(i % 2) = std::max(largest.at(i % 2), word);
+  }
+  return block.size() >= kFewestBytes && largest[1] <= kTiny && largest[0] > 4 * kTiny;
+}
+
 /// What llm.c's header of 256 int32 says. nanoGPT's files have none, and 16-bit ids.
 struct IdsHeader {
   explicit IdsHeader(std::string& first_block, const fs::path& name) {
@@ -104,7 +117,12 @@ struct IdsHeader {
     std::array<std::uint32_t, 3> words{};
     std::memcpy(words.data(), first_block.data(), std::min(sizeof(words), first_block.size()));
     const auto [magic, version, tokens] = words;
-    if (magic != kGpt2Magic && magic != kLlama3Magic) return;
+    if (magic != kGpt2Magic && magic != kLlama3Magic) {
+      if (!has_wide_ids(first_block)) return;
+      throw std::runtime_error(
+          in_quotes(name) +
+          " seems to hold 32- or 64-bit ids; save them as uint16, or with llm.c's header");
+    }
     if (version != (magic == kGpt2Magic ? 1 : 7))
       throw std::runtime_error(
           fmt::format("{} has the unknown version {} of llm.c's format", in_quotes(name), version));
@@ -119,8 +137,8 @@ struct IdsHeader {
 
 }  // namespace
 
-DataFiles::DataFiles(const std::optional<fs::path>& data, bool any_bytes, bool quiet)
-    : quiet_(quiet) {
+DataFiles::DataFiles(const std::optional<fs::path>& data, const Options& options)
+    : quiet_(options.quiet) {
   if (!data) {
     for (const fs::path& file : project_files(GPT_PROJECT_FOLDER)) add(file);
     return;
@@ -129,7 +147,7 @@ DataFiles::DataFiles(const std::optional<fs::path>& data, bool any_bytes, bool q
     add(file);
   const File* first = nullptr;
   for (const File& file : files_) {
-    const std::optional<DataKind> kind = kind_of(file.path, file.name, any_bytes);
+    const std::optional<DataKind> kind = kind_of(file.path, file.name, options.any_bytes);
     if (!kind) continue;
     if (first != nullptr && kind != kind_) {
       throw std::runtime_error(
@@ -140,6 +158,7 @@ DataFiles::DataFiles(const std::optional<fs::path>& data, bool any_bytes, bool q
     kind_ = *kind;
   }
   if (first == nullptr) throw std::runtime_error(in_quotes(*data) + " is empty");
+  if (options.any_text) kind_ = DataKind::kText;
 }
 
 void DataFiles::add(const fs::path& data) {

@@ -21,9 +21,14 @@ enum class DataKind : std::uint8_t {
 /// The files of `--data`, all of one kind. They can be read several times, a piece at a time.
 class DataFiles {
  public:
-  /// `data` is a file, a pipe or a folder; unset, it is this project's docs and sources. With
-  /// `any_bytes`, a binary file is taken as text. `quiet` turns the progress bar off.
-  DataFiles(const std::optional<std::filesystem::path>& data, bool any_bytes, bool quiet);
+  struct Options {
+    bool any_bytes = false;  ///< A binary file is text too.
+    bool any_text = false;   ///< So is JSON Lines.
+    bool quiet = false;      ///< No progress bar.
+  };
+
+  /// `data` is a file, a pipe or a folder; unset, it is this project's docs and sources.
+  DataFiles(const std::optional<std::filesystem::path>& data, const Options& options);
 
   [[nodiscard]] DataKind kind() const { return kind_; }
 

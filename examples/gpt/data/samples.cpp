@@ -86,6 +86,8 @@ Sample sample_of(const Json& line, const ChatFormat& chat) {
   const auto has = [&](const char* key) { return !field(line, key).is_null(); };
   refuse_tools(line);
   Conversation conversation;
+  if (has("system") && line.at("system") != "")
+    conversation.messages.push_back({.role = "system", .content = string_in(line, "system")});
   if (has("messages")) {
     conversation.add(line.at("messages"), /*may_count=*/true);
   } else if (field(line, "prompt").is_array()) {
@@ -94,11 +96,13 @@ Sample sample_of(const Json& line, const ChatFormat& chat) {
   } else if (has("completion") || (has("prompt") && !has("text"))) {
     const std::string prompt = string_in(line, "prompt");
     const std::string completion = string_in(line, "completion");
-    if (!chat.is_the_models()) {
+    if (!chat.is_the_models() && conversation.messages.empty()) {
       return {.text = prompt + completion,
               .counted = {{.begin = prompt.size(), .end = prompt.size() + completion.size()}}};
     }
-    conversation = {.messages = {{"user", prompt}, {"assistant", completion}}, .answers = {1}};
+    conversation.messages.insert(conversation.messages.end(),
+                                 {{"user", prompt}, {"assistant", completion}});
+    conversation.answers = {conversation.messages.size() - 1};
   } else if (line.contains("text")) {
     const std::string text = string_in(line, "text");
     return {.text = text, .counted = {{.begin = 0, .end = text.size()}}};
@@ -130,7 +134,16 @@ Tokens encode_sample(const Sample& sample, const Tokenizer& tokenizer) {
   // A token that lies across a part's edge goes with what follows the edge.
   const auto tokens_before = [&](std::size_t place) {
     if (place == sample.text.size()) return plain.size();
-    return common_start(plain, tokenizer.encode(std::string_view(sample.text).substr(0, place)));
+    const Tokens before = tokenizer.encode(std::string_view(sample.text).substr(0, place));
+    // The last words may be cut otherwise when nothing follows, so there the bytes are counted.
+    std::size_t count = common_start(plain, before);
+    for (std::size_t left = tokenizer.decode(std::span(before).subspan(count)).size();
+         count < plain.size(); ++count) {
+      const std::size_t size = tokenizer.decode(std::span(plain).subspan(count, 1)).size();
+      if (size > left) break;
+      left -= size;
+    }
+    return count;
   };
   Tokens tokens = plain;
   for (const Sample::Part& part : sample.counted) {

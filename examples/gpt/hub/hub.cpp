@@ -109,9 +109,11 @@ class Repository {
       fs::create_directories((root_ / "refs" / revision_).parent_path());
       write_bytes(root_ / "refs" / revision_, commit);
     }
-    // The weights come last, so that a folder that has them has all the rest too.
-    fetch_file(kGenerationFile);
-    for (const char* file : kTokenizerFiles) fetch_file(file);
+    // What `is_complete` looks for comes last, so that a folder that has it has all the rest too.
+    for (const char* file :
+         {kGenerationFile, kTokenizerConfigFile, kSpecialTokensFile, kAddedTokensFile,
+          kChatTemplateFile, kTokenizerFile, kVocabularyFile, kMergesFile})
+      fetch_file(file);
     if (!has_tokenizer(folder))
       throw std::runtime_error("it has neither tokenizer.json, nor vocab.json and merges.txt");
     if (!fetch_file(kWeightsFile) && !fetch_file(kShardIndexFile))

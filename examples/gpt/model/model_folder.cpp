@@ -223,6 +223,7 @@ AdapterConfig read_adapter_config(const fs::path& folder) {
       const std::string name = target;
       adapter.lora.targets.insert(name.substr(name.rfind('.') + 1));
     }
+    adapter.dropout = json.value("lora_dropout", 0.0);
     if (field(json, "revision").is_string()) adapter.revision = json.at("revision");
     return adapter;
   });

@@ -24,6 +24,7 @@ struct AdapterConfig {
   std::string base;  ///< A model's name or folder.
   std::optional<std::string> revision;
   LoraShape lora;
+  double dropout = 0;
 };
 /// Throws unless it is a plain LoRA adapter.
 AdapterConfig read_adapter_config(const std::filesystem::path& folder);

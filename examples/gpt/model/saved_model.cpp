@@ -8,6 +8,7 @@
 
 #include "hub/hub.h"
 #include "model/file_names.h"
+#include "run/run_folder.h"
 #include "text/text.h"
 #include "text/text_reader.h"
 
@@ -47,14 +48,26 @@ SavedModel::SavedModel(const std::string& source, const std::optional<std::strin
       throw std::runtime_error("the adapter needs the base model that " +
                                in_quotes(folder / kAdapterConfigFile) + " names: " + error.what());
     }
+    const std::string trained_on = RunFolder::identity_in(text_folder)[kBaseWeightsKey];
+    if (!trained_on.empty() && trained_on != weights_hash()) {
+      throw std::runtime_error("the adapter in " + in_quotes(text_folder) +
+                               " was trained on other weights than are now in " +
+                               in_quotes(folder));
+    }
     const auto has = [&](const char* file) { return exists(text_folder / file); };
     if (!has(kTokenizerFile) && !has(kVocabularyFile) && !has(kSymbolsFile)) text_folder = folder;
   }
-  if (fs::is_directory(adapter.base)) adapter.base = fs::canonical(folder);
+  constexpr std::size_t kCommitDigits = 40;
+  if (fs::is_directory(adapter.base)) {
+    adapter.base = fs::canonical(folder);
+  } else if (folder.parent_path().filename() == "snapshots" &&
+             folder.filename().string().size() == kCommitDigits) {
+    adapter.revision = folder.filename();  // a branch may move on
+  }
   shape = read_config(folder);
   require_room_for(shape, weight_files(folder));
   tokenizer = load_tokenizer(text_folder);
-  chat = ChatFormat(text_folder);
+  chat = ChatFormat(text_folder, tokenizer->special());
   if (tokenizer->size() > 0 && tokenizer->size() <= shape.vocabulary) return;
   throw std::runtime_error(fmt::format("the tokenizer in {} has {} tokens, and the model {}",
                                        in_quotes(text_folder), tokenizer->size(),

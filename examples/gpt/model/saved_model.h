@@ -10,6 +10,9 @@
 
 namespace gpt {
 
+/// Under this name a LoRA run's identity has `SavedModel::weights_hash`.
+inline constexpr const char* kBaseWeightsKey = "the hash of the base weights";
+
 /// A saved model, or an adapter and its base model, without the weights.
 struct SavedModel {
   /// `source` is a folder or a model's name.
@@ -25,7 +28,7 @@ struct SavedModel {
   std::filesystem::path folder;
   Shape shape;
   std::shared_ptr<const Tokenizer> tokenizer;
-  ChatFormat chat{std::nullopt};
+  ChatFormat chat;
 };
 
 }  // namespace gpt

@@ -16,6 +16,10 @@ std::optional<LoraShape> lora_for(const Settings& settings, const SavedModel& sa
     const std::int64_t rank = *settings.lora_rank;
     return LoraShape{.rank = rank, .alpha = settings.lora_alpha.value_or(2 * rank)};
   }
+  if (saved.adapter.dropout != 0) {
+    throw std::invalid_argument(
+        "the adapter has a lora_dropout, which training here lacks; set it to 0 in its config");
+  }
   const LoraShape& lora = saved.adapter.lora;
   if (settings.lora_rank == lora.rank && settings.lora_alpha.value_or(lora.alpha) == lora.alpha)
     return lora;
@@ -43,7 +47,7 @@ RunFolder::Identity identity_of(const Settings& settings, const Inputs& inputs) 
     identity["--lora"] = std::to_string(inputs.lora->rank);
     identity["--lora-alpha"] = fmt::format("{}", inputs.lora->alpha);
     // The checkpoints do not hold the base model, so it must not change.
-    identity["the hash of the base weights"] = inputs.start->weights_hash();
+    identity[kBaseWeightsKey] = inputs.start->weights_hash();
   }
   return identity;
 }
@@ -52,7 +56,14 @@ RunFolder::Identity identity_of(const Settings& settings, const Inputs& inputs) 
 
 Inputs read_inputs(const Settings& settings, bool quiet) {
   const Preset& preset = settings.preset;
-  const DataFiles files(settings.data, settings.by_bytes, quiet);
+  // The first release read every file as text, and its runs go on so.
+  const bool was_text =
+      settings.resume &&
+      RunFolder::identity_in(output_folder(settings, /*unused=*/false))["--data"].starts_with(
+          kTextIdentity);
+  const DataFiles files(
+      settings.data,
+      {.any_bytes = settings.by_bytes || was_text, .any_text = was_text, .quiet = quiet});
   Inputs inputs{.shape = preset.shape};
   Shape& shape = inputs.shape;
   if (settings.init_from) {

@@ -17,7 +17,7 @@ struct Inputs {
   std::optional<LoraShape> lora = {};
   std::int64_t context = 0;  ///< Of the training sequences: at most the shape's.
   std::shared_ptr<const Tokenizer> tokenizer = {};
-  ChatFormat chat{std::nullopt};
+  ChatFormat chat = {};
   Corpus corpus = {};
   RunFolder::Identity identity = {};
 };

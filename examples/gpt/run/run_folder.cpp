@@ -91,8 +91,7 @@ void RunFolder::claim(const Settings& settings, const Identity& identity,
       fs::remove(entry.path());
   }
   if (settings.resume && fs::exists(path_ / kIdentityFile)) {
-    auto saved =
-        read_json(path_ / kIdentityFile, [](const Json& json) { return json.get<Identity>(); });
+    Identity saved = identity_in(path_);
     std::string changes;
     Identity now = identity;
     for (const auto& item : saved) now.emplace(item.first, "not given");
@@ -110,6 +109,9 @@ void RunFolder::claim(const Settings& settings, const Identity& identity,
     throw std::runtime_error(in_quotes(path_) + " holds another run: " + changes +
                              "; repeat its flags, or choose another --out");
   }
+  if (fs::exists(path_ / kShardIndexFile))
+    throw std::runtime_error(in_quotes(path_) +
+                             " holds a model that no run wrote; choose another --out");
   std::vector<fs::path> present = checkpoints();
   for (const fs::path& name : own_files()) {
     if (fs::exists(path_ / name)) present.push_back(path_ / name);
@@ -130,6 +132,11 @@ void RunFolder::claim(const Settings& settings, const Identity& identity,
   }
   for (const fs::path& file : present) fs::remove(file);
   write_json(path_ / kIdentityFile, identity);
+}
+
+RunFolder::Identity RunFolder::identity_in(const fs::path& folder) {
+  if (!fs::exists(folder / kIdentityFile)) return {};
+  return read_json(folder / kIdentityFile, [](const Json& json) { return json.get<Identity>(); });
 }
 
 fs::path RunFolder::checkpoint(std::int64_t step) const {

@@ -30,6 +30,9 @@ class RunFolder {
   RunFolder(const RunFolder&) = delete;
   RunFolder& operator=(const RunFolder&) = delete;
 
+  /// That of the run in a folder. Empty if there is none.
+  static Identity identity_in(const std::filesystem::path& folder);
+
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
   [[nodiscard]] std::filesystem::path checkpoint(std::int64_t step) const;
   /// The newest first.

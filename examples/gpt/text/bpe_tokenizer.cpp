@@ -66,6 +66,7 @@ class BpeTokenizer final : public Tokenizer {
 
     for (const auto& [name, id] : files.model.vocabulary) spell(id, bytes_of_token(name));
     for (const auto& [text, token] : files.added) spell(token.id, text);
+    special_ = files.special;
     start_ = files.start;
     for (const std::int32_t id : start_) {
       if (id < 0 || id >= size())

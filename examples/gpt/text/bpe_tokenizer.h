@@ -35,8 +35,6 @@ struct TokenizerFiles {
 /// From tokenizer.json, or else vocab.json and merges.txt, with the files that may lie beside them.
 /// Throws for any other kind of tokenizer.
 TokenizerFiles read_tokenizer_files(const std::filesystem::path& folder);
-/// `TokenizerFiles::special` alone.
-std::map<std::string, std::string> read_special_tokens(const std::filesystem::path& folder);
 
 std::unique_ptr<Tokenizer> bpe_tokenizer(const TokenizerFiles& files);
 

@@ -31,6 +31,9 @@ std::string with_unicode_space(const std::string& pattern) {
 }  // namespace
 
 Splitter splitter_for(const std::string& pattern) {
+  if (pattern.find("&&") != std::string::npos)  // PCRE2 would take it for two characters
+    throw std::runtime_error(
+        "the tokenizer's pattern intersects classes with &&, which is not implemented");
   const std::string source = with_unicode_space(pattern);
   int error = 0;
   PCRE2_SIZE offset = 0;

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -38,9 +39,12 @@ class Tokenizer {
   [[nodiscard]] const Tokens& start() const { return start_; }
   /// The end-of-text token.
   [[nodiscard]] std::optional<std::int32_t> end() const { return end_; }
+  /// Such as "eos_token", and its text.
+  [[nodiscard]] const std::map<std::string, std::string>& special() const { return special_; }
 
  protected:
   std::vector<std::string> spellings_;  ///< Each token's bytes.
+  std::map<std::string, std::string> special_;
   Tokens start_;
   std::optional<std::int32_t> end_;
 };

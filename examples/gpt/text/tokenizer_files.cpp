@@ -132,7 +132,9 @@ void apply_settings(const fs::path& folder, bool has_one_file, TokenizerFiles& f
   const fs::path file = folder / kTokenizerConfigFile;
   const Json settings = read_settings(folder);
   require_settings(file, settings, {{"split_special_tokens", false}});
-  if (files.patterns.empty() && field(settings, "add_prefix_space").is_boolean())
+  const Json& type = field(settings, "tokenizer_class");
+  const bool follows_file = type == "PreTrainedTokenizerFast" || type == "TokenizersBackend";
+  if (!follows_file && files.patterns.empty() && field(settings, "add_prefix_space").is_boolean())
     files.add_prefix_space = settings.at("add_prefix_space");
   for (const auto& item : field(settings, "added_tokens_decoder").items())
     add_token(file, item.value(), parse_json(item.key()), files);
@@ -140,7 +142,11 @@ void apply_settings(const fs::path& folder, bool has_one_file, TokenizerFiles& f
   for (const auto& item : older.items())
     files.added.emplace(item.key(), AddedToken{.id = item.value(), .normalized = true});
 
-  files.special = read_special_tokens(folder);
+  for (const auto& item : settings.items()) {
+    const Json& token = item.value().is_object() ? field(item.value(), "content") : item.value();
+    if (item.key().ends_with("_token") && token.is_string() && token != "")
+      files.special[item.key()] = token;
+  }
   if (files.model.vocabulary.contains("<|endoftext|>")) {  // GPT-2's defaults
     files.special.emplace("bos_token", "<|endoftext|>");
     files.special.emplace("eos_token", "<|endoftext|>");
@@ -163,17 +169,6 @@ void apply_settings(const fs::path& folder, bool has_one_file, TokenizerFiles& f
 }
 
 }  // namespace
-
-std::map<std::string, std::string> read_special_tokens(const fs::path& folder) {
-  std::map<std::string, std::string> special;
-  const Json settings = read_settings(folder);
-  for (const auto& item : settings.items()) {
-    const Json& token = item.value().is_object() ? field(item.value(), "content") : item.value();
-    if (item.key().ends_with("_token") && token.is_string() && token != "")
-      special[item.key()] = token;
-  }
-  return special;
-}
 
 TokenizerFiles read_tokenizer_files(const fs::path& folder) {
   TokenizerFiles files;

@@ -30,8 +30,9 @@ struct CheckpointOptions {
   bool restore_random_state = true;
   /// After `init_distributed` every rank must make the call, unless this is on.
   bool this_rank_alone = false;
-  /// On, a save leaves out the parameters that need no gradient, such as a LoRA run's base model.
-  /// The file says so, and a load then leaves the model's frozen parameters as they are.
+  /// On, a save leaves out the parameters that need no gradient and have no optimizer state, such
+  /// as a LoRA run's base model. The file says so, and a load then leaves the model's frozen
+  /// parameters as they are.
   bool trainable_only = false;
 };
 

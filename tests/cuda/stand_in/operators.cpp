@@ -136,7 +136,7 @@ void run_operator(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     on_host.push_back(map_tensors(arguments[i], [&](const at::Tensor& tensor) {
       at::Tensor view = tensor.is_cuda() ? host_view(tensor, writes) : tensor;
       if (writes) written.emplace_back(tensor, view);
-      if (writes && graph)
+      if (writes && graph && view.numel() > 0)  // an empty `out` is about to be resized
         graph->undo.emplace_back([view, old = view.clone()] { view.copy_(old); });
       return view;
     }));
