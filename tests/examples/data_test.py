@@ -33,7 +33,9 @@ class DataTest(GptCase):
         whole = self.outcome(self.write("whole.txt", TEXT))
         self.write("parts/b/1.txt.gz", gzip.compress(TEXT[100:200].encode("utf-16")))
         self.write("parts/a.txt", TEXT[:100])
-        self.write("parts/c", gzip.compress(TEXT[200:300].encode()) + gzip.compress(TEXT[300:].encode()))
+        self.write(
+            "parts/c", gzip.compress(TEXT[200:300].encode()) + gzip.compress(TEXT[300:].encode())
+        )
         self.write("parts/empty.jsonl", "")
         self.write("parts/.DS_Store", b"\0\xff")
         self.assertEqual(self.outcome("parts"), whole)
@@ -79,7 +81,9 @@ class DataTest(GptCase):
         }.items():
             self.assertEqual(self.outcome(self.write(name, content)), clean, name)
         flags = ["--data=/dev/stdin", *QUICK, "--out=piped"]
-        subprocess.run([GPT, *flags], input=CHATS.encode(), cwd=self.folder, capture_output=True, check=True)
+        subprocess.run(
+            [GPT, *flags], input=CHATS.encode(), cwd=self.folder, capture_output=True, check=True
+        )
         self.assertEqual(self.weights("piped"), clean[1])
 
     def test_each_kind_of_sample_counts_what_it_should(self):
@@ -113,7 +117,10 @@ class DataTest(GptCase):
         }.items():
             text = json.dumps(line) if isinstance(line, dict) else line
             self.write("set/a.jsonl", CHATS)
-            self.write("set/b.jsonl", b'{"text": "ab"}\n\n' + (text if isinstance(text, bytes) else text.encode()))
+            self.write(
+                "set/b.jsonl",
+                b'{"text": "ab"}\n\n' + (text if isinstance(text, bytes) else text.encode()),
+            )
             self.assert_refused(f'"set/b.jsonl", line 3: {cause}', "--data=set")
         self.assertFalse((self.folder / "runs").exists())
 
@@ -147,7 +154,9 @@ class DataTest(GptCase):
         def peak_megabytes(copies):
             with (self.folder / "text").open("wb") as file:
                 file.writelines([TEXT.encode()] * copies)
-            process = subprocess.Popen([GPT, "--data=text", *QUICK], cwd=self.folder, stdout=subprocess.DEVNULL)
+            process = subprocess.Popen(
+                [GPT, "--data=text", *QUICK], cwd=self.folder, stdout=subprocess.DEVNULL
+            )
             _, status, usage = os.wait4(process.pid, 0)
             process.returncode = status
             self.assertEqual(status, 0)

@@ -28,7 +28,14 @@ class GraphTest(GptCase):
     @unittest.skipIf(os.environ.get("GPT_PRETRAINED") == "OFF", "the example has no tokenizer")
     def test_lora_on_text_and_on_packed_chats_follows_the_cpu(self):
         write_llama(self.folder / "llama")
-        flags = ["--init-from=llama", "--lora=4", "--steps=6", "--batch=2", "--context=64", "--lr=0.01"]
+        flags = [
+            "--init-from=llama",
+            "--lora=4",
+            "--steps=6",
+            "--batch=2",
+            "--context=64",
+            "--lr=0.01",
+        ]
         flags += ["--eval-batches=1", "--sample-length=3", "--dtype=fp32"]
         for data in (TEXT, CHATS):
             run = [*flags, "--data", self.file(data.encode())]

@@ -127,7 +127,9 @@ class HubTest(GptCase):
     def test_a_busy_server_is_tried_again_and_a_broken_transfer_goes_on(self):
         self.hub.faults = {"config.json": [503, 429], SHARD: ["break", "break"]}
         self.hub.faults["tokenizer.json"] = ["break", "no ranges"]
-        self.assertEqual([start for name, start, _ in self.fetch() if name == SHARD], [0, 1000, 2000])
+        self.assertEqual(
+            [start for name, start, _ in self.fetch() if name == SHARD], [0, 1000, 2000]
+        )
         self.assert_cached()
 
     def test_it_gives_up_after_five_tries_and_at_once_on_a_refusal(self):

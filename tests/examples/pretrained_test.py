@@ -130,7 +130,9 @@ class LlamaTest(PretrainedCase):
         for _ in range(4):
             earlier = set(self.folder.glob("broken/checkpoint-*"))
             process = self.start_gpt(*flags)
-            while process.poll() is None and set(self.folder.glob("broken/checkpoint-*")) <= earlier:
+            while (
+                process.poll() is None and set(self.folder.glob("broken/checkpoint-*")) <= earlier
+            ):
                 time.sleep(0.002)
             process.kill()
             self.assertEqual(process.wait(), -signal.SIGKILL)
@@ -178,7 +180,9 @@ class LlamaTest(PretrainedCase):
     def test_only_a_plain_adapter_is_read_and_no_model_is_written_over(self):
         self.train(*self.flags, "--lora=4", "--steps=1", "--out=mine", "--merge")
         cases = {"use_dora true": {"use_dora": True}, "of shape [5, 32]": {"r": 5}}
-        self.refused_with(self.folder / "mine/adapter_config.json", cases, "--out=mine", "--prompt=a")
+        self.refused_with(
+            self.folder / "mine/adapter_config.json", cases, "--out=mine", "--prompt=a"
+        )
         self.assert_refused("give --lora 4 --lora-alpha 8", *self.flags, "--init-from=mine")
         self.assert_refused("no run wrote", *self.flags, "--out=llama", "--overwrite")
         for source, out in (("mine", "mine"), ("mine/merged", "mine")):

@@ -85,7 +85,10 @@ def small_tokenizer(*splitters, prefix_space=False, llama3=False):
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
     trainer = tokenizers.trainers.BpeTrainer(
-        vocab_size=600, special_tokens=special, initial_alphabet=last.alphabet(), show_progress=False
+        vocab_size=600,
+        special_tokens=special,
+        initial_alphabet=last.alphabet(),
+        show_progress=False,
     )
     tokenizer.train_from_iterator([PROSE, CODE * 20, SOUP[:2000]], trainer)
     tokenizer.add_tokens([AddedToken("<turn>", lstrip=True, rstrip=True), "<pad>", "ad> z"])
@@ -165,9 +168,13 @@ class SmolLm2Test(LlamaCase):
     def test_token_ids_are_those_of_transformers(self):
         # This class follows tokenizer.json. AutoTokenizer builds GPT-2's pre-tokenizer instead,
         # which differs where a digit follows several spaces or is not ASCII.
-        self.assert_same_tokens(self.source, PreTrainedTokenizerFast.from_pretrained(self.source), MIXED)
+        self.assert_same_tokens(
+            self.source, PreTrainedTokenizerFast.from_pretrained(self.source), MIXED
+        )
         auto = AutoTokenizer.from_pretrained(self.source)
-        self.assert_same_tokens(self.source, auto, "\n".join([PROSE, CODE.replace("  1", " 1"), HARD[0], *HARD[2:]]))
+        self.assert_same_tokens(
+            self.source, auto, "\n".join([PROSE, CODE.replace("  1", " 1"), HARD[0], *HARD[2:]])
+        )
         tokens, counted = self.chat_tokens(self.source, CHAT)
         self.assertEqual(tokens, auto.apply_chat_template(CHAT).input_ids)
         self.assertEqual(counted, auto("It is 42.<|im_end|>Any time.<|im_end|>").input_ids)
@@ -175,8 +182,12 @@ class SmolLm2Test(LlamaCase):
     def test_logits_and_a_greedy_answer_are_those_of_transformers(self):
         model, tokenizer = self.model(), AutoTokenizer.from_pretrained(self.source)
         print(f"largest logit error {self.assert_same_logits(self.source, model):.2g}")
-        question = tokenizer.apply_chat_template(CHAT[:1], add_generation_prompt=True, return_tensors="pt")
-        answer = model.generate(**question, max_new_tokens=8, do_sample=False)[0, question.input_ids.size(1) :]
+        question = tokenizer.apply_chat_template(
+            CHAT[:1], add_generation_prompt=True, return_tensors="pt"
+        )
+        answer = model.generate(**question, max_new_tokens=8, do_sample=False)[
+            0, question.input_ids.size(1) :
+        ]
         flags = ["--init-from", self.source, "--dtype=fp32", "--sample-length=8", "--device=cpu"]
         ours = self.run_gpt(*flags, "--prompt", CHAT[0]["content"]).stdout.decode()
         theirs = tokenizer.decode(answer[answer != tokenizer.eos_token_id])
@@ -208,18 +219,24 @@ class SmallModelsTest(LlamaCase):
             {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}},
         ):
             with self.subTest(changes):
-                self.assert_same_logits("small", small_llama(self.folder / "small", **changes), 1e-4)
+                self.assert_same_logits(
+                    "small", small_llama(self.folder / "small", **changes), 1e-4
+                )
 
     def test_a_head_is_read_however_it_is_stored(self):
         folder = self.folder / "gpt2"
         sizes = {"n_embd": 32, "n_layer": 1, "n_head": 2, "vocab_size": 640, "n_positions": 200}
         small_tokenizer().save_pretrained(folder)
         for tied, stored in ((False, "both"), (True, "both"), (True, "head"), (True, "twice")):
-            config = transformers.GPT2Config(**sizes, tie_word_embeddings=tied, eos_token_id=0, bos_token_id=0)
+            config = transformers.GPT2Config(
+                **sizes, tie_word_embeddings=tied, eos_token_id=0, bos_token_id=0
+            )
             transformers.GPT2LMHeadModel(config).save_pretrained(folder)
             tensors = load_file(folder / "model.safetensors")
             table = tensors["transformer.wte.weight"]
-            tensors["lm_head.weight"] = torch.randn_like(table) if stored == "both" else table.clone()
+            tensors["lm_head.weight"] = (
+                torch.randn_like(table) if stored == "both" else table.clone()
+            )
             if stored == "head":
                 del tensors["transformer.wte.weight"]
             save_file(tensors, folder / "model.safetensors", {"format": "pt"})
@@ -240,7 +257,9 @@ class SmallModelsTest(LlamaCase):
                 tokenizer = AutoTokenizer.from_pretrained(self.folder / "small")
                 self.assert_same_tokens("small", tokenizer, MIXED)
                 text = MIXED.replace("\r", "") * 14  # of several blocks
-                ours = self.probed("batches", "--init-from=small", "--data", self.file(text.encode()))
+                ours = self.probed(
+                    "batches", "--init-from=small", "--data", self.file(text.encode())
+                )
                 theirs = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
                 self.assertTrue(ours["all"].tolist() == theirs)
 
@@ -258,16 +277,26 @@ class SmallModelsTest(LlamaCase):
 
     def test_full_fine_tuning_follows_python_and_transformers_loads_the_result(self):
         model = small_llama(self.folder / "small", pad_token_id=2)
-        flags = ["--init-from=small", "--data", self.conversations(), "--context=128", *TWENTY_STEPS]
+        flags = [
+            "--init-from=small",
+            "--data",
+            self.conversations(),
+            "--context=128",
+            *TWENTY_STEPS,
+        ]
         flags += ["--lr=0.003", "--accumulate=2", "--recompute"]
         expected = losses_in_python(model, self.probed("batches", *flags), 0.003)
         self.assert_follows(expected, [*flags, "--dtype=fp32"], rtol=1e-5)
-        tuned, report = AutoModelForCausalLM.from_pretrained(self.folder / "tuned", output_loading_info=True)
+        tuned, report = AutoModelForCausalLM.from_pretrained(
+            self.folder / "tuned", output_loading_info=True
+        )
         self.assertFalse(any(report.values()), report)
         torch.testing.assert_close(tuned.state_dict(), model.state_dict(), rtol=0, atol=1e-3)
 
     def test_gpt2_follows_peft_and_adapters_load_alone_and_merged(self):
-        config = transformers.GPT2Config(n_embd=32, n_layer=2, n_head=2, vocab_size=640, eos_token_id=0, bos_token_id=0)
+        config = transformers.GPT2Config(
+            n_embd=32, n_layer=2, n_head=2, vocab_size=640, eos_token_id=0, bos_token_id=0
+        )
         transformers.GPT2LMHeadModel(config).save_pretrained(self.folder / "gpt2")
         small_tokenizer().save_pretrained(self.folder / "gpt2")
         small_llama(self.folder / "llama")
@@ -277,7 +306,11 @@ class SmallModelsTest(LlamaCase):
             self.train(*flags, "--init-from", base, "--merge", "--out=start")
             merged = AutoModelForCausalLM.from_pretrained(self.folder / "start/merged")
             self.assert_same_logits("start", merged, 1e-4)
-            model = AutoPeftModelForCausalLM.from_pretrained(self.folder / "start", is_trainable=True)
+            model = AutoPeftModelForCausalLM.from_pretrained(
+                self.folder / "start", is_trainable=True
+            )
             self.assert_same_logits("start", model, 1e-4)
-            expected = losses_in_python(model, self.probed("batches", *flags, "--init-from=start"), 0.01)
+            expected = losses_in_python(
+                model, self.probed("batches", *flags, "--init-from=start"), 0.01
+            )
             self.assert_follows(expected, [*flags, "--init-from=start"], rtol=1e-4)
