@@ -1,4 +1,5 @@
 #include <ampengine/ampengine.h>
+#include <torch/csrc/jit/serialization/import.h>
 
 #include "cases.h"
 #include "model/model_weights.h"
@@ -147,6 +148,25 @@ Work transformer_step(const Json& spec, torch::Device device) {
   return train(spec, net.ptr(), {{.params = net->parameters()}}, data.slice(0, 0, 2), loss, loss);
 }
 
+Work scripted_step(const Json& spec, torch::Device device) {
+  const torch::jit::Module net = torch::jit::load(spec.at("file").get<std::string>(), device);
+  const std::int64_t batch = spec.at("batch");
+  const std::int64_t size = spec.at("shape").at("width");
+  const torch::Tensor images = torch::randn({batch, 3, size, size}).to(device);
+  const torch::Tensor labels = torch::randint(1000, {batch}).to(device);
+  auto wrapped =
+      ampengine::initialize(net, ampengine::get_optimizer("adamw", net.parameters(), 1e-5),
+                            nn::CrossEntropyLoss(), dtype_of(spec), {.max_norm = 1});
+  return [=]() mutable {
+    auto& [model, optimizer, criterion] = wrapped;
+    optimizer.zero_grad();
+    torch::Tensor loss = criterion(model(images).toTensor(), labels);
+    optimizer.backward(loss);
+    optimizer.step();
+    return loss;
+  };
+}
+
 nn::Sequential mlp() {
   nn::Sequential net(nn::Linear(784, 1024), nn::ReLU(), nn::Linear(1024, 1024), nn::ReLU(),
                      nn::Linear(1024, 1024), nn::ReLU(), nn::Linear(1024, 10));
@@ -176,6 +196,7 @@ Work training_step(const Json& spec, torch::Device device) {
   const std::string model = spec.at("model");
   if (model == "gpt")
     return spec.value("graph", false) ? gpt_step_in_graph(spec, device) : gpt_step(spec, device);
+  if (model == "scripted") return scripted_step(spec, device);
   if (model == "transformer") return transformer_step(spec, device);
   const std::int64_t batch = spec.at("batch");
   nn::Sequential net = model == "mlp" ? mlp() : cnn();

@@ -23,14 +23,18 @@ Work ours(const std::string& name, const Tensors& parameters) {
   };
 }
 
-Work ours_with_masters(const Tensors& parameters, torch::Dtype dtype, bool compact) {
+Work ours_with_masters(const Tensors& parameters, const Json& spec) {
   const auto net = std::make_shared<torch::nn::ParameterListImpl>();
   for (const torch::Tensor& parameter : parameters) net->append(parameter);
   auto optimizer = std::get<1>(ampengine::convert_to_naive_amp(
       net,
-      ampengine::get_optimizer("adamw", parameters, kLr,
-                               {.weight_decay = kDecay, .compact_state = compact}),
-      {.dtype = dtype, .clip_grad_norm = kMaxNorm, .scaler = {.init_scale = 2, .enabled = true}}));
+      ampengine::get_optimizer(
+          "adamw", parameters, kLr,
+          {.weight_decay = kDecay, .compact_state = spec.value("compact", false)}),
+      {.dtype = dtype_of(spec),
+       .clip_grad_norm = kMaxNorm,
+       .scaler = {.init_scale = 2, .enabled = true}}));
+  if (spec.contains("average")) optimizer.track_average(spec.at("average"));
   static_cast<void>(optimizer.scaler().scale(parameters[0].new_zeros({})));
   return [optimizer]() mutable {
     optimizer.step();
@@ -132,8 +136,7 @@ Work optimizer_step(const Json& spec, torch::Device device) {
   const std::string method = spec.at("method");
   const Tensors parameters = make_parameters(spec.at("shapes"), device);
   if (spec.contains("dtype")) {
-    if (method == "adamw")
-      return ours_with_masters(parameters, dtype_of(spec), spec.value("compact", false));
+    if (method == "adamw") return ours_with_masters(parameters, spec);
     return [dtype = dtype_of(spec), step = AtenStep(parameters)]() mutable {
       const torch::NoGradGuard no_grad;
       step.with_masters(dtype);

@@ -95,6 +95,19 @@ class Adapted(nn.Module):  # type: ignore[misc]
         return self.model(tokens, labels=targets, shift_labels=targets, use_cache=False).loss
 
 
+class Classifier(nn.Module):  # type: ignore[misc]
+    """The model that examples/scripted/export.py scripts, with its loss."""
+
+    def __init__(self) -> None:
+        import timm
+
+        super().__init__()
+        self.model = timm.create_model("resnet18.a1_in1k", pretrained=True)
+
+    def forward(self, images: Tensor, labels: Tensor) -> Tensor:
+        return functional.cross_entropy(self.model(images), labels)
+
+
 def training_step(spec: Spec, device: torch.device) -> Callable[[], Tensor]:
     shape = spec["shape"]
     if "source" in spec:
@@ -102,13 +115,22 @@ def training_step(spec: Spec, device: torch.device) -> Callable[[], Tensor]:
         torch.manual_seed(0)
         sizes = (2, spec["batch"], shape["context"])
         data = torch.randint(net.model.config.vocab_size, sizes).to(device)
+    elif spec["model"] == "scripted":
+        layout = torch.channels_last if spec.get("channels_last") else torch.contiguous_format
+        net = Classifier().to(device, memory_format=layout)
+        torch.manual_seed(0)
+        images = torch.randn(spec["batch"], 3, shape["width"], shape["width"])
+        data = [
+            images.to(device, memory_format=layout),
+            torch.randint(1000, (spec["batch"],)).to(device),
+        ]
     elif spec["model"] == "gpt":
         net = Gpt(shape).to(device)
         data = torch.randint(shape["vocabulary"], (2, spec["batch"], shape["context"])).to(device)
     else:
         net = Translator(shape).to(device)
         data = torch.randn(3, shape["context"], spec["batch"], shape["width"]).to(device)
-    arguments = data.unbind()
+    arguments = list(data)
     parameters = [p for p in net.parameters() if p.requires_grad]
     groups = [
         {"params": [p for p in parameters if p.dim() >= 2], "weight_decay": 0.1},

@@ -9,6 +9,7 @@ from layers_suite import layers
 from lora_suite import lora
 from python_suite import has_bf16_unit, python
 from results import Result
+from scripted_suite import scripted
 from specs import SHAPES, count, gpt, gpt2_tensors, step
 
 MB = 1e6
@@ -176,6 +177,16 @@ def masters(harness: Harness) -> Iterator[Result]:
         yield result
 
 
+def average(harness: Harness) -> Iterator[Result]:
+    spec = step("adamw", gpt2_tensors()) | {"dtype": "bf16"}
+    times = harness.race({"ampengine": spec, "with an average": spec | {"average": 0.999}})
+    result = Result("Optimizer step with a weight average, GPT-2 124M, bf16 weights", times)
+    result.add(
+        "time with it over without", times["with an average"].over(times["ampengine"]), most=1.3
+    )
+    yield result
+
+
 def compact(harness: Harness) -> Iterator[Result]:
     shapes = gpt2_tensors()
     small = {"compact": True}
@@ -321,8 +332,10 @@ SUITES: dict[str, Callable[[Harness], Iterator[Result]]] = {
         batches,
         layers,
         lora,
+        scripted,
         loss,
         masters,
+        average,
         compact,
         muon,
         modes,

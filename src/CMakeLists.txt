@@ -33,13 +33,13 @@ target_sources(ampengine_format INTERFACE io/header.cpp io/safetensors.cpp)
 target_include_directories(ampengine_format INTERFACE . ../include)
 target_link_libraries(ampengine_format INTERFACE ampengine::json ampengine::xxhash)
 
-add_library(ampengine_files OBJECT base/checksum.cpp diagnostics/trace_copies.cpp io/bytes.cpp)
+add_library(ampengine_files OBJECT base/checksum.cpp diagnostics/trace_copies.cpp io/bytes.cpp io/shards.cpp)
 target_link_libraries(ampengine_files PRIVATE ampengine_format)
 target_compile_options(ampengine_files PRIVATE -O3)  # the checksum is twice as fast as at -O2
 ampengine_warnings(ampengine_files)
 
 file(GLOB sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" */*.cpp)
-list(FILTER sources EXCLUDE REGEX "^base/|/(trace_copies|bytes|header|safetensors)\\.cpp")
+list(FILTER sources EXCLUDE REGEX "^base/|/(trace_copies|bytes|header|safetensors|shards)\\.cpp")
 add_library(ampengine SHARED ${sources}
   $<TARGET_OBJECTS:ampengine_files> $<TARGET_OBJECTS:ampengine_kernels> $<TARGET_OBJECTS:ampengine_logging>)
 add_library(ampengine::ampengine ALIAS ampengine)

@@ -30,6 +30,7 @@ add_executable(ampengine_tests
   amp/naive_amp_test.cpp
   amp/range_test.cpp
   amp/replay_draws_test.cpp
+  amp/scripted_test.cpp
   amp/state_dict_test.cpp
   amp/stock_ops_test.cpp
   amp/widening_test.cpp
@@ -44,6 +45,7 @@ add_executable(ampengine_tests
   io/checkpoint_file_test.cpp
   io/compact_file_test.cpp
   io/scheduler_test.cpp
+  io/several_models_test.cpp
   io/trainable_only_test.cpp
   io/unusual_files_test.cpp
   io/weights_test.cpp
@@ -71,8 +73,11 @@ add_executable(ampengine_tests
   optim/property_test.cpp
   optim/schedule_test.cpp
   optim/sgd_test.cpp
+  step/average_test.cpp
   step/call_order_test.cpp
   step/changes_test.cpp
+  step/joined_test.cpp
+  step/rows_test.cpp
   step/sequences_test.cpp
   step/thread_modes_test.cpp
   support/fixtures.cpp)
@@ -145,6 +150,9 @@ if(AMPENGINE_BUILD_EXAMPLES)
   endforeach()
   set_tests_properties(example_pretrained example_hub PROPERTIES SKIP_RETURN_CODE 77
                        ENVIRONMENT "GPT_PRETRAINED=$<TARGET_PROPERTY:gpt_io,GPT_PRETRAINED>")
+
+  add_test(NAME example_gaussians COMMAND Python3::Interpreter
+           "${CMAKE_CURRENT_SOURCE_DIR}/examples/gaussians_test.py" $<TARGET_FILE:gaussians>)
 
   add_executable(example_model examples/model_test.cpp)
   target_link_libraries(example_model PRIVATE gpt_model test_main)

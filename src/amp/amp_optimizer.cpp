@@ -6,7 +6,9 @@
 #include "amp/wrappers.h"
 #include "ampengine/amp/autocast.h"
 #include "ampengine/optim/factory.h"
+#include "base/log.h"
 #include "hooks/thread_modes.h"
+#include "optim/joined.h"
 #include "optim/schedule.h"
 #include "step/precision_watch.h"
 
@@ -56,6 +58,7 @@ AMPOptimizerImpl::AMPOptimizerImpl(OptimizerRef optimizer, std::optional<c10::Sc
 }
 
 LossScale& AMPOptimizerImpl::scale(const char* call) {
+  sync_groups(step_->optimizer());
   GradScalerImpl& scaler = impl_of(scaler_);
   if (&scaler != &impl_of(joined_)) {
     std::shared_ptr<Step>& listed = scaler.steps[&step_->optimizer()];
@@ -188,14 +191,71 @@ StepResult AMPOptimizer::flush() {
 void AMPOptimizer::set_schedule(const Schedule& schedule, std::optional<std::int64_t> position) {
   require(position.value_or(0) >= 0, "set_schedule: position is ", position.value_or(0),
           "; it must be at least 0");
-  impl_->step().set_schedule(detail::checked_schedule(schedule, "set_schedule"), position);
+  const detail::OrdinaryThread ordinary(inner());
+  impl_->step().schedule().set(detail::checked_schedule(schedule, "set_schedule"), position);
 }
 
-double AMPOptimizer::learning_rate(std::size_t group) const {
-  const auto& groups = inner().param_groups();
-  require(group < groups.size(), "learning_rate: there is no group ", group, "; the optimizer has ",
+namespace {
+
+torch::optim::OptimizerOptions& options_of_group(torch::optim::Optimizer& optimizer,
+                                                 std::size_t group, const char* call) {
+  detail::sync_groups(optimizer);
+  auto& groups = optimizer.param_groups();
+  require(group < groups.size(), call, ": there is no group ", group, "; the optimizer has ",
           groups.size());
-  return groups[group].options().get_lr() * impl_->step().schedule_factor();
+  return groups[group].options();
+}
+
+}  // namespace
+
+double AMPOptimizer::learning_rate(std::size_t group) const {
+  return options_of_group(inner(), group, "learning_rate").get_lr() *
+         impl_->step().schedule().factor();
+}
+
+void AMPOptimizer::set_learning_rate(double lr, std::size_t group) {
+  require(lr >= 0 && std::isfinite(lr), "set_learning_rate: lr is ", lr,
+          "; it must be finite and at least 0");
+  options_of_group(inner(), group, "set_learning_rate").set_lr(lr);
+  detail::sync_groups(inner());
+}
+
+void AMPOptimizer::set_learning_rate(double lr) {
+  for (std::size_t group = 0; group < inner().param_groups().size(); ++group)
+    set_learning_rate(lr, group);
+}
+
+void AMPOptimizer::keep_rows(const at::Tensor& parameter, const at::Tensor& rows) {
+  const detail::TrainingCall call("keep_rows", inner());
+  impl_->step().change_rows(
+      parameter, [&] { return detail::RowChange::keeping(parameter, rows); }, "keep_rows");
+}
+
+void AMPOptimizer::append_rows(const at::Tensor& parameter, const at::Tensor& values) {
+  const detail::TrainingCall call("append_rows", inner());
+  impl_->step().change_rows(
+      parameter, [&] { return detail::RowChange::appending(parameter, values); }, "append_rows");
+}
+
+void AMPOptimizer::track_average(double decay) {
+  const detail::OrdinaryThread ordinary(inner());
+  detail::sync_groups(inner());
+  impl_->step().track_average(decay);
+}
+
+AverageScope::AverageScope(const AMPOptimizer& optimizer) : optimizer_(optimizer) {
+  const detail::OrdinaryThread ordinary(optimizer.inner());
+  put_back_ = detail::impl_of(optimizer).step().show_average();
+}
+
+AverageScope::~AverageScope() {
+  try {
+    const detail::OrdinaryThread ordinary(optimizer_.inner());
+    put_back_();
+  } catch (const std::exception& error) {  // the optimizer then refuses to go on
+    detail::log(LogLevel::kWarning,
+                std::string("AverageScope: the weights were not put back: ") + error.what());
+  }
 }
 
 StateDict AMPOptimizer::state_dict() const {

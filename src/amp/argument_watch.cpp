@@ -26,7 +26,7 @@ class ArgumentWatch {
     log(LogLevel::kWarning,
         c10::str("forward: the cast to ", cast.scalar_type(), " changed an fp32 argument of shape ",
                  argument.sizes(), ": ", change,
-                 "; pass it as int64 or fp64, which are not cast, and convert it in the model"));
+                 "; pass it as int64 or fp64, which are not cast, or turn cast_inputs off"));
   }
 
  private:

@@ -47,6 +47,8 @@ bool is_one_of(const nn::Module& module) {
 /// LibTorch's layers, and users' own classes with a name such as RMSNorm or RMSNormImpl.
 bool is_normalisation(const nn::Module& module) {
   std::string_view name = module.name();
+  // A script has Python's names, such as BatchNorm2d.
+  if (is_one_of<ScriptedModule>(module)) return name.find("Norm") != std::string_view::npos;
   if (name.ends_with('>')) name = name.substr(0, name.find('<'));
   return name.ends_with("Norm") || name.ends_with("NormImpl") ||
          is_one_of<nn::LayerNormImpl, nn::GroupNormImpl, nn::BatchNorm1dImpl, nn::BatchNorm2dImpl,
@@ -141,7 +143,7 @@ void settle_masters(const NaiveAMPOptimizer& optimizer) {
 }
 
 void TensorCaster::cast(at::Tensor& tensor) {
-  if (!tensor.defined() || tensor.scalar_type() != from_) return;
+  if (!tensor.defined() || tensor.scalar_type() != from_ || from_ == to_) return;
   const auto same = [&](const auto& pair) { return pair.first.is_same(tensor); };
   auto found = std::ranges::find_if(done_, same);
   if (found == done_.end()) {

@@ -14,6 +14,7 @@
 #include "ampengine/ops/dropout.h"
 #include "ampengine/ops/gelu.h"
 #include "hooks/dispatch.h"
+#include "hooks/scripts.h"
 #include "ops/kernel_op.h"
 #include "ops/stock_layers.h"
 #include "runtime/devices.h"
@@ -181,6 +182,19 @@ void share_weight_casts(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   op.redispatchBoxed(after_autocast_key(keys), stack);
 }
 
+/// oneDNN reorders an image with separate channels before and after each convolution, and pooling
+/// and batch norm are slow on one too. The layers that follow keep the order that this gives.
+void convolve_channels_last(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                            torch::jit::Stack* stack) {
+  c10::IValue& input = std::span(*stack).last(op.schema().arguments().size()).front();
+  if (const auto type = autocast_type_of_model_call(); type && may_use_channels_last() &&
+                                                       is_served(input.toTensor()) &&
+                                                       input.toTensor().dim() == 4) {
+    input = input.toTensor().contiguous(at::MemoryFormat::ChannelsLast);
+  }
+  share_weight_casts(op, keys, stack);
+}
+
 // NOLINTBEGIN(bugprone-throwing-static-initialization,cert-err58-cpp): LibTorch's way to register
 AMPENGINE_BEFORE_AUTOCAST(library) {
   namespace ops = at::_ops;
@@ -193,9 +207,9 @@ AMPENGINE_BEFORE_AUTOCAST(library) {
   serve_op<ops::gelu, serve_gelu>(library);
   serve_op<ops::dropout, serve_dropout>(library);
   serve_op<ops::scaled_dot_product_attention, serve_attention>(library);
-  for (const char* name :
-       {"conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d.input",
-        "conv_transpose3d.input", "bmm", "baddbmm", "addbmm"}) {
+  library.impl("conv2d", torch::CppFunction::makeFromBoxedFunction<convolve_channels_last>());
+  for (const char* name : {"conv1d", "conv3d", "conv_transpose1d", "conv_transpose2d.input",
+                           "conv_transpose3d.input", "bmm", "baddbmm", "addbmm"}) {
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<share_weight_casts>());
   }
 }

@@ -64,6 +64,7 @@ struct TensorDetector::State {
   }
 
   const torch::nn::Module* module = nullptr;
+  std::shared_ptr<const torch::nn::Module> owned;
   detail::AllocationWatch watch{get_current_device()};
   Blocks last;
 };
@@ -71,6 +72,7 @@ struct TensorDetector::State {
 TensorDetector::TensorDetector() : state_(std::make_shared<State>()) {}
 TensorDetector::TensorDetector(detail::ModuleRef module) : TensorDetector() {
   state_->module = module.module;
+  state_->owned = module.owned;
 }
 
 std::vector<TensorChange> TensorDetector::detect() {

@@ -288,6 +288,16 @@ bool GradientSync::average(const std::vector<at::Tensor>& parameters, const Cont
   return wanted;
 }
 
+at::Tensor GradientSync::agreed(const at::Tensor& parameter, const at::Tensor& values,
+                                const char* call) {
+  if (!values.defined() || marks_of(parameter).experts > 1) return values;
+  const Named named = {{"the rows", values.clone(at::MemoryFormat::Contiguous)}};
+  data_group().meet(call);
+  require_same(data_group(), describe(named, ParallelMode::DATA), call);
+  broadcast_tensors(named, ParallelMode::DATA, call);
+  return named.front().second;
+}
+
 void GradientSync::broadcast_buffers() const {
   const Named buffers = buffers_of(*model_);
   std::size_t bytes = 0;

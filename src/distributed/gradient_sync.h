@@ -47,6 +47,11 @@ class GradientSync {
   /// `wide`: those of 16-bit parameters are fp32.
   bool average(const std::vector<at::Tensor>& parameters, const Contribution& own, bool wide);
 
+  /// The first rank's `values`, which are about to change `parameter`. Throws on all ranks unless
+  /// they have one shape. An expert's stay as they are.
+  [[nodiscard]] static at::Tensor agreed(const at::Tensor& parameter, const at::Tensor& values,
+                                         const char* call);
+
  private:
   struct Planned {
     at::Tensor parameter;

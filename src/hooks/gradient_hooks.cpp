@@ -146,6 +146,12 @@ void attach(const at::Tensor& parameter, std::shared_ptr<void> attachment) {
   listeners_of(parameter).attachment = std::move(attachment);
 }
 
+void set_resized_data(const at::Tensor& leaf, const at::Tensor& values) {
+  leaf.set_data(values);
+  if (!leaf.is_inference()) torch::autograd::impl::bump_version(leaf);
+  if (auto* meta = torch::autograd::impl::get_autograd_meta(leaf)) meta->grad_accumulator_.reset();
+}
+
 std::vector<at::Tensor> leaves_of(const at::Tensor& loss) {
   std::vector<at::Tensor> leaves;
   if (!loss.grad_fn()) return {loss};

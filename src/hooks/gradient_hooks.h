@@ -28,6 +28,10 @@ void tell_gradient_observers(const at::Tensor& parameter);
 std::shared_ptr<void> attachment_of(const at::Tensor& parameter);
 void attach(const at::Tensor& parameter, std::shared_ptr<void> attachment);
 
+/// `set_data` for values of another shape. Autograd would go on expecting the old shape for as long
+/// as any earlier graph lives, as it does while the user holds the last loss.
+void set_resized_data(const at::Tensor& leaf, const at::Tensor& values);
+
 /// The tensors to whose `.grad` a backward pass from `loss` adds.
 std::vector<at::Tensor> leaves_of(const at::Tensor& loss);
 

@@ -18,6 +18,7 @@ inline constexpr const char* kTrainableOnlyKey = "trainable_only";
 inline constexpr const char* kModelPrefix = "model.";
 inline constexpr const char* kRemainderPrefix = "remainder.";
 inline constexpr const char* kOptimizerPrefix = "optimizer.";
+inline constexpr const char* kAlsoPrefix = "also.";
 inline constexpr const char* kScalerPrefix = "optimizer.grad_scaler.";
 inline constexpr const char* kRandomPrefix = "random.";
 inline constexpr const char* kExtraPrefix = "extra.";
@@ -51,12 +52,6 @@ Map items_under(const Map& map, const std::string& prefix) {
     result.emplace_hint(result.end(), item->first.substr(prefix.size()), item->second);
   }
   return result;
-}
-
-inline void check_scaler(detail::AnyOptimizer optimizer, const CheckpointOptions& options,
-                         const char* call) {
-  detail::require(optimizer.wrapper == nullptr || options.scaler == nullptr, call,
-                  ": options.scaler is set, but the AMPOptimizer brings its own; leave it null");
 }
 
 }  // namespace ampengine::io

@@ -9,6 +9,7 @@
 #include "io/named_state.h"
 #include "io/replica_files.h"
 #include "io/scheduler_state.h"
+#include "optim/joined.h"
 #include "optim/optimizer_state.h"
 #include "runtime/random_state.h"
 
@@ -29,34 +30,45 @@ bool drop(StateDict& state, const std::string& prefix) {
 
 class Loader {
  public:
-  Loader(std::unique_ptr<Source> source, const distributed::Group& group,
-         std::vector<NamedTensor> targets, detail::AnyOptimizer optimizer,
+  Loader(std::unique_ptr<Source> source, const distributed::Group& group, const Parts& parts,
          const CheckpointOptions& options)
-      : optimizer_(optimizer), options_(options) {
+      : options_(options) {
     Reader reader(std::move(source));
     const bool is_checkpoint = open_checkpoint(reader);
     contents_.texts = reader.header().metadata;
-    if (optimizer.inner != nullptr) {
-      detail::list_once(*optimizer.inner, kLoadCall);
-      parameters_ = name_parameters(*optimizer.inner, targets);
-      std::ranges::copy_if(parameters_, std::back_inserter(targets), [](const NamedTensor& named) {
-        return is_outside_model(named.names.front());
-      });
+    std::vector<NamedTensor> targets = parts.tensors;
+    const auto in_models = detail::addresses_of(
+        c10::fmap(targets, [](const NamedTensor& named) { return named.tensor; }));
+    for (const OptimizerPart& part : parts.optimizers) {
+      detail::list_once(*part.optimizer.inner, kLoadCall);
+      optimizers_.push_back(
+          {part, name_parameters(*part.optimizer.inner, parts.tensors, part.name)});
+      std::ranges::copy_if(optimizers_.back().parameters, std::back_inserter(targets),
+                           [&](const NamedTensor& named) {
+                             return !in_models.contains(named.tensor.unsafeGetTensorImpl());
+                           });
     }
-    const ModelMatch match(targets, reader.header(), is_checkpoint ? kModelPrefix : "", mismatch_);
-    std::erase_if(mismatch_.unmatched.unexpected, is_outside_model);
+    const std::string prefix = is_checkpoint ? kModelPrefix : "";
+    resizing_ = std::make_unique<Resizing>(options.resize ? targets : std::vector<NamedTensor>(),
+                                           reader.header(), prefix);
+    const ModelMatch match(targets, reader.header(), prefix, mismatch_);
+    std::erase_if(mismatch_.unmatched.unexpected,
+                  [&](const std::string& name) { return parts.is_foreign(name); });
     // Names are judged after the checksum, so that damage is reported as damage.
     contents_.tensors = read_joined(reader, is_checkpoint, [&](const std::string& name) {
       if (match.wants(name)) return mismatch_.misshapen.empty();
       return is_checkpoint && (is_needed_part(name, contents_.texts, group) ||
-                               (optimizer.inner != nullptr && name.starts_with(kOptimizerPrefix)) ||
+                               std::ranges::any_of(optimizers_,
+                                                   [&](const Optimizer& each) {
+                                                     return name.starts_with(each.prefix);
+                                                   }) ||
                                (options.extra != nullptr && name.starts_with(kExtraPrefix)));
     });
     if (!mismatch_.misshapen.empty()) mismatch_.check(options.strict);
     weights_ = match.pairs(contents_.tensors);
     if (is_checkpoint) {
       epoch_ = contents_.integer("epoch");
-      restore_own_part(contents_, group);
+      restore_own_part(contents_, parts.optimizers, group);
       if (contents_.integer("ranks") != group.size() && !options.this_rank_alone)
         other_ranks_ = contents_.integer("ranks");
     } else {
@@ -65,10 +77,10 @@ class Loader {
   }
 
   void prepare() {
-    std::optional<StateDict> state;
-    if (optimizer_.inner != nullptr && expect("optimizer.place.", "optimizer")) {
-      state =
-          by_number(contents_.under(kOptimizerPrefix), *optimizer_.inner, parameters_, mismatch_);
+    for (Optimizer& each : optimizers_) {
+      if (expect(each.prefix + "place.", each.prefix.substr(0, each.prefix.size() - 1)))
+        each.state = by_number(contents_.under(each.prefix), *each.optimizer.inner, each.parameters,
+                               mismatch_);
     }
     const bool has_scaler = options_.scaler != nullptr && expect(kScalerPrefix, "grad_scaler");
     const bool has_scheduler =
@@ -77,8 +89,10 @@ class Loader {
     if (const std::string left = mismatch_.describe(); !left.empty())
       warnings_.push_back("not loaded: " + left);
 
-    if (state) prepare_optimizer(*state);  // first: an optimizer's own load() can still refuse
-    prepare_model();
+    // First: an optimizer's own load() can still refuse.
+    for (Optimizer& each : optimizers_) prepare_optimizer(each);
+    commits_.emplace_back([this] { copy_values(weights_); });
+    for (const Optimizer& each : optimizers_) prepare_masters(each);
     if (has_scaler) prepare_scaler(*options_.scaler);
     if (has_scheduler) commits_.push_back(prepare_scheduler(options_.scheduler, contents_));
     if (options_.extra != nullptr) prepare_extra(*options_.extra);
@@ -87,6 +101,7 @@ class Loader {
 
   std::int64_t commit() {
     for (const Commit& each : commits_) each();
+    resizing_->keep();
     distributed::World::get().loaded_ranks = other_ranks_;
     for (const std::string& text : warnings_)
       detail::log(LogLevel::kWarning, c10::str(kLoadCall, ": ", text));
@@ -94,51 +109,71 @@ class Loader {
   }
 
  private:
+  struct Optimizer : OptimizerPart {
+    std::vector<NamedTensor> parameters;
+    std::optional<StateDict> state = {};  ///< Unset if the file lacks it.
+  };
+
   /// Whether the file has a part that the caller asked for. If not, the part is missing.
-  bool expect(const std::string& prefix, const char* part) {
+  bool expect(const std::string& prefix, const std::string& part) {
     if (!items_under(contents_.texts, prefix).empty()) return true;
     mismatch_.unmatched.missing.emplace_back(part);
     return false;
   }
 
-  void prepare_optimizer(StateDict& state) {
-    for (std::size_t i = 0; i < parameters_.size(); ++i) {
-      if (state.scalars.erase(detail::joined("master.", i)) > 0)
-        had_masters_.insert(parameters_[i].tensor.unsafeGetTensorImpl());
+  void prepare_optimizer(Optimizer& part) {
+    const detail::AnyOptimizer optimizer = part.optimizer;
+    if (optimizer.wrapper != nullptr) optimizer.wrapper->step().require_own_weights(kLoadCall);
+    for (const NamedTensor& named : part.parameters) {
+      if (!resizing_->changed(named.tensor)) continue;
+      // The present state has the old size, and must not stay where the file has none.
+      commits_.emplace_back([optimizer, key = named.tensor.unsafeGetTensorImpl()] {
+        for (auto* member : detail::members_of(*optimizer.inner)) member->state().erase(key);
+      });
     }
-    if (optimizer_.wrapper == nullptr) {
+    if (!part.state) return;
+    StateDict& state = *part.state;
+    for (std::size_t i = 0; i < part.parameters.size(); ++i) {
+      if (state.scalars.erase(detail::joined("master.", i)) > 0)
+        had_masters_.insert(part.parameters[i].tensor.unsafeGetTensorImpl());
+    }
+    if (optimizer.wrapper == nullptr) {
       drop(state, "grad_scaler.");
       if (drop(state, "schedule."))
         warnings_.emplace_back("the schedule needs an AMPOptimizer, and is not loaded");
+      if (drop(state, "average"))
+        warnings_.emplace_back("the weight average needs an AMPOptimizer, and is not loaded");
       if (drop(state, "window."))
         warnings_.emplace_back(
             "the open accumulation window needs an AMPOptimizer, and is not loaded");
     }
-    if (optimizer_.wrapper != nullptr && optimizer_.wrapper->step().has_schedule() &&
+    if (optimizer.wrapper != nullptr && optimizer.wrapper->step().schedule().is_set() &&
         !state.scalars.contains("schedule.position")) {
       warnings_.emplace_back(
           "the file has no schedule, so the optimizer's stays where it is; set_schedule takes a "
           "position");
     }
     detail::StateReader reader(state, kLoadCall, detail::Copy::kNo);
-    commits_.push_back(optimizer_.wrapper != nullptr
-                           ? optimizer_.wrapper->prepare_load(reader)
-                           : detail::prepare_optimizer_load(*optimizer_.inner, reader));
+    commits_.push_back(optimizer.wrapper != nullptr
+                           ? optimizer.wrapper->prepare_load(reader)
+                           : detail::prepare_optimizer_load(*optimizer.inner, reader));
   }
 
-  void prepare_model() {
-    commits_.emplace_back([this] { copy_values(weights_); });
+  void prepare_masters(const Optimizer& part) {
+    const detail::AnyOptimizer optimizer = part.optimizer;
     detail::Masters* masters =
-        optimizer_.wrapper != nullptr ? optimizer_.wrapper->step().masters() : nullptr;
+        optimizer.wrapper != nullptr ? optimizer.wrapper->step().masters() : nullptr;
     if (masters == nullptr) return;
-    for (const NamedTensor& named : parameters_) {
+    std::set<const void*> mastered;
+    for (const NamedTensor& named : part.parameters) {
       const at::Tensor& parameter = named.tensor;
-      if (parameter.requires_grad() || masters->has(parameter))
-        had_masters_.insert(parameter.unsafeGetTensorImpl());
+      if (parameter.requires_grad() || masters->has(parameter) ||
+          had_masters_.contains(parameter.unsafeGetTensorImpl()))
+        mastered.insert(parameter.unsafeGetTensorImpl());
     }
     for (const auto& pair : weights_) {
-      if (!had_masters_.contains(pair.first.tensor.unsafeGetTensorImpl())) continue;
-      masters->reserve(pair.first.tensor);
+      if (!mastered.contains(pair.first.tensor.unsafeGetTensorImpl())) continue;
+      if (!resizing_->changed(pair.first.tensor)) masters->reserve(pair.first.tensor);
       commits_.emplace_back([masters, &pair] { masters->assign(pair.first.tensor, pair.second); });
     }
   }
@@ -183,13 +218,13 @@ class Loader {
     commits_.emplace_back([random] { random.restore(); });
   }
 
-  detail::AnyOptimizer optimizer_;
+  std::vector<Optimizer> optimizers_;
+  std::unique_ptr<Resizing> resizing_;
   CheckpointOptions options_;
   Contents contents_;
   std::int64_t epoch_ = 0;
   std::int64_t other_ranks_ = 0;
   Mismatch mismatch_;
-  std::vector<NamedTensor> parameters_;
   std::vector<std::pair<NamedTensor, at::Tensor>> weights_;
   std::set<const void*> had_masters_;
   std::vector<Commit> commits_;
@@ -203,9 +238,8 @@ std::int64_t load_checkpoint(const detail::InputFile& file, detail::ModuleRef mo
                              detail::AnyOptimizer optimizer, const CheckpointOptions& options) {
   using io::kLoadCall;
   const detail::OrdinaryThread ordinary;
-  io::check_scaler(optimizer, options, kLoadCall);
-  const std::vector<io::NamedTensor> tensors = io::tensors_of(*model.module);
-  const io::Replicas replicas(tensors, options.this_rank_alone, kLoadCall);
+  const io::Parts parts(model, optimizer, options, kLoadCall);
+  const io::Replicas replicas(parts.tensors, options.this_rank_alone, kLoadCall);
   const auto together = [&](const std::function<void()>& work) {
     replicas.everyone->agree(kLoadCall, [&] { io::reading(kLoadCall, file, work); });
   };
@@ -213,8 +247,8 @@ std::int64_t load_checkpoint(const detail::InputFile& file, detail::ModuleRef mo
   together([&] {
     io::SharedFile(*replicas.same_weights, kLoadCall)
         .read(file, [&](std::unique_ptr<io::Source> source) {
-          loader = std::make_unique<io::Loader>(std::move(source), *replicas.same_weights, tensors,
-                                                optimizer, options);
+          loader = std::make_unique<io::Loader>(std::move(source), *replicas.same_weights, parts,
+                                                options);
         });
     loader->prepare();
   });

@@ -7,6 +7,7 @@
 #include <unordered_map>
 
 #include "base/require.h"
+#include "hooks/gradient_hooks.h"
 #include "io/checkpoint_format.h"
 #include "runtime/layout.h"
 
@@ -67,21 +68,58 @@ void require_fit(const at::Tensor& values, c10::ScalarType type, const std::stri
 }  // namespace
 
 std::vector<NamedTensor> tensors_of(const torch::nn::Module& model) {
+  return tensors_of({{"", &model}});
+}
+
+std::vector<NamedTensor> tensors_of(
+    const std::vector<std::pair<std::string, const torch::nn::Module*>>& models) {
   std::vector<NamedTensor> tensors;
   std::unordered_map<const void*, std::size_t> places;
-  const auto add = [&](const auto& dict, bool parameters) {
+  const auto add = [&](const std::string& prefix, const auto& dict, bool parameters) {
     for (const auto& item : dict) {
       const at::Tensor& tensor = item.value();
       const auto [place, is_new] = places.emplace(tensor.unsafeGetTensorImpl(), tensors.size());
       if (is_new)
         tensors.push_back(
             {.tensor = tensor, .names = {}, .frozen = parameters && !tensor.requires_grad()});
-      tensors[place->second].names.push_back(item.key());
+      tensors[place->second].names.push_back(prefix + item.key());
     }
   };
-  add(model.named_parameters(), /*parameters=*/true);
-  add(model.named_buffers(), /*parameters=*/false);
+  for (const auto& [prefix, model] : models) {
+    add(prefix, model->named_parameters(), /*parameters=*/true);
+    add(prefix, model->named_buffers(), /*parameters=*/false);
+  }
   return tensors;
+}
+
+Resizing::Resizing(const std::vector<NamedTensor>& targets, const Header& header,
+                   const std::string& prefix) {
+  std::map<std::string, at::IntArrayRef> shapes;
+  for (const TensorInfo& info : header.tensors) shapes[info.name] = info.shape;
+  std::vector<std::pair<at::Tensor, at::Tensor>> resized;
+  for (const NamedTensor& target : targets) {
+    const at::Tensor& tensor = target.tensor;
+    const auto name = std::ranges::find_if(
+        target.names, [&](const std::string& each) { return shapes.contains(prefix + each); });
+    if (name == target.names.end() || tensor.layout() != at::kStrided || tensor.dim() == 0)
+      continue;
+    const at::IntArrayRef shape = shapes[prefix + *name];
+    if (!shape.empty() && shape[0] != tensor.size(0) && shape.slice(1) == tensor.sizes().slice(1))
+      resized.emplace_back(tensor, tensor.new_zeros(shape));
+  }
+  for (const auto& [tensor, values] : resized) {
+    before_[tensor.unsafeGetTensorImpl()] = {.tensor = tensor,
+                                             .values = tensor.tensor_data(),
+                                             .grad = std::exchange(tensor.mutable_grad(), {})};
+    detail::set_resized_data(tensor, values);
+  }
+}
+
+Resizing::~Resizing() {
+  for (const auto& [key, before] : before_) {
+    detail::set_resized_data(before.tensor, before.values);
+    before.tensor.mutable_grad() = before.grad;
+  }
 }
 
 std::string Mismatch::describe() const {
@@ -102,14 +140,16 @@ void Mismatch::check(bool strict) const {
 }
 
 ModelMatch::ModelMatch(std::vector<NamedTensor> targets, const Header& header,
-                       const std::string& prefix, Mismatch& mismatch)
+                       const std::string& prefix, Mismatch& mismatch, bool skip_mismatched)
     : targets_(std::move(targets)) {
   std::map<std::string, const TensorInfo*> stored;
+  std::set<std::string> skipped;
   for (const TensorInfo& info : header.tensors) {
     if (info.name.starts_with(prefix)) stored[info.name] = &info;
   }
   for (const NamedTensor& target : targets_) {
     std::vector<std::string>& sources = sources_.emplace_back();
+    bool left_out = target.frozen && header.metadata.contains(kTrainableOnlyKey);
     for (const std::string& name : target.names) {
       auto found = stored.find(prefix + name);
       // For a tied weight that is stored once, the metadata maps its other names to that one.
@@ -118,6 +158,12 @@ ModelMatch::ModelMatch(std::vector<NamedTensor> targets, const Header& header,
         found = stored.find(alias->second);
       if (found == stored.end()) continue;
       const TensorInfo& info = *found->second;
+      if (skip_mismatched && target.tensor.sizes() != info.shape) {
+        mismatch.skipped.push_back(name);
+        skipped.insert(info.name);
+        left_out = true;
+        continue;
+      }
       const std::optional<c10::ScalarType> type = type_of(info);
       if (target.tensor.sizes() != info.shape || !type ||
           (c10::isComplexType(*type) && !target.tensor.is_complex())) {
@@ -129,11 +175,11 @@ ModelMatch::ModelMatch(std::vector<NamedTensor> targets, const Header& header,
       sources.push_back(info.name);
       wanted_.insert(info.name);
     }
-    const bool left_out = target.frozen && header.metadata.contains(kTrainableOnlyKey);
     if (sources.empty() && !left_out) mismatch.unmatched.missing.push_back(target.names.front());
   }
   for (const auto& [name, info] : stored) {
-    if (!wants(name)) mismatch.unmatched.unexpected.push_back(name.substr(prefix.size()));
+    if (!wants(name) && !skipped.contains(name))
+      mismatch.unmatched.unexpected.push_back(name.substr(prefix.size()));
   }
 }
 

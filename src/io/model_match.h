@@ -20,11 +20,37 @@ struct NamedTensor {
 };
 
 std::vector<NamedTensor> tensors_of(const torch::nn::Module& model);
+/// The same for several models, each with a prefix for its names. They may share tensors.
+std::vector<NamedTensor> tensors_of(
+    const std::vector<std::pair<std::string, const torch::nn::Module*>>& models);
+
+/// Gives tensors the number of rows that a file has for them, with values yet to be loaded. Unless
+/// `keep` is called, its end puts them back as they were.
+class Resizing {
+ public:
+  Resizing(const std::vector<NamedTensor>& targets, const Header& header,
+           const std::string& prefix);
+  ~Resizing();
+  Resizing(const Resizing&) = delete;
+  Resizing& operator=(const Resizing&) = delete;
+
+  [[nodiscard]] bool changed(const at::Tensor& tensor) const {
+    return before_.contains(tensor.unsafeGetTensorImpl());
+  }
+  void keep() { before_.clear(); }
+
+ private:
+  struct Before {
+    at::Tensor tensor, values, grad;
+  };
+  std::map<const void*, Before> before_;
+};
 
 /// The names that keep a file from fitting.
 struct Mismatch {
   UnmatchedNames unmatched;
   std::vector<std::string> misshapen;
+  std::vector<std::string> skipped;  ///< Misshapen too, but no error.
 
   /// Empty if there are none.
   [[nodiscard]] std::string describe() const;
@@ -36,7 +62,7 @@ class ModelMatch {
  public:
   /// Looks at the file's tensors whose names start with `prefix`, and adds to `mismatch`.
   ModelMatch(std::vector<NamedTensor> targets, const Header& header, const std::string& prefix,
-             Mismatch& mismatch);
+             Mismatch& mismatch, bool skip_mismatched = false);
 
   [[nodiscard]] bool wants(const std::string& name) const { return wanted_.contains(name); }
 

@@ -22,8 +22,8 @@ struct ParameterKey {
 };
 
 std::optional<ParameterKey> split(const std::string& key) {
-  constexpr std::array<std::string_view, 5> kStarts = {"state.", "master.", "remainder.",
-                                                       "window.grad.", "window.sparse_dims."};
+  constexpr std::array<std::string_view, 6> kStarts = {
+      "state.", "average.", "master.", "remainder.", "window.grad.", "window.sparse_dims."};
   for (const std::string_view start : kStarts) {
     if (!key.starts_with(start)) continue;
     const std::size_t end = start == "state." ? std::max(key.rfind('.'), start.size()) : key.size();
@@ -87,17 +87,19 @@ Scalars saved_options(const StateDict& named, const std::vector<std::string>& me
 }  // namespace
 
 std::vector<NamedTensor> name_parameters(const Optimizer& optimizer,
-                                         const std::vector<NamedTensor>& model) {
+                                         const std::vector<NamedTensor>& model,
+                                         const std::string& part) {
   std::unordered_map<const void*, const NamedTensor*> known;
   for (const NamedTensor& named : model) known[named.tensor.unsafeGetTensorImpl()] = &named;
   std::vector<NamedTensor> parameters;
   int others = 0;
   for (const at::Tensor& parameter : detail::all_parameters(optimizer)) {
     const auto found = known.find(parameter.unsafeGetTensorImpl());
-    parameters.push_back(
-        found != known.end()
-            ? *found->second
-            : NamedTensor{.tensor = parameter, .names = {detail::joined("#", others++)}});
+    parameters.push_back(found != known.end()
+                             ? *found->second
+                             : NamedTensor{.tensor = parameter,
+                                           .names = {detail::joined(part.empty() ? "" : "#" + part,
+                                                                    "#", others++)}});
   }
   return parameters;
 }

@@ -12,9 +12,10 @@
 namespace ampengine::io {
 
 /// The optimizer's parameters in its order, with the model's names for them. Those that the model
-/// lacks are "#0", "#1" and so on.
+/// lacks are "#0", "#1" and so on or, in a further part of a checkpoint, "#PART#0".
 std::vector<NamedTensor> name_parameters(const torch::optim::Optimizer& optimizer,
-                                         const std::vector<NamedTensor>& model);
+                                         const std::vector<NamedTensor>& model,
+                                         const std::string& part);
 
 inline bool is_outside_model(const std::string& name) { return name.starts_with('#'); }
 

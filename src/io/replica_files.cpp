@@ -14,7 +14,7 @@ namespace {
 using detail::require;
 using distributed::Group;
 
-constexpr const char* kWindowPrefix = "optimizer.window.";
+constexpr const char* kWindow = "window.";
 constexpr const char* kRanksKey = "ranks";
 
 std::string part_prefix(std::int64_t rank) { return detail::joined(kRankPrefix, rank, "."); }
@@ -28,13 +28,13 @@ void copy_all(const Contents& from, const std::string& old_prefix, const std::st
 }
 
 /// The saved ranks' mean accumulation window, for resuming on another number of ranks.
-StateDict mean_window(const Contents& contents, std::int64_t ranks) {
+StateDict mean_window(const Contents& contents, const std::string& prefix, std::int64_t ranks) {
   StateDict mean;
   double weight = 0;
   double dropped = 0;
   const double share = 1 / static_cast<double>(ranks);
   for (std::int64_t rank = 0; rank < ranks; ++rank) {
-    StateDict window = contents.under(part_prefix(rank) + kWindowPrefix);
+    StateDict window = contents.under(part_prefix(rank) + prefix);
     const double unit = window.scalars.contains("unit") ? window.scalars["unit"] : 1;
     if (const auto lost = window.scalars.extract("dropped")) dropped += lost.mapped() * share;
     if (window.scalars.contains("weight")) weight += window.scalars["weight"] * share;
@@ -84,9 +84,11 @@ void Replicas::require_own_path(const detail::OutputFile& file, const char* call
   }
 }
 
-Contents take_own_part(Contents& contents) {
+Contents take_own_part(Contents& contents, const std::vector<OptimizerPart>& optimizers) {
+  std::vector<std::string> prefixes = {kRandomPrefix};
+  for (const OptimizerPart& part : optimizers) prefixes.push_back(part.prefix + kWindow);
   Contents own;
-  for (const std::string prefix : {kRandomPrefix, kWindowPrefix}) {
+  for (const std::string& prefix : prefixes) {
     copy_all(contents, prefix, prefix, own);
     const auto matches = [&](const auto& item) { return item.first.starts_with(prefix); };
     std::erase_if(contents.tensors, matches);
@@ -117,16 +119,20 @@ bool is_needed_part(const std::string& name, const Texts& texts, const Group& gr
   return name.starts_with(same_ranks ? part_prefix(group.rank()) : kRankPrefix);
 }
 
-void restore_own_part(Contents& contents, const Group& group) {
+void restore_own_part(Contents& contents, const std::vector<OptimizerPart>& optimizers,
+                      const Group& group) {
   const std::int64_t ranks = contents.integer(kRanksKey);
   require(ranks >= 1 && std::cmp_less_equal(ranks, kMaxEntries), "it was saved by ", ranks,
           " ranks");
   const std::string own = part_prefix(group.rank());
   copy_all(contents, own + kRandomPrefix, kRandomPrefix, contents);
-  if (ranks == group.size()) {
-    copy_all(contents, own + kWindowPrefix, kWindowPrefix, contents);
-  } else {
-    contents.add(kWindowPrefix, mean_window(contents, ranks));
+  for (const OptimizerPart& part : optimizers) {
+    const std::string window = part.prefix + kWindow;
+    if (ranks == group.size()) {
+      copy_all(contents, own + window, window, contents);
+    } else {
+      contents.add(window, mean_window(contents, window, ranks));
+    }
   }
 }
 

@@ -9,7 +9,7 @@
 
 #include "distributed/group.h"
 #include "io/checkpoint_format.h"
-#include "io/model_match.h"
+#include "io/parts.h"
 
 namespace ampengine::io {
 
@@ -25,7 +25,7 @@ struct Replicas {
 };
 
 /// Moves what is each rank's own, its random state and open window, out of `contents`.
-Contents take_own_part(Contents& contents);
+Contents take_own_part(Contents& contents, const std::vector<OptimizerPart>& optimizers);
 /// Adds every rank's part to the first rank's `contents`, under "rank.R.".
 void gather_parts(distributed::Group& group, const Contents& own, Contents& contents,
                   const char* call);
@@ -35,7 +35,8 @@ inline constexpr const char* kRankPrefix = "rank.";
 bool is_needed_part(const std::string& name, const Texts& texts, const distributed::Group& group);
 /// Puts this rank's part back where `take_own_part` found it. On another number of ranks, each gets
 /// the mean of the saved windows.
-void restore_own_part(Contents& contents, const distributed::Group& group);
+void restore_own_part(Contents& contents, const std::vector<OptimizerPart>& optimizers,
+                      const distributed::Group& group);
 
 /// Lets all ranks read what the first one reads.
 class SharedFile {

@@ -26,11 +26,13 @@ void add_model(const std::vector<NamedTensor>& model, Contents& contents) {
   }
 }
 
-void add_optimizer(detail::AnyOptimizer optimizer, const std::vector<NamedTensor>& model,
-                   Contents& contents) {
+/// Adds the names of the parameters that it has state for to `trained`.
+void add_optimizer(const OptimizerPart& part, const std::vector<NamedTensor>& model,
+                   Contents& contents, std::set<std::string>& trained) {
+  const detail::AnyOptimizer optimizer = part.optimizer;
   detail::list_once(*optimizer.inner, kSaveCall);
   detail::require_savable(*optimizer.inner, kSaveCall);
-  const std::vector<NamedTensor> parameters = name_parameters(*optimizer.inner, model);
+  const std::vector<NamedTensor> parameters = name_parameters(*optimizer.inner, model, part.name);
   StateDict state =
       by_name(optimizer.wrapper != nullptr ? optimizer.wrapper->state(Copy::kNo, kSaveCall)
                                            : detail::optimizer_state(*optimizer.inner, Copy::kNo),
@@ -42,20 +44,21 @@ void add_optimizer(detail::AnyOptimizer optimizer, const std::vector<NamedTensor
     const auto remainder = state.tensors.extract("remainder." + name);
     if (remainder) contents.tensors[kRemainderPrefix + name] = remainder.mapped();
     if (master || remainder) state.scalars["master." + name] = 1;
-    if (master || is_outside_model(name))
-      contents.tensors[kModelPrefix + name] = master ? master.mapped() : parameter.tensor;
+    contents.tensors.emplace(kModelPrefix + name, parameter.tensor);  // if no model has it
+    if (master) contents.tensors[kModelPrefix + name] = master.mapped();
+    const std::string own = "state." + name + ".";
+    if (!items_under(state.tensors, own).empty() || !items_under(state.scalars, own).empty())
+      trained.insert(name);
   }
-  contents.add(kOptimizerPrefix, state);
+  contents.add(part.prefix, state);
 }
 
 /// One that has optimizer state has trained, as a GAN's frozen half has, and would be lost.
-void drop_frozen(const std::vector<NamedTensor>& model, Contents& contents) {
+void drop_frozen(const std::vector<NamedTensor>& model, const std::set<std::string>& trained,
+                 Contents& contents) {
   contents.texts[kTrainableOnlyKey] = "1";
   for (const NamedTensor& named : model) {
-    const std::string state = c10::str(kOptimizerPrefix, "state.", named.names.front(), ".");
-    if (!named.frozen || !items_under(contents.tensors, state).empty() ||
-        !items_under(contents.texts, state).empty())
-      continue;
+    if (!named.frozen || trained.contains(named.names.front())) continue;
     for (const std::string& name : named.names) {
       contents.tensors.erase(kModelPrefix + name);
       contents.tensors.erase(kRemainderPrefix + name);
@@ -71,14 +74,15 @@ void add_random_state(Contents& contents) {
   }
 }
 
-Contents collect(std::int64_t epoch, const std::vector<NamedTensor>& model,
-                 detail::AnyOptimizer optimizer, const CheckpointOptions& options) {
+Contents collect(std::int64_t epoch, const Parts& parts, const CheckpointOptions& options) {
   Contents contents;
   contents.texts = {{kVersionKey, std::to_string(kFormatVersion)},
                     {"epoch", std::to_string(epoch)}};
-  add_model(model, contents);
-  if (optimizer.inner != nullptr) add_optimizer(optimizer, model, contents);
-  if (options.trainable_only) drop_frozen(model, contents);
+  add_model(parts.tensors, contents);
+  std::set<std::string> trained;
+  for (const OptimizerPart& part : parts.optimizers)
+    add_optimizer(part, parts.tensors, contents, trained);
+  if (options.trainable_only) drop_frozen(parts.tensors, trained, contents);
   if (options.scaler != nullptr) contents.add(kScalerPrefix, options.scaler->state_dict());
   if (options.scheduler.is_set()) add_scheduler(options.scheduler, contents);
   if (options.extra != nullptr) {
@@ -98,17 +102,17 @@ void save_checkpoint(const detail::OutputFile& file, std::int64_t epoch, detail:
                      detail::AnyOptimizer optimizer, const CheckpointOptions& options) {
   using io::kSaveCall;
   const detail::OrdinaryThread ordinary;
-  io::check_scaler(optimizer, options, kSaveCall);
-  const std::vector<io::NamedTensor> tensors = io::tensors_of(*model.module);
-  const io::Replicas replicas(tensors, options.this_rank_alone, kSaveCall);
+  const io::Parts parts(model, optimizer, options, kSaveCall);
+  const io::Replicas replicas(parts.tensors, options.this_rank_alone, kSaveCall);
   replicas.require_own_path(file, kSaveCall);
   const auto together = [&](const std::function<void()>& work) {
     replicas.everyone->agree(kSaveCall, [&] { io::writing(kSaveCall, file, work); });
   };
   io::Contents contents;
-  together([&] { contents = io::collect(epoch, tensors, optimizer, options); });
+  together([&] { contents = io::collect(epoch, parts, options); });
   together([&] {
-    io::gather_parts(*replicas.same_weights, io::take_own_part(contents), contents, kSaveCall);
+    io::gather_parts(*replicas.same_weights, io::take_own_part(contents, parts.optimizers),
+                     contents, kSaveCall);
     if (replicas.same_weights->rank() == 0)
       io::write_tensors(file, contents.tensors, contents.texts, /*sealed=*/true);
   });

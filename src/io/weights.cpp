@@ -1,10 +1,61 @@
 #include "ampengine/io/weights.h"
 
+#include <deque>
+
 #include "hooks/thread_modes.h"
 #include "io/checkpoint_format.h"
 #include "io/named_state.h"
+#include "io/shards.h"
 
 namespace ampengine {
+namespace io {
+namespace {
+
+constexpr const char* kLoadWeights = "load_weights";
+
+/// A file, or a folder's shards as if they were one.
+class WeightFiles {
+ public:
+  explicit WeightFiles(const detail::InputFile& file) {
+    std::vector<std::filesystem::path> paths;
+    if (file.stream == nullptr) reading(kLoadWeights, file, [&] { paths = shards_of(file.path); });
+    files_ = file.stream == nullptr ? std::vector<detail::InputFile>(paths.begin(), paths.end())
+                                    : std::vector{file};
+    std::set<std::string> names;
+    for (const detail::InputFile& each : files_) {
+      reading(kLoadWeights, each, [&] {
+        Reader& reader = readers_.emplace_back(open_source(each));
+        is_checkpoint = files_.size() == 1 && open_checkpoint(reader);
+        header.metadata.insert(reader.header().metadata.begin(), reader.header().metadata.end());
+        for (const TensorInfo& info : reader.header().tensors) {
+          detail::require(files_.size() == 1 || names.insert(info.name).second, quote(info.name),
+                          " is also in an earlier shard");
+          header.tensors.push_back(info);
+        }
+      });
+    }
+  }
+
+  [[nodiscard]] std::string prefix() const { return is_checkpoint ? kModelPrefix : ""; }
+
+  Tensors read(const std::function<bool(const std::string&)>& wanted) {
+    Tensors tensors;
+    for (std::size_t i = 0; i < files_.size(); ++i)
+      reading(kLoadWeights, files_[i],
+              [&] { tensors.merge(read_joined(readers_[i], is_checkpoint, wanted)); });
+    return tensors;
+  }
+
+  Header header;
+  bool is_checkpoint = false;
+
+ private:
+  std::vector<detail::InputFile> files_;
+  std::deque<Reader> readers_;
+};
+
+}  // namespace
+}  // namespace io
 
 void save_weights(const detail::OutputFile& file,
                   const std::map<std::string, at::Tensor>& tensors) {
@@ -23,43 +74,43 @@ void save_weights(const detail::OutputFile& file, detail::ModuleRef model) {
 
 std::map<std::string, at::Tensor> load_weights(const detail::InputFile& file) {
   const detail::OrdinaryThread ordinary;
-  io::Tensors tensors;
-  io::reading("load_weights", file, [&] {
-    io::Reader reader(io::open_source(file));
-    const bool is_checkpoint = io::open_checkpoint(reader);
-    const std::string prefix = is_checkpoint ? io::kModelPrefix : "";
-    tensors = io::items_under(
-        io::read_joined(reader, is_checkpoint,
-                        [&](const std::string& name) { return name.starts_with(prefix); }),
-        prefix);
-    // The other names of tied weights.
-    for (const auto& [name, stored] : io::items_under(reader.header().metadata, prefix)) {
-      const auto found =
-          stored.starts_with(prefix) ? tensors.find(stored.substr(prefix.size())) : tensors.end();
-      if (found != tensors.end() && name != "format") tensors.emplace(name, found->second);
-    }
-  });
+  io::WeightFiles files(file);
+  const std::string prefix = files.prefix();
+  io::Tensors tensors = io::items_under(
+      files.read([&](const std::string& name) { return name.starts_with(prefix); }), prefix);
+  // The other names of tied weights.
+  for (const auto& [name, stored] : io::items_under(files.header.metadata, prefix)) {
+    const auto found =
+        stored.starts_with(prefix) ? tensors.find(stored.substr(prefix.size())) : tensors.end();
+    if (found != tensors.end() && name != "format") tensors.emplace(name, found->second);
+  }
   return tensors;
 }
 
-UnmatchedNames load_weights(const detail::InputFile& file, detail::ModuleRef model, bool strict) {
+UnmatchedNames load_weights(const detail::InputFile& file, detail::ModuleRef model,
+                            const LoadWeightsOptions& options) {
   const detail::OrdinaryThread ordinary;
+  io::WeightFiles files(file);
   io::Mismatch mismatch;
-  io::reading("load_weights", file, [&] {
-    io::Reader reader(io::open_source(file));
-    const bool is_checkpoint = io::open_checkpoint(reader);
-    const io::ModelMatch match(io::tensors_of(*model.module), reader.header(),
-                               is_checkpoint ? io::kModelPrefix : "", mismatch);
-    if (is_checkpoint) std::erase_if(mismatch.unmatched.unexpected, io::is_outside_model);
-    // A checkpoint's names are judged after its checksum, so that damage is reported as damage.
-    if (!is_checkpoint) mismatch.check(strict);
-    const io::Tensors tensors = io::read_joined(
-        reader, is_checkpoint,
-        [&](const std::string& name) { return match.wants(name) && mismatch.misshapen.empty(); });
-    mismatch.check(strict);
+  const io::ModelMatch match(io::tensors_of(*model.module), files.header, files.prefix(), mismatch,
+                             options.skip_mismatched);
+  if (files.is_checkpoint) std::erase_if(mismatch.unmatched.unexpected, io::is_outside_model);
+  // A checkpoint's names are judged after its checksum, so that damage is reported as damage.
+  if (!files.is_checkpoint)
+    io::reading(io::kLoadWeights, file, [&] { mismatch.check(options.strict); });
+  const io::Tensors tensors = files.read(
+      [&](const std::string& name) { return match.wants(name) && mismatch.misshapen.empty(); });
+  io::reading(io::kLoadWeights, file, [&] {
+    mismatch.check(options.strict);
     io::copy_values(match.pairs(tensors));
   });
+  for (auto* list : {&mismatch.unmatched.missing, &mismatch.unmatched.unexpected})
+    list->insert(list->end(), mismatch.skipped.begin(), mismatch.skipped.end());
   return mismatch.unmatched;
+}
+
+UnmatchedNames load_weights(const detail::InputFile& file, detail::ModuleRef model, bool strict) {
+  return load_weights(file, std::move(model), LoadWeightsOptions{.strict = strict});
 }
 
 }  // namespace ampengine

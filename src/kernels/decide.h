@@ -32,6 +32,7 @@ struct ScheduleOptions {
   std::int64_t warmup_steps = 0;
   std::int64_t total_steps = 0;
   double floor = 0;
+  const double* factors = nullptr;  ///< If not null, one for each of the `total_steps`.
   bool cosine = false;
 };
 
@@ -51,6 +52,8 @@ struct DecisionInputs {
 };
 
 AMPENGINE_INLINE double schedule_factor(const ScheduleOptions& options, std::int64_t step) {
+  if (options.factors != nullptr)
+    return options.factors[step < options.total_steps ? step : options.total_steps - 1];
   if (step < options.warmup_steps) {
     return static_cast<double>(step + 1) / (static_cast<double>(options.warmup_steps) + 1);
   }

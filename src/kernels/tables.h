@@ -30,7 +30,11 @@ struct ParamRow {
   std::int8_t* remainder = nullptr;  ///< In place of a bf16 weight's master, with compact state.
   void* state[kMaxState] = {};       ///< In the order of the rule's `kState`.
   BF16* scratch = nullptr;           ///< For a rule with `kHasScratch`.
-  std::int64_t* step = nullptr;      ///< Counts the parameter's updates.
+  /// Null, or the weight's moving average, in the type of full state. It moves this share of the
+  /// way to each new weight.
+  void* average = nullptr;
+  double average_share = 0;
+  std::int64_t* step = nullptr;  ///< Counts the parameter's updates.
   std::int64_t size = 0;
   std::int64_t shape[2] = {};  ///< Of a matrix; otherwise zeros.
   std::int64_t first_chunk = 0;

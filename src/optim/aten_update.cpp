@@ -30,6 +30,7 @@ struct AtenElements {
     return param.master.where(param.master.to(param.weight.scalar_type()) == param.weight, w);
   }
   void set_weight(const at::Tensor& w) const {
+    if (param.average.defined()) param.average.lerp_(w, param.average_share);
     if (param.remainder.defined())
       return split_with_dither(w, dither_like(param.weight, step), param.weight, param.remainder);
     param.weight.copy_(w);

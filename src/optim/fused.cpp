@@ -104,33 +104,9 @@ void FusedOptimizer::configure(std::size_t group, const OptimizerConfig& config)
 }
 
 void FusedOptimizer::save(torch::serialize::OutputArchive& archive) const {
-  const OrdinaryThread ordinary(*this);
-  const StateDict state = optimizer_state(*this, Copy::kNo);
-  c10::Dict<std::string, at::Tensor> tensors;
-  c10::Dict<std::string, double> scalars;
-  for (const auto& [name, tensor] : state.tensors) tensors.insert(name, tensor);
-  for (const auto& [name, scalar] : state.scalars) scalars.insert(name, scalar);
-  archive.write("ampengine_tensors", c10::IValue(tensors));
-  archive.write("ampengine_scalars", c10::IValue(scalars));
+  save_state(*this, archive);
 }
 
-void FusedOptimizer::load(torch::serialize::InputArchive& archive) {
-  const OrdinaryThread ordinary(*this);
-  c10::IValue tensors;
-  c10::IValue scalars;
-  require<std::runtime_error>(archive.try_read("ampengine_tensors", tensors) &&
-                                  archive.try_read("ampengine_scalars", scalars),
-                              "load: the archive holds no fused optimizer; it must come from "
-                              "saving one, such as FusedAdam");
-  StateDict state;
-  for (const auto& item : tensors.toGenericDict()) {
-    state.tensors[item.key().toStringRef()] = item.value().toTensor();
-  }
-  for (const auto& item : scalars.toGenericDict()) {
-    state.scalars[item.key().toStringRef()] = item.value().toDouble();
-  }
-  StateReader reader(state, "load");
-  prepare_optimizer_load(*this, reader)();
-}
+void FusedOptimizer::load(torch::serialize::InputArchive& archive) { load_state(*this, archive); }
 
 }  // namespace ampengine::detail

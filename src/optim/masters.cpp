@@ -8,6 +8,7 @@
 #include "hooks/gradient_hooks.h"
 #include "optim/compact_state.h"
 #include "optim/group_options.h"
+#include "optim/joined.h"
 #include "optim/optimizer_state.h"
 #include "optim/param_groups.h"
 #include "runtime/layout.h"
@@ -70,7 +71,7 @@ Masters::Pair& Masters::pair_for(const at::Tensor& parameter) {
 }
 
 void Masters::settle(const torch::optim::Optimizer& optimizer) {
-  if (!is_fused(optimizer)) return;
+  if (!updates_in_one_pass(optimizer)) return;
   for (const auto& group : optimizer.param_groups()) {
     const FusedOptions& options = fused_options(group, "step");
     for (const at::Tensor& parameter : group.params()) {
@@ -141,6 +142,26 @@ at::Tensor Masters::to_save(const at::Tensor& parameter) {
     valid = valid && slice(master).to(weight.scalar_type()).equal(slice(weight));
   });
   return valid ? master : with_writes(master.clone(), weight);
+}
+
+at::Tensor Masters::exact_values(const at::Tensor& parameter) {
+  if (const at::Tensor codes = present_remainder(parameter); codes.defined())
+    return join_remainder(dense_weight(parameter), codes);
+  if (!is_narrow(parameter) || !has(parameter)) return parameter.tensor_data();
+  const at::Tensor weight = dense_weight(parameter);
+  return with_writes(stored(parameter, weight).clone(), weight);
+}
+
+Commit Masters::prepare_rows(const at::Tensor& parameter, const RowChange& change) {
+  if (!has(parameter) && !(is_narrow(parameter) && parameter.requires_grad())) return [] {};
+  Pair next;
+  if (const at::Tensor codes = present_remainder(parameter); codes.defined()) {
+    next.remainder = change.of(
+        codes, change.added.defined() ? remainder_of(dense_weight(change.added)) : at::Tensor());
+  } else if (is_narrow(parameter)) {
+    next.master = change.of(exact_values(parameter).to(at::kFloat), change.added);
+  }
+  return [this, parameter, next] { pair_for(parameter) = next; };
 }
 
 void Masters::reserve(const at::Tensor& parameter) {

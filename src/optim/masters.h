@@ -8,6 +8,7 @@
 
 #include "distributed/sync.h"
 #include "optim/fused_options.h"
+#include "optim/rows.h"
 
 namespace ampengine::detail {
 
@@ -61,6 +62,10 @@ class Masters {
   at::Tensor current(const at::Tensor& parameter);
   /// The same values, but the master stays as it is: the user may yet put the old weight back.
   at::Tensor to_save(const at::Tensor& parameter);
+  /// The weight with all the digits that are kept of it. Do not write to the result.
+  at::Tensor exact_values(const at::Tensor& parameter);
+  /// Call before the parameter itself changes.
+  [[nodiscard]] Commit prepare_rows(const at::Tensor& parameter, const RowChange& change);
   /// Allocates what `assign` would.
   void reserve(const at::Tensor& parameter);
   /// Puts `values` into the master or remainder, if the parameter is 16-bit.

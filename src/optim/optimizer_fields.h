@@ -12,7 +12,7 @@
 #include <concepts>
 #include <typeinfo>
 
-#include "optim/fused_options.h"
+#include "optim/group_options.h"
 #include "optim/param_state.h"
 
 namespace ampengine::detail {
@@ -86,6 +86,15 @@ void fields(auto& visit, torch::optim::AdagradOptions& options) {
 void fields(auto& visit, torch::optim::AdagradParamState& state) {
   visit("step", state.step());
   visit("sum", state.sum());
+}
+
+template <class Options>
+const Options& options_of(const torch::optim::OptimizerParamGroup& group, const char* call) {
+  if constexpr (std::is_same_v<Options, FusedOptions>) {
+    return fused_options(group, call);
+  } else {
+    return dynamic_cast<const Options&>(group.options());
+  }
 }
 
 /// Calls `use.operator()<Options, State>()` and returns true, if the optimizer's fields are known.

@@ -7,7 +7,9 @@
 #include <cstring>
 #include <sstream>
 
+#include "hooks/thread_modes.h"
 #include "optim/group_options.h"
+#include "optim/joined.h"
 #include "optim/masters.h"
 #include "optim/optimizer_fields.h"
 #include "optim/param_groups.h"
@@ -58,28 +60,32 @@ struct FieldReader {
   void with_sign(const char* name, double& value) const { value = from->scalar(prefix + name); }
 };
 
-struct FieldWidener {
+struct FieldChanger {
+  const std::function<void(at::Tensor&)>* change;
+
   void operator()(const char* /*name*/, const auto& /*number*/) const {}
   void operator()(const char* /*name*/, at::Tensor& tensor) const {
-    if (tensor.defined() && is_narrow(tensor)) tensor = tensor.to(at::kFloat);
+    if (tensor.defined()) (*change)(tensor);
   }
   void optional(const char* name, at::Tensor& tensor) const { (*this)(name, tensor); }
 };
 
-template <class Options>
-const Options& options_of(const torch::optim::OptimizerParamGroup& group, const char* call) {
-  if constexpr (std::is_same_v<Options, FusedOptions>) {
-    return fused_options(group, call);
-  } else {
-    return dynamic_cast<const Options&>(group.options());
+/// Where a member's groups and parameters start among those of a joined optimizer.
+struct Offsets {
+  void pass(const Optimizer& member) {
+    group += member.param_groups().size();
+    parameter += all_parameters(member).size();
   }
-}
+
+  std::size_t group = 0;
+  std::size_t parameter = 0;
+};
 
 template <class Options, class State>
-void write_fields(const Optimizer& optimizer, Copy copy, StateDict& to) {
+void write_fields(const Optimizer& optimizer, Offsets first, Copy copy, StateDict& to) {
   for (std::size_t i = 0; i < optimizer.param_groups().size(); ++i) {
     Options options = options_of<Options>(optimizer.param_groups()[i], "state_dict");
-    const FieldWriter writer{.to = &to, .prefix = group_prefix(i), .copy = copy};
+    const FieldWriter writer{.to = &to, .prefix = group_prefix(first.group + i), .copy = copy};
     fields(writer, options);
     if constexpr (std::is_same_v<Options, FusedOptions>) {
       if (options.in_muon()) writer("use_muon", options.use_muon());
@@ -92,9 +98,10 @@ void write_fields(const Optimizer& optimizer, Copy copy, StateDict& to) {
     if (found == optimizer.state().end()) continue;
     auto& state = dynamic_cast<State&>(*found->second);
     if constexpr (std::is_same_v<State, FusedParamState>) {
-      state.write(state_prefix(i), copy, to);
+      state.write(state_prefix(first.parameter + i), copy, to);
     } else {
-      const FieldWriter writer{.to = &to, .prefix = state_prefix(i), .copy = copy};
+      const FieldWriter writer{
+          .to = &to, .prefix = state_prefix(first.parameter + i), .copy = copy};
       fields(writer, state);
     }
   }
@@ -133,12 +140,12 @@ std::unique_ptr<State> read_state(StateReader& from, const std::string& prefix,
 }
 
 template <class Options, class State>
-Commit read_fields(Optimizer& optimizer, StateReader& from, bool with_masters) {
+Commit read_fields(Optimizer& optimizer, Offsets first, StateReader& from, bool with_masters) {
   constexpr bool kFused = std::is_same_v<Options, FusedOptions>;
   auto& groups = optimizer.param_groups();
   std::vector<Options> options;
   for (std::size_t i = 0; i < groups.size(); ++i) {
-    const FieldReader reader{.from = &from, .prefix = group_prefix(i)};
+    const FieldReader reader{.from = &from, .prefix = group_prefix(first.group + i)};
     const auto& present = options_of<Options>(groups[i], from.call());
     if constexpr (kFused) {
       bool use_muon = false;
@@ -154,7 +161,7 @@ Commit read_fields(Optimizer& optimizer, StateReader& from, bool with_masters) {
             size, " parameters, but has ", groups[i].params().size());
   }
   const auto states = std::make_shared<States>();
-  std::size_t index = 0;
+  std::size_t index = first.parameter;
   for (std::size_t i = 0; i < groups.size(); ++i) {
     for (const at::Tensor& parameter : groups[i].params()) {
       const std::string prefix = state_prefix(index++);
@@ -165,7 +172,6 @@ Commit read_fields(Optimizer& optimizer, StateReader& from, bool with_masters) {
           read_state<Options, State>(from, prefix, parameter, options[i], with_masters);
     }
   }
-  from.require_all_read();
 
   return [&optimizer, &groups, options, states] {
     for (std::size_t i = 0; i < groups.size(); ++i) {
@@ -184,6 +190,18 @@ Commit read_fields(Optimizer& optimizer, StateReader& from, bool with_masters) {
     }
     optimizer.state() = std::move(*states);
   };
+}
+
+/// `with_known_types` for each member, which `use` gets with its offsets.
+bool with_known_members(const Optimizer& optimizer, auto use) {
+  sync_groups(optimizer);
+  Offsets first;
+  return std::ranges::all_of(members_of(optimizer), [&](Optimizer* member) {
+    return with_known_types(*member, [&]<class Options, class State>() {
+      use.template operator()<Options, State>(*member, first);
+      first.pass(*member);
+    });
+  });
 }
 
 at::Tensor archive_bytes(const Optimizer& optimizer) {
@@ -236,9 +254,10 @@ void load_archive(Optimizer& optimizer, const at::Tensor& saved, const char* cal
 
 StateDict optimizer_state(const Optimizer& optimizer, Copy copy) {
   StateDict state;
-  if (with_known_types(optimizer, [&]<class Options, class State>() {
-        write_fields<Options, State>(optimizer, copy, state);
-      })) {
+  if (with_known_members(optimizer,
+                         [&]<class Options, class State>(Optimizer& member, Offsets first) {
+                           write_fields<Options, State>(member, first, copy, state);
+                         })) {
     return state;
   }
   const at::Tensor bytes = archive_bytes(optimizer);
@@ -249,8 +268,12 @@ StateDict optimizer_state(const Optimizer& optimizer, Copy copy) {
   return state;
 }
 
+bool has_known_state(const Optimizer& optimizer) {
+  return with_known_members(optimizer, []<class Options, class State>(Optimizer&, Offsets) {});
+}
+
 void require_savable(const Optimizer& optimizer, const char* call) {
-  require(with_known_types(optimizer, []<class Options, class State>() {}) ||
+  require(has_known_state(optimizer) ||
               !open_archive(archive_bytes(optimizer), optimizer).keys().empty(),
           call,
           ": the optimizer's save() writes nothing, so its state would be lost; override save and "
@@ -258,24 +281,68 @@ void require_savable(const Optimizer& optimizer, const char* call) {
 }
 
 Commit prepare_optimizer_load(Optimizer& optimizer, StateReader& reader, bool with_masters) {
-  Commit commit;
-  if (with_known_types(optimizer, [&]<class Options, class State>() {
-        commit = read_fields<Options, State>(optimizer, reader, with_masters);
-      })) {
-    return commit;
+  std::vector<Commit> commits;
+  if (with_known_members(
+          optimizer, [&]<class Options, class State>(Optimizer& member, Offsets first) {
+            commits.push_back(read_fields<Options, State>(member, first, reader, with_masters));
+          })) {
+    reader.require_all_read();
+    return [commits, &optimizer] {
+      for (const Commit& commit : commits) commit();
+      sync_groups(optimizer);
+    };
   }
   const at::Tensor saved = reader.tensor("archive");
   reader.require_all_read();
   return [&optimizer, saved, call = reader.call()] { load_archive(optimizer, saved, call); };
 }
 
+void save_state(const Optimizer& optimizer, torch::serialize::OutputArchive& archive) {
+  const OrdinaryThread ordinary(optimizer);
+  const StateDict state = optimizer_state(optimizer, Copy::kNo);
+  c10::Dict<std::string, at::Tensor> tensors;
+  c10::Dict<std::string, double> scalars;
+  for (const auto& [name, tensor] : state.tensors) tensors.insert(name, tensor);
+  for (const auto& [name, scalar] : state.scalars) scalars.insert(name, scalar);
+  archive.write("ampengine_tensors", c10::IValue(tensors));
+  archive.write("ampengine_scalars", c10::IValue(scalars));
+}
+
+void load_state(Optimizer& optimizer, torch::serialize::InputArchive& archive) {
+  const OrdinaryThread ordinary(optimizer);
+  c10::IValue tensors;
+  c10::IValue scalars;
+  require<std::runtime_error>(archive.try_read("ampengine_tensors", tensors) &&
+                                  archive.try_read("ampengine_scalars", scalars),
+                              "load: the archive holds no fused optimizer; it must come from "
+                              "saving one, such as FusedAdam");
+  StateDict state;
+  for (const auto& item : tensors.toGenericDict()) {
+    state.tensors[item.key().toStringRef()] = item.value().toTensor();
+  }
+  for (const auto& item : scalars.toGenericDict()) {
+    state.scalars[item.key().toStringRef()] = item.value().toDouble();
+  }
+  StateReader reader(state, "load");
+  prepare_optimizer_load(optimizer, reader)();
+}
+
 void widen_state(Optimizer& optimizer, const at::Tensor& parameter) {
+  for (Optimizer* member : members_of(optimizer)) {
+    change_stock_state(*member, parameter, [](at::Tensor& tensor) {
+      if (is_narrow(tensor)) tensor = tensor.to(at::kFloat);
+    });
+  }
+}
+
+void change_stock_state(Optimizer& optimizer, const at::Tensor& parameter,
+                        const std::function<void(at::Tensor&)>& change) {
   const auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
   if (found == optimizer.state().end()) return;
   with_known_types(optimizer, [&]<class Options, class State>() {
     if constexpr (!std::is_same_v<State, FusedParamState>) {
-      const FieldWidener widener;
-      fields(widener, dynamic_cast<State&>(*found->second));
+      const FieldChanger changer{&change};
+      fields(changer, dynamic_cast<State&>(*found->second));
     }
   });
 }

@@ -10,6 +10,9 @@ namespace ampengine::detail {
 /// optimizer whose fields are not known here is stored as the bytes of its own `save` ("archive").
 StateDict optimizer_state(const torch::optim::Optimizer& optimizer, Copy copy = Copy::kYes);
 
+/// Whether the fields of its options and state are known here.
+bool has_known_state(const torch::optim::Optimizer& optimizer);
+
 /// Throws for an optimizer whose fields are not known here and whose `save` writes nothing.
 void require_savable(const torch::optim::Optimizer& optimizer, const char* call);
 
@@ -19,6 +22,13 @@ void require_savable(const torch::optim::Optimizer& optimizer, const char* call)
 Commit prepare_optimizer_load(torch::optim::Optimizer& optimizer, StateReader& reader,
                               bool with_masters = false);
 
+/// `save` and `load` for our own optimizers.
+void save_state(const torch::optim::Optimizer& optimizer, torch::serialize::OutputArchive& archive);
+void load_state(torch::optim::Optimizer& optimizer, torch::serialize::InputArchive& archive);
+
+/// Calls `change` on each tensor that one of LibTorch's optimizers holds for `parameter`.
+void change_stock_state(torch::optim::Optimizer& optimizer, const at::Tensor& parameter,
+                        const std::function<void(at::Tensor&)>& change);
 /// Makes the 16-bit state that a stock optimizer holds for `parameter` fp32.
 void widen_state(torch::optim::Optimizer& optimizer, const at::Tensor& parameter);
 

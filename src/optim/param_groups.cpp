@@ -15,6 +15,7 @@
 #include "base/require.h"
 #include "hooks/thread_modes.h"
 #include "optim/group_options.h"
+#include "optim/joined.h"
 #include "runtime/devices.h"
 #include "runtime/layout.h"
 
@@ -31,6 +32,7 @@ std::vector<at::Tensor> unique_tensors(const std::vector<at::Tensor>& tensors, c
 }
 
 void list_once(torch::optim::Optimizer& optimizer, const char* call) {
+  sync_groups(optimizer);
   std::unordered_set<const void*> seen;
   std::vector<std::vector<at::Tensor>> lists;
   for (const auto& group : optimizer.param_groups()) {
@@ -44,6 +46,7 @@ void list_once(torch::optim::Optimizer& optimizer, const char* call) {
   for (std::size_t i = 0; i < lists.size(); ++i) {
     optimizer.param_groups()[i].params() = std::move(lists[i]);
   }
+  sync_groups(optimizer);
 }
 
 std::vector<at::Tensor> all_parameters(const torch::optim::Optimizer& optimizer) {
@@ -69,7 +72,7 @@ void require_replayable(const torch::optim::Optimizer& optimizer,
                         const std::vector<at::Tensor>& parameters, std::uint64_t capture) {
   if (capture == 0) return;
   require<std::logic_error>(
-      is_fused(optimizer),
+      updates_in_one_pass(optimizer),
       "step: a stock optimizer waits for the GPU, so it cannot be captured in "
       "a CUDA graph; use one of get_optimizer's");
   const auto captured = [&](const at::Tensor& parameter) {
@@ -81,6 +84,7 @@ void require_replayable(const torch::optim::Optimizer& optimizer,
 }
 
 void ParameterList::refresh(torch::optim::Optimizer& optimizer, const char* call) {
+  sync_groups(optimizer);
   std::size_t count = 0;
   bool same = true;
   for (const auto& group : optimizer.param_groups()) {
@@ -160,11 +164,12 @@ void add_adagrad_state(optim::Optimizer& optimizer, const optim::OptimizerParamG
 
 }  // namespace
 
-void append_group(optim::Optimizer& optimizer, const ParamGroup& group, const char* call) {
+void append_group(optim::Optimizer& whole, const ParamGroup& group, const char* call) {
+  sync_groups(whole);
+  optim::Optimizer& optimizer = *members_of(whole).back();
   require(dynamic_cast<optim::LBFGS*>(&optimizer) == nullptr, call,
           ": LBFGS works on one group only; make a new LBFGS with all the parameters");
-  std::unordered_set<const void*> listed;
-  for (const at::Tensor& old : all_parameters(optimizer)) listed.insert(old.unsafeGetTensorImpl());
+  const std::unordered_set<const void*> listed = addresses_of(all_parameters(whole));
 
   std::vector<at::Tensor> parameters = unique_tensors(group.params, call);
   for (const at::Tensor& parameter : parameters) {
@@ -186,6 +191,7 @@ void append_group(optim::Optimizer& optimizer, const ParamGroup& group, const ch
   }
   add_adagrad_state(
       optimizer, optimizer.param_groups().emplace_back(std::move(parameters), std::move(options)));
+  sync_groups(whole);
 }
 
 }  // namespace detail

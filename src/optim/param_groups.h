@@ -9,8 +9,8 @@
 
 namespace ampengine::detail {
 
-/// `add_param_group`, with `call` in its messages.
-void append_group(torch::optim::Optimizer& optimizer, const ParamGroup& group, const char* call);
+/// `add_param_group`, with `call` in its messages. Of joined optimizers, the last gets it.
+void append_group(torch::optim::Optimizer& whole, const ParamGroup& group, const char* call);
 
 /// The tensors without repeats, in their order.
 std::vector<at::Tensor> unique_tensors(const std::vector<at::Tensor>& tensors, const char* call);

@@ -13,6 +13,7 @@
 #include "optim/aten_update.h"
 #include "optim/gather_ready.h"
 #include "optim/group_options.h"
+#include "optim/joined.h"
 #include "optim/masters.h"
 #include "optim/param_state.h"
 #include "runtime/devices.h"
@@ -74,12 +75,10 @@ void warn_of_no_kernels(c10::DeviceType type) {
           type == c10::kCUDA ? "; build ampengine with nvcc, for this GPU and its driver" : ""));
 }
 
-}  // namespace
-
-StepTensors gather_for_update(torch::optim::Optimizer& optimizer, Masters* masters,
-                              const char* call) {
-  StepTensors result;
-  std::size_t count = 0;
+/// Appends to `result`, with an empty entry for a parameter that has no gradient.
+void gather_member(torch::optim::Optimizer& optimizer, Masters* masters, const char* call,
+                   StepTensors& result) {
+  std::size_t count = result.params.size();
   for (const auto& group : optimizer.param_groups()) {
     const FusedOptions& options = fused_options(group, call);
     options.check(call);  // set_lr takes anything
@@ -124,6 +123,15 @@ StepTensors gather_for_update(torch::optim::Optimizer& optimizer, Masters* maste
     if (result.groups.empty()) result.max_grad_norm = options.max_grad_norm();
     result.groups.push_back(options.values());
   }
+}
+
+}  // namespace
+
+StepTensors gather_for_update(torch::optim::Optimizer& optimizer, Masters* masters,
+                              const char* call) {
+  StepTensors result;
+  for (torch::optim::Optimizer* member : members_of(optimizer))
+    gather_member(*member, masters, call, result);
   std::erase_if(result.params, [](const ParamTensors& param) { return param.options == nullptr; });
   for (const std::size_t place : overlapping(result.params, &ParamTensors::weight)) {
     require(
@@ -134,10 +142,15 @@ StepTensors gather_for_update(torch::optim::Optimizer& optimizer, Masters* maste
 }
 
 kernels::ParamRow ParamTensors::row() const {
+  const auto with_average = [&](kernels::ParamRow row) {
+    if (average.defined()) row.average = average.mutable_data_ptr();
+    row.average_share = average_share;
+    return row;
+  };
   if (ready) {
     kernels::ParamRow row = ready->first;
     row.norm_share = norm_share;
-    return row;
+    return with_average(row);
   }
   // Asking for a mutable pointer would copy a lazy clone. Callers that multiply have called
   // `own_gradients`.
@@ -160,7 +173,7 @@ kernels::ParamRow ParamTensors::row() const {
   if (weight.dim() == 2) std::ranges::copy(weight.sizes(), row.shape);
   row.weight_dtype = dtype_of(weight);
   row.rule = state->rule;
-  return row;
+  return with_average(row);
 }
 
 /// The parameters on one device. If it has no kernels, ATen operators work on the tensors, and the

@@ -27,6 +27,8 @@ struct ParamTensors {
   at::Tensor weight = {};
   at::Tensor master = {};     ///< With one, `weight` is 16-bit, and `grad` the same or fp32.
   at::Tensor remainder = {};  ///< The same.
+  at::Tensor average = {};    ///< If one is kept; see `kernels::ParamRow`.
+  double average_share = 0;
   const FusedParamState* state = nullptr;
   const FusedOptions* options = nullptr;  ///< Its group's.
   /// Set by `gather_ready`, so that later loops need not read the tensors again. The weight is then

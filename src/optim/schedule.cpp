@@ -1,10 +1,39 @@
 #include "optim/schedule.h"
 
+#include <algorithm>
+#include <cmath>
+#include <deque>
+#include <mutex>
+#include <vector>
+
 #include "base/require.h"
 
 namespace ampengine {
+namespace {
+
+/// A `Schedule` cannot gain a field, which would break programs that unpack it or make it
+/// `constexpr`. So a custom one has its table's place here as its `warmup_steps`.
+struct CustomTables {
+  static CustomTables& get() {
+    static auto* tables = new CustomTables;  // never destroyed: optimizers may outlive main
+    return *tables;
+  }
+
+  std::mutex mutex;
+  std::deque<std::vector<double>> all;
+};
+
+}  // namespace
 
 kernels::ScheduleOptions detail::checked_schedule(const Schedule& schedule, const char* call) {
+  if (schedule.decay == Decay::kCustom) {
+    auto& [mutex, all] = CustomTables::get();
+    const std::scoped_lock lock(mutex);
+    const auto place = static_cast<std::size_t>(schedule.warmup_steps);
+    require(place < all.size() && std::ssize(all[place]) == schedule.total_steps, call,
+            ": the schedule is kCustom, but not as custom_schedule made it");
+    return {.total_steps = schedule.total_steps, .factors = all[place].data()};
+  }
   require(schedule.warmup_steps >= 0 && schedule.total_steps >= 0, call, ": warmup_steps is ",
           schedule.warmup_steps, " and total_steps ", schedule.total_steps,
           "; both must be at least 0");
@@ -20,6 +49,32 @@ double Schedule::factor(std::int64_t steps_taken) const {
   detail::require(steps_taken >= 0, "Schedule::factor: steps_taken is ", steps_taken,
                   "; it must be at least 0");
   return kernels::schedule_factor(detail::checked_schedule(*this, "Schedule::factor"), steps_taken);
+}
+
+Schedule detail::schedule_of(std::vector<double> factors, const char* call) {
+  require(!factors.empty(), call, ": the schedule has no factors");
+  for (std::size_t i = 0; i < factors.size(); ++i) {
+    require(factors[i] >= 0 && std::isfinite(factors[i]), call, ": the factor of step ", i, " is ",
+            factors[i], "; it must be finite and at least 0");
+  }
+  auto& [mutex, all] = CustomTables::get();
+  const std::scoped_lock lock(mutex);
+  const std::int64_t place = std::ranges::find(all, factors) - all.begin();
+  const Schedule schedule{
+      .decay = Decay::kCustom, .warmup_steps = place, .total_steps = std::ssize(factors)};
+  if (place == std::ssize(all)) all.push_back(std::move(factors));
+  return schedule;
+}
+
+Schedule custom_schedule(std::int64_t total_steps,
+                         const std::function<double(std::int64_t)>& factor) {
+  constexpr std::int64_t kMostSteps = 100'000'000;
+  detail::require(total_steps >= 1 && total_steps <= kMostSteps, "custom_schedule: total_steps is ",
+                  total_steps, "; it must be from 1 to ", kMostSteps);
+  detail::require(factor != nullptr, "custom_schedule: factor is an empty function");
+  std::vector<double> factors(static_cast<std::size_t>(total_steps));
+  std::ranges::generate(factors, [&, step = std::int64_t{0}]() mutable { return factor(step++); });
+  return detail::schedule_of(std::move(factors), "custom_schedule");
 }
 
 Schedule linear_schedule(std::int64_t warmup_steps, std::int64_t total_steps) {

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "base/log.h"
-#include "optim/fused_options.h"
+#include "optim/joined.h"
 #include "optim/masters.h"
 #include "optim/param_groups.h"
 #include "optim/param_tensors.h"
@@ -129,7 +129,8 @@ void GradientScale::after_backward(const std::vector<at::Tensor>& parameters, Lo
   marks_.clear();
   if (!scale.enabled()) return;
   marks_ = mark_gradients(parameters);
-  if (!is_fused(*optimizer_) && !marks_.empty()) own_step_.watch(marks_.front().parameter());
+  if (!updates_in_one_pass(*optimizer_) && !marks_.empty())
+    own_step_.watch(marks_.front().parameter());
 }
 
 void GradientScale::before_unscaling(LossScale& scale, bool is_mean) {

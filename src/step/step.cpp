@@ -9,6 +9,7 @@
 #include "hooks/dispatch.h"
 #include "hooks/gradient_hooks.h"
 #include "hooks/thread_modes.h"
+#include "optim/joined.h"
 #include "runtime/devices.h"
 
 namespace ampengine::detail {
@@ -61,6 +62,7 @@ void Step::follow(LossScale& scale) {
 }
 
 void Step::check_gradients(LossScale& scale, bool with_weight, bool adds, const char* call) {
+  require_own_weights(call);
   if (phase_ >= Phase::kUnscaled) return;
   gradient_scale_.require_scaled(scale, adds, call);
   gradient_scale_.require_cleared(with_weight || window_.length() > 1, call);
@@ -257,16 +259,15 @@ bool Step::scan_and_decide(ParamTable& table, StepTensors& tensors, LossScale& s
   // Once the scale is on a GPU it stays there, so that optimizers do not move it back and forth.
   const c10::Device device = scale.device().is_cuda() ? scale.device() : table.decision_device();
   captured_ = captured_ || is_capturing(device);
-  table.scan_and_decide({.decision = decision_.on(device),
-                         .scaler = scale.state_on(device),
-                         .schedule = settings.scheduled ? schedule_.on(device) : nullptr,
-                         .position = settings.scheduled ? schedule_position_.on(device) : nullptr,
-                         .max_norm = settings.max_norm.value_or(HUGE_VAL),
-                         .max_grad_norm = max_grad_norm,
-                         .divisor = settings.divisor,
-                         .already_unscaled = phase_ >= Phase::kUnscaled,
-                         .keep_found_inf = scanned_by_unscale_},
-                        device, settings.across_ranks);
+  kernels::DecisionInputs inputs{.decision = decision_.on(device),
+                                 .scaler = scale.state_on(device),
+                                 .max_norm = settings.max_norm.value_or(HUGE_VAL),
+                                 .max_grad_norm = max_grad_norm,
+                                 .divisor = settings.divisor,
+                                 .already_unscaled = phase_ >= Phase::kUnscaled,
+                                 .keep_found_inf = scanned_by_unscale_};
+  if (settings.scheduled) schedule_.add_to(inputs, device);
+  table.scan_and_decide(inputs, device, settings.across_ranks);
   table.count_overflows(decision_);
   scanned_ = true;
   return true;
@@ -309,7 +310,7 @@ StepResult Step::finish(LossScale& scale, Settings settings) {
   }
   settings.max_norm = options_.max_norm;
   // A CUDA graph of a fused step must also follow a schedule that is set after its capture.
-  settings.scheduled = has_schedule_ || is_fused(*optimizer_);
+  settings.scheduled = schedule_.is_set() || updates_in_one_pass(*optimizer_);
   settings.stock_clipping = !options_.dtype && !scale.enabled();
   StepResult result = update(scale, settings);
   clear_window();
@@ -333,12 +334,15 @@ StepResult Step::update(LossScale& scale, const Settings& settings) {
   require_replayable(*optimizer_, parameters(), capture);
   before_unscaling(scale, settings);
   result_.reset();
-  if (is_fused(*optimizer_)) {
+  if (average_) average_->start(parameters(), settings.masters);
+  if (updates_in_one_pass(*optimizer_)) {
     const c10::NoGradGuard no_grad;
     StepTensors tensors = gather_for_update(*optimizer_, settings.masters, "step");
+    if (average_) average_->add_to(tensors, parameters());
     if (scan_and_decide(table_, tensors, scale, settings, tensors.max_grad_norm)) {
       table_.update(decision_);
       tensors.finish_writing();
+      if (average_) average_->move_others(parameters(), tensors, settings.masters, decision_);
       result_ = std::make_shared<Readback>(decision_.bytes());
     }
   } else {

@@ -10,11 +10,13 @@
 #include "optim/masters.h"
 #include "optim/param_groups.h"
 #include "optim/param_table.h"
+#include "optim/weight_average.h"
 #include "step/gradient_scale.h"
 #include "step/gradient_watch.h"
 #include "step/loss_scale.h"
 #include "step/model_watch.h"
 #include "step/precision_watch.h"
+#include "step/step_schedule.h"
 #include "step/window.h"
 
 namespace ampengine::detail {
@@ -83,9 +85,17 @@ class Step {
   [[nodiscard]] std::vector<kernels::OverflowCount> overflows() const;
   void forget_overflows();
 
-  void set_schedule(const kernels::ScheduleOptions& schedule, std::optional<std::int64_t> position);
-  [[nodiscard]] double schedule_factor() const;
-  [[nodiscard]] bool has_schedule() const { return has_schedule_; }
+  [[nodiscard]] StepSchedule& schedule() { return schedule_; }
+
+  // In step_weights.cpp.
+  void track_average(double decay);
+  /// Gives the parameters their averages. The function that it returns puts the weights back.
+  [[nodiscard]] Commit show_average();
+  /// `checked` is called once the parameter is known to be fit for a change.
+  void change_rows(const at::Tensor& parameter, const std::function<RowChange()>& checked,
+                   const char* call);
+  /// Throws while the parameters hold their averages.
+  void require_own_weights(const char* call) const;
 
   /// `scale` is the loss scale's value.
   [[nodiscard]] StateDict state(double scale, Copy copy, const char* call);
@@ -137,6 +147,8 @@ class Step {
   [[nodiscard]] bool is_lbfgs() const;
   [[nodiscard]] std::uint64_t capture_of(const LossScale& scale) const;
 
+  [[nodiscard]] Commit prepare_average_load(StateReader& from);
+
   // In stock_step.cpp.
   void update_stock(LossScale& scale, const Settings& settings);
   /// Leaves the gradients unscaled and clipped, unless the step is skipped.
@@ -164,10 +176,9 @@ class Step {
   bool captured_ = false;
   std::uint64_t unscale_capture_ = 0;  ///< The CUDA graph capture that `unscale` was called in.
 
-  // On the device, so that a CUDA graph follows their changes. They start as a factor of 1.
-  DeviceValue<kernels::ScheduleOptions> schedule_;
-  DeviceValue<std::int64_t> schedule_position_;
-  bool has_schedule_ = false;
+  StepSchedule schedule_;
+  std::optional<WeightAverage> average_;
+  int average_scopes_ = 0;
 
   GradientScale gradient_scale_;
   GradientWatch gradients_;

@@ -1,6 +1,5 @@
 // What a `Step` keeps from one update to the next: reading, saving and loading it.
 #include "optim/optimizer_state.h"
-#include "optim/schedule.h"
 #include "step/step.h"
 
 namespace ampengine::detail {
@@ -9,14 +8,8 @@ namespace {
 std::string master_name(std::size_t index) { return joined("master.", index); }
 std::string remainder_name(std::size_t index) { return joined("remainder.", index); }
 
-void schedule_fields(const auto& visit, kernels::ScheduleOptions& schedule,
-                     std::int64_t& position) {
-  visit("schedule.cosine", schedule.cosine);
-  visit("schedule.warmup_steps", schedule.warmup_steps);
-  visit("schedule.total_steps", schedule.total_steps);
-  visit("schedule.floor", schedule.floor);
-  visit("schedule.position", position);
-}
+std::string average_name(std::size_t index) { return joined("average.", index); }
+constexpr const char* kAverageDecay = "average_decay";
 
 }  // namespace
 
@@ -32,31 +25,15 @@ void Step::forget_overflows() {
   table_.forget_overflows();
 }
 
-void Step::set_schedule(const kernels::ScheduleOptions& schedule,
-                        std::optional<std::int64_t> position) {
-  schedule_.write(schedule);
-  if (position || !has_schedule_) schedule_position_.write(position.value_or(0));
-  has_schedule_ = true;
-}
-
-double Step::schedule_factor() const {
-  return has_schedule_ ? kernels::schedule_factor(schedule_.read(), schedule_position_.read()) : 1;
-}
-
 StateDict Step::state(double scale, Copy copy, const char* call) {
   require<std::logic_error>(phase_ == Phase::kIdle || window_.batches() == 0, call,
                             ": called between backward() or unscale_() and step() in an "
                             "accumulation window; save after step()");
+  require_own_weights(call);
   list_once(*optimizer_, call);
   StateDict state = optimizer_state(*optimizer_, copy);
   window_.save(scale, copy, state);
-  if (has_schedule_) {
-    kernels::ScheduleOptions schedule = schedule_.read();
-    std::int64_t position = schedule_position_.read();
-    schedule_fields(
-        [&](const char* name, auto value) { state.scalars[name] = static_cast<double>(value); },
-        schedule, position);
-  }
+  schedule_.save(copy, state);
   const std::vector<at::Tensor> parameters = all_parameters(*optimizer_);
   for (std::size_t i = 0; masters_ && i < parameters.size(); ++i) {
     if (const at::Tensor codes = masters_->present_remainder(parameters[i]); codes.defined()) {
@@ -65,19 +42,45 @@ StateDict Step::state(double scale, Copy copy, const char* call) {
       state.tensors[master_name(i)] = saved_form(master, copy);
     }
   }
+  if (average_) state.scalars[kAverageDecay] = average_->decay;
+  for (std::size_t i = 0; average_ && i < parameters.size(); ++i) {
+    if (const at::Tensor values = average_->of(parameters[i]); values.defined())
+      state.tensors[average_name(i)] = saved_form(values, copy);
+  }
   return state;
 }
 
-Commit Step::prepare_load(double scale, StateReader& from) {
-  list_once(*optimizer_, from.call());
-  const bool scheduled = from.has_prefix("schedule.");
-  kernels::ScheduleOptions schedule;
-  std::int64_t position = 0;
-  if (scheduled) {
-    schedule_fields([&](const char* name, auto& value) { from.read(name, value); }, schedule,
-                    position);
-    checked_schedule({.floor = schedule.floor}, from.call());
+// Without a saved average, one that is kept here starts again, at the loaded weights.
+Commit Step::prepare_average_load(StateReader& from) {
+  std::optional<double> decay;
+  if (from.has_scalar(kAverageDecay)) from.read(kAverageDecay, decay.emplace());
+  require(decay.value_or(0) < 1, from.call(), ": \"", kAverageDecay, "\" must be below 1");
+  std::vector<std::pair<at::Tensor, at::Tensor>> loaded;
+  for (const at::Tensor& parameter : all_parameters(*optimizer_)) {
+    const std::string name = average_name(loaded.size());
+    const c10::ScalarType type = is_narrow(parameter) ? at::kFloat : parameter.scalar_type();
+    loaded.emplace_back(parameter, decay && from.has_tensor(name)
+                                       ? from.copy_for(name, parameter, type)
+                                       : at::Tensor());
   }
+  return [=, this] {
+    if (!decay && !average_) return;
+    WeightAverage& average = average_ ? *average_ : average_.emplace();
+    average.decay = decay.value_or(average.decay);
+    for (const auto& [parameter, values] : loaded) {
+      const at::Tensor old = average.of(parameter);  // a CUDA graph may point at it
+      const bool in_place = old.defined() && values.defined() && old.is_cuda() &&
+                            old.options().type_equal(values.options());
+      average.set(parameter, in_place ? old.copy_(values) : values);
+    }
+  };
+}
+
+Commit Step::prepare_load(double scale, StateReader& from) {
+  require_own_weights(from.call());
+  list_once(*optimizer_, from.call());
+  const Commit load_schedule = schedule_.prepare_load(from);
+  const Commit load_average = prepare_average_load(from);
   const Window::Saved window = window_.read(scale, from);
   std::vector<std::pair<at::Tensor, at::Tensor>> masters;
   std::vector<std::pair<at::Tensor, at::Tensor>> remainders;
@@ -95,7 +98,8 @@ Commit Step::prepare_load(double scale, StateReader& from) {
 
   return [=, this] {
     load_optimizer();  // the last step that can fail
-    if (scheduled) set_schedule(schedule, position);
+    load_schedule();
+    load_average();
     if (window_.started() || window.batches > 0) gradient_scale_.after_clearing();
     window_.restore(window);
     divisor_.reset();

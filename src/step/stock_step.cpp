@@ -6,6 +6,7 @@
 
 #include <exception>
 
+#include "optim/joined.h"
 #include "step/step.h"
 
 namespace ampengine::detail {
@@ -113,9 +114,8 @@ void Step::update_stock(LossScale& scale, const Settings& settings) {
   bool stepped = false;
   const auto tidy = c10::make_scope_exit([&] {
     for (std::size_t i = 0; i < base_rates.size(); ++i) groups[i].options().set_lr(base_rates[i]);
-    if (!stepped && settings.scheduled) {
-      schedule_position_.write(schedule_position_.read() - 1);
-    }
+    if (!base_rates.empty()) sync_groups(*optimizer_);
+    if (!stepped && settings.scheduled) schedule_.step_back();
   });
   if (settings.scheduled) {
     for (auto& group : groups) {
@@ -132,6 +132,7 @@ void Step::update_stock(LossScale& scale, const Settings& settings) {
     stepped = true;
   }
   masters.leave();
+  if (stepped && average_) average_->move_others(parameters(), {}, settings.masters, decision_);
 }
 
 }  // namespace ampengine::detail

@@ -3,6 +3,7 @@
 #include "diagnostics/host_memory.h"
 #include "distributed/support.h"
 #include "io/support.h"
+#include "support/scripts.h"
 
 namespace ampengine::test {
 namespace {
@@ -28,6 +29,29 @@ class DataRanks : public OnRanks {
   std::shared_ptr<Parameters> net_;
 };
 AMPENGINE_TEST_ON(DataRanks, "ranks", "cuda_ranks");
+
+TEST_P(DataRanks, AScriptedModelStaysIdentical) {
+  const torch::jit::Module script = scripted_conv_net(device());
+  (*script.parameters().begin()).detach().add_(rank_);
+  auto [model, optimizer, criterion] = initialize(
+      script, get_optimizer("adam", script.parameters(), 0.01), nn::MSELoss(), torch::kBFloat16);
+  torch::manual_seed(rank_);
+  for (int step = 0; step < 3; ++step) {
+    optimizer.zero_grad();
+    optimizer.backward(model(torch::randn({4, 2, 6, 6}).to(device())).toTensor().sin().sum());
+    EXPECT_TRUE(optimizer.step().stepped());
+  }
+  EXPECT_NO_THROW(check_equal_weights(script));
+}
+
+TEST_P(DataRanks, NewRowsAreTheFirstRanksAndGetTheMeanGradient) {
+  AMPOptimizer optimizer = two_weights();
+  optimizer.append_rows(net_->p[0], tensor({10.0 + rank_}));
+  optimizer.backward(loss(0, 2 * rank_));
+  optimizer.step();
+  EXPECT_TRUE(close(weights(), {1.0 - size_, 11.0 - size_, 0}));
+  EXPECT_ANY_THROW(optimizer.append_rows(net_->p[0], torch::ones({rank_ + 1})));
+}
 
 /// A tied weight, a checkpointed block that is used twice, and a layer that is never used.
 struct Awkward : nn::Module {

@@ -2,10 +2,12 @@
 // Python's. Each command writes a safetensors file:
 //   probe logits MODEL TEXT OUT   the text's tokens, and the logits of the first 200
 //   probe batches FLAGS...        to "out": the data's tokens, and the first batches of such a run
+//   probe scripted FILE IN OUT    the losses of a TorchScript model's fp32 steps on IN's batches
 //   probe copy IN OUT             reads and writes a file
 //   probe net IN OUT CHECKPOINT   the same through a model, which it also saves as a checkpoint
 //   probe muon IN OUT ADJUST      steps of Muon from "w NAME", on the stacked gradients "g NAME"
 #include <ampengine/ampengine.h>
+#include <torch/csrc/jit/serialization/import.h>
 
 #include <iostream>
 
@@ -51,6 +53,21 @@ Tensors batches(const gpt::Settings& settings) {
   return result;
 }
 
+Tensors scripted_steps(const std::string& file, const Tensors& in) {
+  const torch::jit::Module net = torch::jit::load(file);
+  auto [model, optimizer, criterion] =
+      ampengine::initialize(net, ampengine::get_optimizer("adamw", net.parameters(), 1e-5),
+                            torch::nn::CrossEntropyLoss(), torch::kFloat32);
+  std::vector<torch::Tensor> losses;
+  for (std::int64_t step = 0; step < in.at("images").size(0); ++step) {
+    optimizer.zero_grad();
+    losses.push_back(criterion(model(in.at("images")[step]).toTensor(), in.at("labels")[step]));
+    optimizer.backward(losses.back());
+    optimizer.step();
+  }
+  return {{"losses", torch::stack(losses)}};
+}
+
 Tensors muon_steps(const Tensors& in, bool match_rms) {
   Tensors weights;
   std::vector<torch::Tensor> list;
@@ -89,6 +106,9 @@ int main(int argc, char** argv) {
     } else if (args.at(0) == "batches") {
       if (const auto settings = gpt::parse_flags(argc - 1, argv + 1))
         ampengine::save_weights("out", batches(*settings));
+    } else if (args.at(0) == "scripted") {
+      ampengine::save_weights(args.at(3),
+                              scripted_steps(args.at(1), ampengine::load_weights(args.at(2))));
     } else if (args.at(0) == "muon") {
       ampengine::save_weights(
           args.at(2), muon_steps(ampengine::load_weights(args.at(1)), args.at(3) != "original"));

@@ -1,4 +1,4 @@
-"""ampengine beside Python's safetensors, transformers and PEFT. It downloads two models.
+"""ampengine beside Python's safetensors, transformers and PEFT. It downloads three models.
 
 Usage: python_test.py PATH_TO_GPT PATH_TO_PROBE
 """
@@ -14,6 +14,7 @@ from llama_cases import SmallModelsTest, SmolLm2Test  # noqa: F401
 from peer_case import HARD, PROSE, SOUP, TWENTY_STEPS, PeerCase, losses_in_python
 from safetensors import safe_open
 from safetensors.torch import save_file, save_model
+from scripted_cases import ScriptedTest  # noqa: F401
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
 
 # isort: split

@@ -30,19 +30,14 @@ bool is_transposed(const std::string& name, const torch::Tensor& parameter) {
 
 /// By the names of the model's parameters.
 Tensors read_weights(const fs::path& folder, const Shape& shape) {
-  std::vector<fs::path> files = weight_files(folder);
-  if (!exists(files.front()) && exists(folder / "pytorch_model.bin"))
-    files = {folder / "pytorch_model.bin"};  // refused, with advice
   const std::string prefix = prefix_of(shape);
   Tensors stored;
-  for (const fs::path& file : files) {
-    for (const auto& [name, tensor] : ampengine::load_weights(file)) {
-      // Older files also hold the causal mask, or the rotary frequencies.
-      if (name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
-          name.ends_with(".rotary_emb.inv_freq"))
-        continue;
-      stored[name.substr(name.starts_with(prefix) ? prefix.size() : 0)] = tensor;
-    }
+  for (const auto& [name, tensor] : ampengine::load_weights(folder)) {
+    // Older files also hold the causal mask, or the rotary frequencies.
+    if (name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
+        name.ends_with(".rotary_emb.inv_freq"))
+      continue;
+    stored[name.substr(name.starts_with(prefix) ? prefix.size() : 0)] = tensor;
   }
   return stored;
 }

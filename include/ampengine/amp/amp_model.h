@@ -14,7 +14,8 @@ namespace ampengine {
 template <class Module>
 class AMPModel : public detail::ModuleHandle<Module> {
  public:
-  /// `module` is a holder or a `shared_ptr`. `kFloat32` or `std::nullopt` turns autocast off.
+  /// `module` is a holder, a `shared_ptr` or a `torch::jit::Module`. `kFloat32` or `std::nullopt`
+  /// turns autocast off.
   template <class Holder>
     requires(!std::derived_from<std::decay_t<Holder>, AMPModel>)
   explicit AMPModel(Holder&& module, std::optional<c10::ScalarType> dtype = c10::kHalf)
@@ -37,6 +38,18 @@ class AMPModel : public detail::ModuleHandle<Module> {
   template <class... Args>
   decltype(auto) operator()(Args&&... args) const {
     return forward(std::forward<Args>(args)...);
+  }
+
+  /// For a TorchScript module's usual `model.forward({x})`.
+  c10::IValue forward(std::initializer_list<c10::IValue> arguments) const
+    requires std::same_as<Module, detail::ScriptedModule>
+  {
+    return forward(std::vector(arguments));
+  }
+  c10::IValue operator()(std::initializer_list<c10::IValue> arguments) const
+    requires std::same_as<Module, detail::ScriptedModule>
+  {
+    return forward(arguments);
   }
 
   const AMPModel* operator->() const { return this; }

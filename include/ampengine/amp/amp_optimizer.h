@@ -77,9 +77,23 @@ class AMPOptimizer {
   void set_schedule(const Schedule& schedule, std::optional<std::int64_t> position = std::nullopt);
   /// The learning rate of a group's next update, schedule included. Waits for the GPU.
   [[nodiscard]] double learning_rate(std::size_t group = 0) const;
+  /// Sets the base rate, which a schedule multiplies, of all groups or of one.
+  void set_learning_rate(double lr);
+  void set_learning_rate(double lr, std::size_t group);
+
+  /// These two change the size of one of the optimizer's parameters, in its first dimension. It
+  /// stays the same tensor, and its state, master and average follow. Call them between updates.
+  /// `rows` is a mask, or int64 indices, which may repeat.
+  void keep_rows(const at::Tensor& parameter, const at::Tensor& rows);
+  /// The new rows have zero moments.
+  void append_rows(const at::Tensor& parameter, const at::Tensor& values);
+
+  /// Keeps an fp32 average that starts at the weights: a = decay a + (1 - decay) w after each
+  /// update taken. A later call changes only the decay. `AverageScope` gives it to the model.
+  void track_average(double decay);
 
   /// A copy of the optimizer's state and options, the scaler ("grad_scaler."), the schedule,
-  /// masters and an open accumulation window.
+  /// masters, the weight average and an open accumulation window.
   [[nodiscard]] StateDict state_dict() const;
   /// Checks everything before it changes anything. Scaler and schedule may be absent.
   void load_state_dict(const StateDict& state);
@@ -104,6 +118,20 @@ class AMPOptimizer {
   void run_backward(const at::Tensor& loss, std::optional<double> weight, bool retain_graph);
 
   std::shared_ptr<detail::AMPOptimizerImpl> impl_;
+};
+
+/// While it lives, the optimizer's parameters hold their averages, to evaluate or to
+/// `save_weights`. Afterwards training goes on as if it had never been there.
+class AverageScope {
+ public:
+  explicit AverageScope(const AMPOptimizer& optimizer);
+  ~AverageScope();
+  AverageScope(const AverageScope&) = delete;
+  AverageScope& operator=(const AverageScope&) = delete;
+
+ private:
+  AMPOptimizer optimizer_;
+  std::function<void()> put_back_;
 };
 
 void add_param_group(const AMPOptimizer& optimizer, const ParamGroup& group);

@@ -42,6 +42,11 @@ struct Forward {
   auto operator()(auto&... args) const { return module->forward(args...); }
 };
 
+struct ScriptedForward {
+  std::function<c10::IValue(ScriptedModule::Arguments)> forward;
+  auto operator()(auto&... args) const { return forward(ScriptedModule::arguments_of(args...)); }
+};
+
 template <class T>
 concept ModuleReference = std::derived_from<std::remove_reference_t<T>, torch::nn::Module>;
 template <class T>
@@ -61,11 +66,13 @@ auto module_of(Function& function) {
 }
 
 /// A copy to call. One of ampengine's wrappers stays itself, and so keeps its autocast scope.
-template <class Function>
-auto callable_of(Function& function) {
+template <class Function, class Module>
+auto callable_of(Function& function, const std::shared_ptr<Module>& module) {
   constexpr bool kIsWrapper = requires { as_handle(function); };
-  if constexpr (ModuleReference<Function> || (ModulePointer<Function&> && !kIsWrapper)) {
-    return Forward<typename decltype(module_of(function))::element_type>{module_of(function)};
+  if constexpr (std::is_same_v<Module, ScriptedModule> && !kIsWrapper) {
+    return ScriptedForward{module->repeatable_forward()};
+  } else if constexpr (ModuleReference<Function> || (ModulePointer<Function&> && !kIsWrapper)) {
+    return Forward<Module>{module};
   } else {
     return function;
   }
@@ -96,13 +103,15 @@ at::Tensor first_tensor(Result& result) {
 /// `function` and the arguments are copied. **Whatever they refer to must stay alive and unchanged
 /// until backward**: capture by value.
 ///
-/// `function` is a callable, or a module, whose buffers are then updated only once. With
-/// `activation_offload`, tensor arguments on a GPU wait for backward in pinned host memory.
+/// `function` is a callable, or a module, scripted or not, whose buffers are then updated only
+/// once. With `activation_offload`, tensor arguments on a GPU wait for backward in pinned host
+/// memory.
 template <class Function, class... Args>
 auto checkpoint(Function&& function, bool activation_offload, Args&&... args) {
   static_assert(!detail::ModuleReference<Function> || std::is_lvalue_reference_v<Function>,
                 "checkpoint: the module must live until backward; pass its holder");
-  const auto callable = detail::callable_of(function);
+  const auto module = detail::module_of(function);
+  const auto callable = detail::callable_of(function, module);
   const std::tuple<std::decay_t<Args>...> arguments(std::forward<Args>(args)...);
   if (!c10::GradMode::is_enabled()) return detail::call_afresh(callable, arguments);
 
@@ -122,7 +131,7 @@ auto checkpoint(Function&& function, bool activation_offload, Args&&... args) {
       return detail::first_tensor(result);
     }
   };
-  detail::CheckpointScope scope(replay, tensors, activation_offload, detail::module_of(function));
+  detail::CheckpointScope scope(replay, tensors, activation_offload, module);
   if constexpr (std::is_void_v<decltype(detail::call_afresh(callable, arguments))>) {
     detail::call_afresh(callable, arguments);
     scope.finish({});

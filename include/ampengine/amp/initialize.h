@@ -13,9 +13,9 @@ namespace ampengine {
 /// Wraps a model, its optimizer and its loss for mixed-precision training. No parameter changes
 /// type, so the originals stay usable.
 ///
-/// `model`: a module holder or `shared_ptr`. `optimizer`: any LibTorch optimizer, by `shared_ptr`
-/// or by a reference that outlives the result. `criterion`: as `model`, or any callable.
-/// `dtype`: `kFloat16`, `kBFloat16`, or `kFloat32` or `std::nullopt` for off.
+/// `model`: a module holder, a `shared_ptr` or a `torch::jit::Module`. `optimizer`: any LibTorch
+/// optimizer, by `shared_ptr` or by a reference that outlives the result. `criterion`: as `model`,
+/// or any callable. `dtype`: `kFloat16`, `kBFloat16`, or `kFloat32` or `std::nullopt` for off.
 template <class Model, class Criterion>
 std::tuple<AMPModel<detail::Shared<Model>>, AMPOptimizer, AMPCriterion<detail::Shared<Criterion>>>
 initialize(Model&& model, detail::OptimizerRef optimizer, Criterion&& criterion,

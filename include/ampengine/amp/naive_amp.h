@@ -31,6 +31,8 @@ struct NaiveAMPOptions {
   /// Here an unset `growth_interval` is 1000 and an unset `hysteresis` 2.
   GradScalerOptions scaler = {};
   DataParallelOptions data_parallel = {};
+  /// Off, fp32 arguments reach the module as they are, and autocast casts them where it must.
+  bool cast_inputs = true;
 };
 
 /// An `AMPOptimizer` that keeps an fp32 master copy of each 16-bit weight, updates that, and rounds
@@ -92,13 +94,15 @@ class TensorCaster {
 template <class Module>
 class NaiveAMPModel : public AMPModel<Module> {
  public:
-  /// `module` is a holder or a `shared_ptr`. Of the options, `dtype` and `keep_fp32` count.
+  /// `module` is a holder or a `shared_ptr`. Of the options, `dtype`, `keep_fp32` and `cast_inputs`
+  /// count.
   template <class Holder>
     requires(!std::derived_from<std::decay_t<Holder>, NaiveAMPModel>)
   explicit NaiveAMPModel(Holder&& module, const NaiveAMPOptions& options = {})
       : AMPModel<Module>(detail::share(std::forward<Holder>(module)),
                          detail::ForwardMode{.dtype = options.dtype}),
-        dtype_(options.dtype) {
+        dtype_(options.dtype),
+        cast_inputs_(options.cast_inputs) {
     detail::narrow_weights(**this, options);
   }
 
@@ -117,13 +121,26 @@ class NaiveAMPModel : public AMPModel<Module> {
     return forward(std::forward<Args>(args)...);
   }
 
+  /// For a TorchScript module's usual `model.forward({x})`.
+  c10::IValue forward(std::initializer_list<c10::IValue> arguments) const
+    requires std::same_as<Module, detail::ScriptedModule>
+  {
+    return forward(std::vector(arguments));
+  }
+  c10::IValue operator()(std::initializer_list<c10::IValue> arguments) const
+    requires std::same_as<Module, detail::ScriptedModule>
+  {
+    return forward(arguments);
+  }
+
   const NaiveAMPModel* operator->() const { return this; }
   // NOLINTEND(bugprone-derived-method-shadowing-base-method)
 
  private:
   template <class... Args>
   auto forward_narrow(Args&&... args) const {
-    [[maybe_unused]] detail::TensorCaster down(c10::kFloat, dtype_, arguments_.get());
+    [[maybe_unused]] detail::TensorCaster down(c10::kFloat, cast_inputs_ ? dtype_ : c10::kFloat,
+                                               arguments_.get());
     if constexpr (requires { this->get()->forward(down(std::forward<Args>(args))...); }) {
       return AMPModel<Module>::forward(down(std::forward<Args>(args))...);
     } else {
@@ -133,6 +150,7 @@ class NaiveAMPModel : public AMPModel<Module> {
   }
 
   c10::ScalarType dtype_;
+  bool cast_inputs_;
   std::shared_ptr<detail::ArgumentWatch> arguments_ = detail::watch_arguments();
 };
 

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "ampengine/detail/cxx20.h"
+#include "ampengine/detail/scripted_module.h"
 
 namespace ampengine::detail {
 
@@ -18,15 +19,20 @@ class Handle;
 template <class T>
 void as_handle(const Handle<T>&);
 
-/// The `shared_ptr` in a module holder, a wrapper or a `shared_ptr`, or a new one to a copy of a
-/// callable.
+/// The `shared_ptr` in a module holder, a wrapper or a `shared_ptr`, or a new one to a TorchScript
+/// module or a copy of a callable.
 template <class T>
 auto share(T&& value) {
   using Plain = std::decay_t<T>;
   if constexpr (std::is_base_of_v<torch::detail::ModuleHolderIndicator, Plain>) {
     using Pointer = std::shared_ptr<typename Plain::ContainedType>;
     return value.is_empty() ? Pointer() : value.ptr();
+  } else if constexpr (std::is_same_v<Plain, torch::jit::Module>) {
+    return std::make_shared<ScriptedModule>(value);
+  } else if constexpr (std::is_same_v<Plain, std::shared_ptr<torch::jit::Module>>) {
+    return value ? std::make_shared<ScriptedModule>(*value) : nullptr;
   } else if constexpr (requires { as_handle(value); }) {
+    if constexpr (std::is_same_v<decltype(value.get()), ScriptedModule*>) value.get()->refresh();
     return value.ptr();
   } else if constexpr (requires { value.use_count(); }) {
     return Plain(std::forward<T>(value));
@@ -62,7 +68,7 @@ class Handle {
 };
 
 // NOLINTBEGIN(google-explicit-constructor): converting is this type's purpose
-/// A module, a holder, a `shared_ptr` or one of ampengine's wrappers.
+/// A module, a holder, a `shared_ptr`, a TorchScript module or one of ampengine's wrappers.
 struct ModuleRef {
   ModuleRef(const torch::nn::Module& model) : module(&model) {}
   template <class Holder>
@@ -70,7 +76,12 @@ struct ModuleRef {
       { holder.get() } -> std::convertible_to<const torch::nn::Module*>;
     }
   ModuleRef(const Holder& holder) : module(Handle(share(holder)).get()) {}
+  template <class Script>
+    requires std::same_as<Script, torch::jit::Module> ||
+                 std::same_as<Script, std::shared_ptr<torch::jit::Module>>
+  ModuleRef(const Script& script) : owned(Handle(share(script)).ptr()), module(owned.get()) {}
 
+  std::shared_ptr<const torch::nn::Module> owned;  ///< Null unless it is a TorchScript module.
   const torch::nn::Module* module;
 };
 // NOLINTEND(google-explicit-constructor)

@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "ampengine/detail/cxx20.h"
+#include "ampengine/detail/scripted_module.h"
 
 namespace ampengine::detail {
 
@@ -32,6 +33,12 @@ template <>
 struct TensorTree<at::Tensor> {
   static constexpr bool kHasTensors = true;
   static void visit(at::Tensor& tensor, const auto& use) { use(tensor); }
+};
+
+template <>
+struct TensorTree<c10::IValue> {
+  static constexpr bool kHasTensors = true;
+  static void visit(c10::IValue& value, const auto& use) { value = with_each_tensor(value, use); }
 };
 
 template <class... Parts>

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <string>
+#include <vector>
 
 #include "ampengine/io/arguments.h"
 
@@ -14,6 +15,13 @@ struct ExtraState {
   std::map<std::string, double> scalars = {};
   std::map<std::string, std::string> texts = {};
   std::map<std::string, at::Tensor> tensors = {};  ///< Loaded onto the CPU.
+};
+
+/// A further model in a checkpoint, such as a GAN's discriminator, and perhaps its optimizer.
+struct CheckpointPart {
+  std::string name;  ///< Without "." or "#".
+  detail::ModuleRef model;
+  detail::AnyOptimizer optimizer = {};
 };
 
 /// Further state. What is not null is read by a save and written by a load.
@@ -30,10 +38,14 @@ struct CheckpointOptions {
   bool restore_random_state = true;
   /// After `init_distributed` every rank must make the call, unless this is on.
   bool this_rank_alone = false;
+  /// A load may ask for fewer of them than were saved.
+  std::vector<CheckpointPart> also = {};
   /// On, a save leaves out the parameters that need no gradient and have no optimizer state, such
   /// as a LoRA run's base model. The file says so, and a load then leaves the model's frozen
   /// parameters as they are.
   bool trainable_only = false;
+  /// On, a load gives parameters and buffers the file's number of rows, as after `keep_rows`.
+  bool resize = false;
 };
 
 /// Writes all that an exact resume needs, as one safetensors file, to a path or a stream. A path

@@ -18,10 +18,20 @@ struct UnmatchedNames {
 /// to a path or a stream. A tied weight is written under each of its names.
 void save_weights(const detail::OutputFile& file, detail::ModuleRef model);
 
-/// Reads a safetensors file, or the model in a checkpoint. One of a tied weight's names is enough.
-/// If it throws `std::runtime_error`, nothing has changed.
+struct LoadWeightsOptions {
+  /// Off, missing and unexpected names are returned, and are no error.
+  bool strict = true;
+  /// On, a tensor of another shape is left out, as a new head's is, and listed as both missing and
+  /// unexpected. That is no error even with `strict`.
+  bool skip_mismatched = false;
+};
+
+/// Reads a safetensors file, a Hugging Face folder, sharded or not, or the model in a checkpoint.
+/// One of a tied weight's names is enough. If it throws `std::runtime_error`, nothing has changed.
 UnmatchedNames load_weights(const detail::InputFile& file, detail::ModuleRef model,
                             bool strict = true);
+UnmatchedNames load_weights(const detail::InputFile& file, detail::ModuleRef model,
+                            const LoadWeightsOptions& options);
 
 /// The same for tensors by name, for files whose names or layouts are not the model's.
 void save_weights(const detail::OutputFile& file, const std::map<std::string, at::Tensor>& tensors);

@@ -1,10 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 
 namespace ampengine {
 
-enum class Decay : std::uint8_t { kLinear, kCosine };
+enum class Decay : std::uint8_t { kLinear, kCosine, kCustom };
 
 /// A factor on every group's learning rate: a linear warm-up, then a decay that reaches `floor` at
 /// `total_steps`. With `total_steps <= warmup_steps` it only warms up.
@@ -20,5 +21,9 @@ struct Schedule {
 
 Schedule linear_schedule(std::int64_t warmup_steps, std::int64_t total_steps);
 Schedule cosine_schedule(std::int64_t warmup_steps, std::int64_t total_steps, double floor = 0);
+/// The factors `factor(0)` to `factor(total_steps - 1)`, of which the last holds from then on. They
+/// are worked out now, and kept until the process ends. Do not change the result's fields.
+Schedule custom_schedule(std::int64_t total_steps,
+                         const std::function<double(std::int64_t)>& factor);
 
 }  // namespace ampengine

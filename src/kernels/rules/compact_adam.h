@@ -31,6 +31,7 @@ class CompactPass {
                                const StepDecision& decision)
       : grad_(static_cast<const Grad*>(row.grad) + offset),
         weights_(row, offset),
+        average_(row, offset),
         first_codes_(static_cast<std::int8_t*>(row.state[0]) + offset),
         root_codes_(static_cast<std::uint8_t*>(row.state[1]) + offset),
         scales_(static_cast<std::uint32_t*>(row.state[2]) + offset / kGroupSize),
@@ -41,8 +42,8 @@ class CompactPass {
         scale_dither_(scale_dither(factors.step)) {}
 
   [[nodiscard]] AMPENGINE_INLINE bool aligned() const {
-    return is_aligned(grad_) && weights_.aligned() && is_aligned(first_codes_) &&
-           is_aligned(root_codes_);
+    return is_aligned(grad_) && weights_.aligned() && average_.aligned() &&
+           is_aligned(first_codes_) && is_aligned(root_codes_);
   }
 
   // In these three, each lane is a group.
@@ -88,6 +89,7 @@ class CompactPass {
     } else {
       weights_.template store<Lanes>(i, moved);
     }
+    average_.template add<Lanes>(i, moved);
   }
 
   /// The two phases above. Returns the moments for `store_codes`.
@@ -135,6 +137,7 @@ class CompactPass {
  private:
   const Grad* grad_;
   Weights weights_;
+  MovingAverage<float> average_;
   std::int8_t* first_codes_;
   std::uint8_t* root_codes_;
   std::uint32_t* scales_;

@@ -112,6 +112,28 @@ class SplitWeights {
   std::int8_t* remainder_;
 };
 
+/// The moving average of the weights, if one is kept.
+template <class T>
+class MovingAverage {
+ public:
+  AMPENGINE_INLINE MovingAverage(const ParamRow& row, std::int64_t offset)
+      : values_(row.average != nullptr ? static_cast<T*>(row.average) + offset : nullptr),
+        share_(static_cast<T>(row.average_share)) {}
+
+  [[nodiscard]] AMPENGINE_INLINE bool aligned() const { return is_aligned(values_); }
+
+  template <class Lanes, class V>
+  AMPENGINE_INLINE void add(int i, const V& w) const {
+    if (values_ == nullptr) return;
+    const V old = Lanes::load(values_ + i);
+    Lanes::store(values_ + i, old + (w - old) * share_);
+  }
+
+ private:
+  T* values_;
+  T share_;
+};
+
 /// A rule's `Body` on the arrays of one chunk, which a back end walks.
 template <class Rule, class Body, class Grad, class Weights>
 class RuleOnChunk {
@@ -129,7 +151,10 @@ class RuleOnChunk {
     AMPENGINE_INLINE V grad() const { return chunk.grad_factor_(Lanes::load(chunk.grad_ + i)); }
     /// The master's value where there is one. Setting it also rounds it into the weight.
     AMPENGINE_INLINE V weight() const { return chunk.weights_.template load<Lanes>(i); }
-    AMPENGINE_INLINE void set_weight(const V& w) { chunk.weights_.template store<Lanes>(i, w); }
+    AMPENGINE_INLINE void set_weight(const V& w) {
+      chunk.weights_.template store<Lanes>(i, w);
+      chunk.average_.template add<Lanes>(i, w);
+    }
     /// `n` is an index into the rule's `kState`.
     AMPENGINE_INLINE V state(int n) const { return Lanes::load(chunk.state_[n] + i); }
     AMPENGINE_INLINE void set_state(int n, const V& x) { Lanes::store(chunk.state_[n] + i, x); }
@@ -152,6 +177,7 @@ class RuleOnChunk {
         grad_factor_(decision.grad_factor),
         grad_(static_cast<const Grad*>(row.grad) + offset),
         weights_(row, offset),
+        average_(row, offset),
         scratch_(Rule::kHasScratch ? row.scratch + offset : nullptr) {
     AMPENGINE_UNROLL
     for (int n = 0; n < kStateCount; ++n)
@@ -159,7 +185,8 @@ class RuleOnChunk {
   }
 
   [[nodiscard]] AMPENGINE_INLINE bool aligned() const {
-    bool all = is_aligned(grad_) && weights_.aligned() && is_aligned(scratch_);
+    bool all =
+        is_aligned(grad_) && weights_.aligned() && average_.aligned() && is_aligned(scratch_);
     AMPENGINE_UNROLL
     for (const Stored* array : state_) all = all && is_aligned(array);
     return all;
@@ -179,6 +206,7 @@ class RuleOnChunk {
   GradFactor<Stored> grad_factor_;
   const Grad* grad_;
   Weights weights_;
+  MovingAverage<Stored> average_;
   Stored* state_[kStateCount];
   BF16* scratch_;
 };

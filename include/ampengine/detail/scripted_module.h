@@ -1,0 +1,60 @@
+// A TorchScript module as a `torch::nn::Module`, which is what the rest of ampengine works on.
+#pragma once
+
+#include <ATen/core/ivalue.h>
+#include <torch/nn/module.h>
+
+#include <functional>
+#include <memory>
+#include <utility>
+#include <vector>
+
+namespace torch::jit {
+struct Module;
+}
+
+namespace ampengine::detail {
+
+/// It has the script's own parameter and buffer tensors, under the same names.
+///
+/// Its forward runs the script's operators one by one, as Python would run the original. The graph
+/// optimiser would change what a block saves for backward between one call and the next.
+class ScriptedModule : public torch::nn::Module {
+ public:
+  using Arguments = std::vector<c10::IValue>;
+
+  explicit ScriptedModule(const torch::jit::Module& script);
+  ~ScriptedModule() override;
+
+  c10::IValue forward(Arguments arguments);
+  template <class... Args>
+  c10::IValue forward(Args&&... args) {
+    return forward(arguments_of(std::forward<Args>(args)...));
+  }
+
+  template <class... Args>
+  static Arguments arguments_of(Args&&... args) {
+    if constexpr (sizeof...(Args) == 1 && (std::is_same_v<std::decay_t<Args>, Arguments> && ...)) {
+      return Arguments(std::forward<Args>(args)...);
+    } else {
+      return {c10::IValue(std::forward<Args>(args))...};
+    }
+  }
+
+  /// A `forward` whose later calls see the attributes that its first call saw, and change none.
+  std::function<c10::IValue(Arguments)> repeatable_forward();
+  /// Takes in the tensors and modules that were assigned to the script's attributes.
+  void refresh();
+
+  void train(bool on = true) override;
+  [[nodiscard]] bool is_training() const noexcept override;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+/// A copy of `value` in which `use` has had each tensor, at any depth in tuples, lists and dicts.
+c10::IValue with_each_tensor(const c10::IValue& value, const std::function<void(at::Tensor&)>& use);
+
+}  // namespace ampengine::detail
