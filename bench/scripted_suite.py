@@ -1,4 +1,4 @@
-"""A step of a pretrained ResNet-18, which is downloaded: scripted for us, and as it is in Python."""
+"""A step of a pretrained ResNet-18, which is downloaded: scripted here, and plain in Python."""
 
 import subprocess
 import sys

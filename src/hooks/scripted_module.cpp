@@ -4,6 +4,7 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/jit/api/function_impl.h>
 #include <torch/csrc/jit/api/module.h>
+#include <torch/csrc/jit/passes/inliner.h>
 #include <torch/csrc/jit/runtime/graph_iterator.h>
 #include <torch/csrc/jit/runtime/interpreter.h>
 
@@ -19,35 +20,43 @@ namespace jit = torch::jit;
 
 thread_local bool channels_last_is_free = false;
 
-/// Whether any operator would fail, or mean something else, on a tensor with other strides.
-bool depends_on_strides(std::shared_ptr<jit::Graph> graph) {
+bool has_node(std::shared_ptr<jit::Graph> graph, const auto& matches) {
   jit::DepthFirstGraphNodeIterator nodes(graph);
   while (const jit::Node* node = nodes.next()) {
-    const std::string_view name = node->kind().toUnqualString();
-    const bool is_known = node->kind().is_aten() || node->kind().is_prim();
-    if (!is_known || name.starts_with("view") || name.starts_with("Call") ||
-        name.find("stride") != std::string_view::npos || name == "is_contiguous")
-      return true;
+    if (matches(*node, std::string_view(node->kind().toUnqualString()))) return true;
   }
   return false;
 }
 
-/// The values of the attributes of a module and all its submodules.
-class Attributes {
- public:
-  explicit Attributes(const jit::Module& root) {
-    for (const jit::Module& module : root.modules())
-      values_.emplace_back(module._ivalue(), module._ivalue()->slots());
-  }
-  void put_back() const {
-    for (const auto& [object, slots] : values_) {
-      for (std::size_t i = 0; i < slots.size(); ++i) object->setSlot(i, slots[i]);
-    }
-  }
+bool is_call(const jit::Node& /*node*/, std::string_view name) {
+  return name.starts_with("Call") || name == "fork";
+}
 
- private:
-  std::vector<std::pair<jit::ObjectPtr, std::vector<c10::IValue>>> values_;
-};
+/// Whether it is, or is a part of, a result that is a view for some strides and a copy for others.
+bool may_be_a_copy(const jit::Value& value) {
+  const std::string_view name = value.node()->kind().toUnqualString();
+  if (name == "select" || name == "slice") return may_be_a_copy(*value.node()->input(0));
+  return name == "reshape" || name == "flatten" || name == "contiguous";
+}
+
+/// Whether the operator could fail, or mean something else, on a tensor with other strides.
+bool depends_on_strides(const jit::Node& node, std::string_view name) {
+  return !(node.kind().is_aten() || node.kind().is_prim()) || is_call(node, name) ||
+         name.starts_with("view") || name.find("stride") != std::string_view::npos ||
+         name == "is_contiguous" ||
+         (name.ends_with('_') && !node.inputs().empty() && may_be_a_copy(*node.input(0)));
+}
+
+/// The method and all that it calls as one graph, with nothing fused.
+std::shared_ptr<jit::Graph> flat_graph(const jit::Method& method) {
+  constexpr int kDeepest = 64;   // a call through an interface stays
+  const NoAutocast no_autocast;  // or the casts of this call's autocast would be built in
+  const jit::GraphOptimizerEnabledGuard inlines(true);
+  auto graph = jit::toGraphFunction(method.function()).optimized_graph()->copy();
+  // LibTorch keeps a function without inlining if it first ran inside a checkpoint.
+  for (int depth = 0; depth < kDeepest && has_node(graph, is_call); ++depth) jit::Inline(*graph);
+  return graph;
+}
 
 const void* identity_of(const c10::IValue& slot) {
   if (slot.isTensor()) return slot.toTensor().unsafeGetTensorImpl();
@@ -113,9 +122,11 @@ c10::IValue ScriptedModule::forward(Arguments arguments) {
   if (!method)
     throw std::invalid_argument("forward: the TorchScript module " + name() + " has no forward");
   std::call_once(state_->compiled, [&] {
-    const NoAutocast no_autocast;  // or the casts of this call's autocast would be built in
-    const auto graph = jit::toGraphFunction(method->function()).optimized_graph()->copy();
-    state_->keeps_strides = depends_on_strides(graph);
+    const auto graph = flat_graph(*method);
+    const auto convolves = [](const jit::Node& /*node*/, std::string_view name) {
+      return name == "conv2d";
+    };
+    state_->keeps_strides = !has_node(graph, convolves) || has_node(graph, depends_on_strides);
     state_->code = jit::Code(graph, "forward");
   });
   arguments.insert(arguments.begin(), state_->script._ivalue());
@@ -126,28 +137,23 @@ c10::IValue ScriptedModule::forward(Arguments arguments) {
   });
   channels_last_is_free = !state_->keeps_strides;
   jit::InterpreterState(state_->code).run(arguments);
-  if (state_->keeps_strides) return arguments.back();
+  if (state_->keeps_strides || !autocast_type_of_model_call()) return arguments.back();
   // The caller's own code may need the usual strides.
   return with_each_tensor(arguments.back(), [](at::Tensor& result) {
-    if (result.defined() && result.dim() == 4 && result.is_cpu() && autocast_type_of_model_call() &&
-        result.is_contiguous(at::MemoryFormat::ChannelsLast))
+    if (result.defined() && result.is_cpu() && result.layout() == at::kStrided)
       result = result.contiguous();
   });
 }
 
-std::function<c10::IValue(ScriptedModule::Arguments)> ScriptedModule::repeatable_forward() {
-  return [self = std::static_pointer_cast<ScriptedModule>(shared_from_this()),
-          first = std::make_shared<std::optional<Attributes>>()](Arguments arguments) {
-    if (!*first) {
-      first->emplace(self->state_->script);
-      return self->forward(std::move(arguments));
+std::function<void()> ScriptedModule::save_attributes() {
+  std::vector<std::pair<jit::ObjectPtr, std::vector<c10::IValue>>> values;
+  for (const jit::Module& module : state_->script.modules())
+    values.emplace_back(module._ivalue(), module._ivalue()->slots());
+  return [this, values] {
+    for (const auto& [object, slots] : values) {
+      for (std::size_t i = 0; i < slots.size(); ++i) object->setSlot(i, slots[i]);
     }
-    const auto go_back = c10::make_scope_exit([&self, present = Attributes(self->state_->script)] {
-      present.put_back();
-      self->refresh();
-    });
-    (*first)->put_back();
-    return self->forward(std::move(arguments));
+    refresh();
   };
 }
 

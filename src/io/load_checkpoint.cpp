@@ -89,7 +89,10 @@ class Loader {
     if (const std::string left = mismatch_.describe(); !left.empty())
       warnings_.push_back("not loaded: " + left);
 
-    // First: an optimizer's own load() can still refuse.
+    // An optimizer of another class comes first, since its own load() can still refuse.
+    std::ranges::stable_partition(optimizers_, [](const Optimizer& each) {
+      return !detail::has_known_state(*each.optimizer.inner);
+    });
     for (Optimizer& each : optimizers_) prepare_optimizer(each);
     commits_.emplace_back([this] { copy_values(weights_); });
     for (const Optimizer& each : optimizers_) prepare_masters(each);
@@ -125,7 +128,9 @@ class Loader {
     const detail::AnyOptimizer optimizer = part.optimizer;
     if (optimizer.wrapper != nullptr) optimizer.wrapper->step().require_own_weights(kLoadCall);
     for (const NamedTensor& named : part.parameters) {
-      if (!resizing_->changed(named.tensor)) continue;
+      if (!resizing_->changed(named.tensor) ||
+          (part.state && part.state->tensors.contains("archive")))
+        continue;
       // The present state has the old size, and must not stay where the file has none.
       commits_.emplace_back([optimizer, key = named.tensor.unsafeGetTensorImpl()] {
         for (auto* member : detail::members_of(*optimizer.inner)) member->state().erase(key);

@@ -108,6 +108,7 @@ Resizing::Resizing(const std::vector<NamedTensor>& targets, const Header& header
       resized.emplace_back(tensor, tensor.new_zeros(shape));
   }
   for (const auto& [tensor, values] : resized) {
+    if (changed(tensor)) continue;  // two optimizers list it
     before_[tensor.unsafeGetTensorImpl()] = {.tensor = tensor,
                                              .values = tensor.tensor_data(),
                                              .grad = std::exchange(tensor.mutable_grad(), {})};

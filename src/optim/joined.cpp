@@ -4,10 +4,12 @@
 
 #include "ampengine/optim/factory.h"
 #include "hooks/own_step_watch.h"
+#include "hooks/thread_modes.h"
 #include "optim/group_options.h"
 #include "optim/optimizer_fields.h"
 #include "optim/optimizer_state.h"
 #include "optim/param_groups.h"
+#include "optim/param_table.h"
 
 namespace ampengine::detail {
 namespace {
@@ -43,16 +45,42 @@ struct GroupContents {
   std::vector<double> options;
 };
 
+struct OptionSetter {
+  template <class T>
+  void operator()(const char* /*name*/, T& value) {
+    value = static_cast<T>(*next++);
+  }
+  void with_sign(const char* name, double& value) { (*this)(name, value); }
+
+  const double* next;
+};
+
 /// In place: callers may hold a reference to the options.
-void copy_options(const Optimizer& member, const OptimizerParamGroup& from,
-                  OptimizerParamGroup& to) {
+void set_options(const Optimizer& member, const std::vector<double>& values,
+                 OptimizerParamGroup& group) {
   with_known_types(member, [&]<class Options, class State>() {
+    Options options = options_of<Options>(group, kJoin);
+    OptionSetter setter{values.data()};
+    fields(setter, options);
     if constexpr (std::is_same_v<Options, FusedOptions>) {
-      assign_options(to.options(), fused_options(from, kJoin));
+      assign_options(group.options(), options);
     } else {
-      dynamic_cast<Options&>(to.options()) = options_of<Options>(from, kJoin);
+      dynamic_cast<Options&>(group.options()) = options;
     }
   });
+}
+
+/// Throws what the member's own `step()` would, before another member has changed any weight.
+void require_ready(Optimizer& member) {
+  if (is_fused(member)) return static_cast<void>(gather_for_update(member, nullptr, "step"));
+  const bool takes_sparse = typeid(member) == typeid(torch::optim::SGD) ||
+                            typeid(member) == typeid(torch::optim::Adagrad);
+  for (const at::Tensor& parameter : all_parameters(member)) {
+    require(takes_sparse || !parameter.grad().defined() || !parameter.grad().is_sparse(),
+            "step: a parameter of shape ", parameter.sizes(),
+            " has a sparse gradient, which its "
+            "optimizer cannot take; use torch::optim::SGD or Adagrad for it");
+  }
 }
 
 class JoinedOptimizer final : public Optimizer {
@@ -65,10 +93,13 @@ class JoinedOptimizer final : public Optimizer {
   }
 
   at::Tensor step(LossClosure closure) override {
+    const TrainingCall call("step", *this);
     const c10::AutoGradMode enable_grad(true);
     at::Tensor loss = closure ? closure() : at::Tensor();
     OwnStepWatch::announce_step(static_cast<Optimizer*>(this));
     sync();
+    const c10::NoGradGuard no_grad;
+    for (const OptimizerRef& member : members) require_ready(*member);
     for (const OptimizerRef& member : members) member->step();
     return loss;
   }
@@ -104,14 +135,20 @@ class JoinedOptimizer final : public Optimizer {
   static void reconcile(const Optimizer& member, OptimizerParamGroup& theirs,
                         OptimizerParamGroup& own, GroupContents& agreed) {
     const GroupContents here(member, own);
-    here.options != agreed.options ? copy_options(member, own, theirs)
-                                   : copy_options(member, theirs, own);
+    GroupContents next(member, theirs);
+    const std::vector<double> there = next.options;
+    for (std::size_t i = 0; i < there.size(); ++i) {
+      if (here.options[i] != agreed.options[i]) next.options[i] = here.options[i];
+    }
+    if (next.options != there) set_options(member, next.options, theirs);
+    if (next.options != here.options) set_options(member, next.options, own);
     if (here.parameters != agreed.parameters) {
       theirs.params() = own.params();
-    } else if (GroupContents(member, theirs).parameters != agreed.parameters) {
+      next.parameters = here.parameters;
+    } else if (next.parameters != agreed.parameters) {
       own.params() = theirs.params();
     }
-    agreed = GroupContents(member, own);
+    agreed = std::move(next);
   }
 
   std::vector<std::vector<GroupContents>> agreed_;  ///< For each member, at the last `sync`.

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "ampengine/detail/scripted_module.h"
 #include "base/require.h"
 #include "hooks/thread_modes.h"
 #include "hooks/widening_scope.h"
@@ -18,6 +19,12 @@ constexpr std::size_t kAlwaysKeptBytes = std::size_t{1} << 16U;
 
 const void* storage_of(const at::Tensor& tensor) {
   return tensor.has_storage() ? tensor.storage().unsafeGetStorageImpl() : nullptr;
+}
+
+/// A script changes a buffer by assigning another tensor to its attribute. Empty for other modules.
+std::function<void()> save_attributes(const torch::nn::Module* module) {
+  auto* script = dynamic_cast<ScriptedModule*>(const_cast<torch::nn::Module*>(module));
+  return script != nullptr ? script->save_attributes() : nullptr;
 }
 
 void set_trainable(const std::vector<std::pair<at::Tensor, bool>>& parameters) {
@@ -50,7 +57,8 @@ void ThreadState::replay(const std::function<void()>& work) const {
   work();
 }
 
-ModuleState::ModuleState(const std::shared_ptr<const torch::nn::Module>& module) : root_(module) {
+ModuleState::ModuleState(const std::shared_ptr<const torch::nn::Module>& module)
+    : root_(module), restore_attributes_(save_attributes(module.get())) {
   std::unordered_set<const void*> seen;
   if (module) add(const_cast<torch::nn::Module&>(*module), seen);  // a replay leaves it as it was
 }
@@ -93,7 +101,9 @@ void ModuleState::replay(const std::function<void()>& work) const {
   for (auto& [parameter, trainable] : present_trainable) trainable = parameter.requires_grad();
   std::vector<std::pair<at::Tensor, VersionWatch>> present;
   present.reserve(buffers_.size());
+  const std::function<void()> restore_present_attributes = save_attributes(root_.get());
   const auto go_back = c10::make_scope_exit([&] {
+    if (restore_present_attributes) restore_present_attributes();
     set_modes(present_modes);
     set_trainable(present_trainable);
     for (std::size_t i = 0; i < present.size(); ++i) {
@@ -101,6 +111,7 @@ void ModuleState::replay(const std::function<void()>& work) const {
       present[i].second.rewind();
     }
   });
+  if (restore_attributes_) restore_attributes_();
   set_modes(modes_);
   set_trainable(trainable_);
   for (const Buffer& kept : buffers_) {

@@ -51,6 +51,7 @@ class ModuleState {
   void add(torch::nn::Module& module, std::unordered_set<const void*>& seen);
 
   std::shared_ptr<const torch::nn::Module> root_;
+  std::function<void()> restore_attributes_;                ///< Only for a TorchScript module.
   std::vector<std::pair<torch::nn::Module*, bool>> modes_;  ///< Parents before children.
   std::vector<Buffer> buffers_;
   std::vector<std::pair<at::Tensor, bool>> trainable_;

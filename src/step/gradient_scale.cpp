@@ -39,7 +39,13 @@ GradientScale::GradientScale(const torch::optim::Optimizer& optimizer)
       observer_(std::make_shared<GradientListener>(
           [this](const at::Tensor& parameter) { on_gradient(parameter); })),
       own_step_(optimizer_,
-                [this](bool announced) { before_own_step(announced ? optimizer_ : nullptr); }) {}
+                [this](bool announced) { before_own_step(announced ? optimizer_ : nullptr); }) {
+  for (const torch::optim::Optimizer* member : members_of(optimizer)) {
+    if (member != optimizer_)
+      member_steps_.emplace_back(member,
+                                 [this, member](bool /*announced*/) { before_own_step(member); });
+  }
+}
 
 void GradientScale::observe(const std::vector<at::Tensor>& parameters, const LossScale& scale) {
   {

@@ -3,6 +3,7 @@
 #include <torch/optim/optimizer.h>
 
 #include <atomic>
+#include <list>
 #include <memory>
 #include <mutex>
 #include <unordered_map>
@@ -78,6 +79,7 @@ class GradientScale {
   std::unordered_map<const void*, GradientMark> unscaled_;
   std::shared_ptr<GradientListener> observer_;
   OwnStepWatch own_step_;
+  std::list<OwnStepWatch> member_steps_;  ///< Of joined optimizers.
 };
 
 }  // namespace ampengine::detail

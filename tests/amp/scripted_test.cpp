@@ -72,18 +72,24 @@ TEST_P(Scripted, SixteenBitWeightsSpareTheNormsAndResumeExactly) {
 }
 
 TEST_P(Scripted, ARecomputedBlockHasThePlainGradientsAndChangesItsBuffersOnce) {
-  const auto run = [](bool recompute) {
+  const auto run = [](int way) {
     const torch::jit::Module script = scripted_conv_net(device());
     const AMPModel plain(script, torch::kFloat32);
     for (int step = 0; step < 5; ++step) {
       const torch::Tensor x = images();
-      (recompute ? checkpoint(script, false, x) : plain(x)).toTensor().sin().sum().backward();
+      (way == 0   ? plain(x)
+       : way == 1 ? checkpoint(script, false, x)
+                  : checkpoint(plain, false, x))
+          .toTensor()
+          .sin()
+          .sum()
+          .backward();
     }
     std::vector<torch::Tensor> all = gradients(plain.parameters());
     for (const torch::Tensor& buffer : script.buffers()) all.push_back(buffer);
     return all;
   };
-  EXPECT_TRUE(identical(run(true), run(false)));
+  for (const int way : {1, 2}) EXPECT_TRUE(identical(run(way), run(0))) << way;
 }
 
 TEST(ScriptedOnCpu, ALambdaMayCallAScriptWhetherOrNotItIsOptimisedYet) {
@@ -97,7 +103,9 @@ TEST(ScriptedOnCpu, ALambdaMayCallAScriptWhetherOrNotItIsOptimisedYet) {
     for (int call = 0; call < earlier_calls; ++call) script({x});
     for (int call = 0; call < 4; ++call) {
       x.mutable_grad().reset();
-      checkpoint(block, false, x).sum().backward();
+      const torch::Tensor y = checkpoint(block, false, x);
+      for (int between = 0; between < call; ++between) script({x});
+      y.sum().backward();
       EXPECT_TRUE(close(x.grad(), want, 1e-5, 1e-6));
     }
   }

@@ -29,7 +29,7 @@ class ScriptedTest(PeerCase):
             optimizer.step()
         ours, theirs = (
             self.probed("scripted", "resnet.pt", "in", "out")["losses"],
-            torch.tensor(losses),
+            torch.stack(losses).detach(),
         )
         print(f"scripted ResNet-18: off by {(ours / theirs - 1).abs().max():.4%}")
         torch.testing.assert_close(ours, theirs, rtol=0.001, atol=0)

@@ -66,6 +66,21 @@ TEST_P(Joined, AnOverflowInOneSkipsAll) {
   }
 }
 
+TEST(JoinedOnCpu, NoMemberStepsAloneOnScaledGradientsOrBeforeAnotherFails) {
+  const torch::Tensor x = torch::ones({1}).requires_grad_();
+  const torch::Tensor y = torch::ones({1}).requires_grad_();
+  const AnyOptimizer first = get_optimizer("sgd", {x}, 1);
+  AMPOptimizer optimizer(join_optimizers(first, get_optimizer("sgd", {y}, 1)), torch::kFloat16);
+  optimizer.backward((x + y).sum());
+  EXPECT_TRUE(throws<std::logic_error>([&] { first->step(); }, "own step()"));
+  optimizer.zero_grad();
+  x.mutable_grad() = torch::ones({1});
+  y.mutable_grad() = torch::ones({1}).to_sparse();
+  torch::optim::Adam adam({y});
+  EXPECT_TRUE(throws([&] { join_optimizers(first, adam)->step(); }, "sparse gradient"));
+  EXPECT_EQ(x.item<double>(), 1);
+}
+
 TEST_P(Joined, AGroupChangesThroughEitherSide) {
   const torch::Tensor x = parameter({0}, {1});
   const torch::Tensor y = parameter({0}, {1});
@@ -80,7 +95,9 @@ TEST_P(Joined, AGroupChangesThroughEitherSide) {
   add_param_group(fused, {.params = {z}});
   optimizer.set_learning_rate(5, 1);
   optimizer.inner().param_groups()[0].options().set_lr(7);
+  dynamic_cast<FusedSGD&>(*fused).configure(0, {.momentum = 0.5});
   optimizer.step();
+  EXPECT_EQ(optimizer.state_dict().scalars.at("param_groups.0.momentum"), 0.5);
   EXPECT_TRUE(close(torch::cat({x, z, y}), {-7, -5, -3}));
   EXPECT_TRUE(throws([&] { optimizer.set_learning_rate(1, 3); }, "there is no group 3"));
   EXPECT_TRUE(throws([&] { optimizer.set_learning_rate(kNaN); }, "lr is nan"));

@@ -42,11 +42,6 @@ struct Forward {
   auto operator()(auto&... args) const { return module->forward(args...); }
 };
 
-struct ScriptedForward {
-  std::function<c10::IValue(ScriptedModule::Arguments)> forward;
-  auto operator()(auto&... args) const { return forward(ScriptedModule::arguments_of(args...)); }
-};
-
 template <class T>
 concept ModuleReference = std::derived_from<std::remove_reference_t<T>, torch::nn::Module>;
 template <class T>
@@ -69,9 +64,7 @@ auto module_of(Function& function) {
 template <class Function, class Module>
 auto callable_of(Function& function, const std::shared_ptr<Module>& module) {
   constexpr bool kIsWrapper = requires { as_handle(function); };
-  if constexpr (std::is_same_v<Module, ScriptedModule> && !kIsWrapper) {
-    return ScriptedForward{module->repeatable_forward()};
-  } else if constexpr (ModuleReference<Function> || (ModulePointer<Function&> && !kIsWrapper)) {
+  if constexpr (ModuleReference<Function> || (ModulePointer<Function&> && !kIsWrapper)) {
     return Forward<Module>{module};
   } else {
     return function;

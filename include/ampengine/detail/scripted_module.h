@@ -41,8 +41,8 @@ class ScriptedModule : public torch::nn::Module {
     }
   }
 
-  /// A `forward` whose later calls see the attributes that its first call saw, and change none.
-  std::function<c10::IValue(Arguments)> repeatable_forward();
+  /// Returns the function that gives all of the script's attributes the values that they have now.
+  std::function<void()> save_attributes();
   /// Takes in the tensors and modules that were assigned to the script's attributes.
   void refresh();
 
