@@ -4,7 +4,7 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/jit/api/function_impl.h>
 #include <torch/csrc/jit/api/module.h>
-#include <torch/csrc/jit/passes/inliner.h>
+#include <torch/csrc/jit/runtime/graph_executor.h>
 #include <torch/csrc/jit/runtime/graph_iterator.h>
 #include <torch/csrc/jit/runtime/interpreter.h>
 
@@ -20,16 +20,16 @@ namespace jit = torch::jit;
 
 thread_local bool channels_last_is_free = false;
 
+std::mutex profiling_mutex;
+int scopes_without_profiling = 0;
+std::size_t usual_profiling_runs = 0;
+
 bool has_node(std::shared_ptr<jit::Graph> graph, const auto& matches) {
   jit::DepthFirstGraphNodeIterator nodes(graph);
   while (const jit::Node* node = nodes.next()) {
     if (matches(*node, std::string_view(node->kind().toUnqualString()))) return true;
   }
   return false;
-}
-
-bool is_call(const jit::Node& /*node*/, std::string_view name) {
-  return name.starts_with("Call") || name == "fork";
 }
 
 /// Whether it is, or is a part of, a result that is a view for some strides and a copy for others.
@@ -41,21 +41,10 @@ bool may_be_a_copy(const jit::Value& value) {
 
 /// Whether the operator could fail, or mean something else, on a tensor with other strides.
 bool depends_on_strides(const jit::Node& node, std::string_view name) {
-  return !(node.kind().is_aten() || node.kind().is_prim()) || is_call(node, name) ||
-         name.starts_with("view") || name.find("stride") != std::string_view::npos ||
-         name == "is_contiguous" ||
+  return !(node.kind().is_aten() || node.kind().is_prim()) || name.starts_with("Call") ||
+         name == "fork" || name.starts_with("view") ||
+         name.find("stride") != std::string_view::npos || name == "is_contiguous" ||
          (name.ends_with('_') && !node.inputs().empty() && may_be_a_copy(*node.input(0)));
-}
-
-/// The method and all that it calls as one graph, with nothing fused.
-std::shared_ptr<jit::Graph> flat_graph(const jit::Method& method) {
-  constexpr int kDeepest = 64;   // a call through an interface stays
-  const NoAutocast no_autocast;  // or the casts of this call's autocast would be built in
-  const jit::GraphOptimizerEnabledGuard inlines(true);
-  auto graph = jit::toGraphFunction(method.function()).optimized_graph()->copy();
-  // LibTorch keeps a function without inlining if it first ran inside a checkpoint.
-  for (int depth = 0; depth < kDeepest && has_node(graph, is_call); ++depth) jit::Inline(*graph);
-  return graph;
 }
 
 const void* identity_of(const c10::IValue& slot) {
@@ -67,10 +56,17 @@ const void* identity_of(const c10::IValue& slot) {
 
 bool may_use_channels_last() { return channels_last_is_free; }
 
-NoGraphOptimiser::NoGraphOptimiser() : was_on_(jit::getGraphExecutorOptimize()) {
-  jit::setGraphExecutorOptimize(false);
+// LibTorch settles on a plan once a script has had its profiling runs. Their number is one setting
+// for all threads. Turning the optimiser off would only put the change off until a later call.
+SettledScripts::SettledScripts() {
+  const std::scoped_lock lock(profiling_mutex);
+  if (scopes_without_profiling++ == 0) usual_profiling_runs = jit::getNumProfiledRuns().exchange(0);
 }
-NoGraphOptimiser::~NoGraphOptimiser() { jit::setGraphExecutorOptimize(was_on_); }
+
+SettledScripts::~SettledScripts() {
+  const std::scoped_lock lock(profiling_mutex);
+  if (--scopes_without_profiling == 0) jit::getNumProfiledRuns() = usual_profiling_runs;
+}
 
 struct ScriptedModule::State {
   explicit State(const jit::Module& module) : script(module) {}
@@ -122,7 +118,9 @@ c10::IValue ScriptedModule::forward(Arguments arguments) {
   if (!method)
     throw std::invalid_argument("forward: the TorchScript module " + name() + " has no forward");
   std::call_once(state_->compiled, [&] {
-    const auto graph = flat_graph(*method);
+    const NoAutocast no_autocast;  // or the casts of this call's autocast would be built in
+    // The method with all that it calls inlined, and nothing fused.
+    const auto graph = jit::toGraphFunction(method->function()).optimized_graph()->copy();
     const auto convolves = [](const jit::Node& /*node*/, std::string_view name) {
       return name == "conv2d";
     };

@@ -1,4 +1,4 @@
-// This thread's state in TorchScript. Tested on LibTorch 2.11, and built on 2.16.
+// How TorchScript runs a script. Tested on LibTorch 2.11, and built on 2.16.
 #pragma once
 
 namespace ampengine::detail {
@@ -6,16 +6,14 @@ namespace ampengine::detail {
 /// Whether a scripted model is running that computes the same whatever its tensors' strides are.
 bool may_use_channels_last();
 
-/// While it lives, a script that this thread calls keeps the plan that it has, or gets a plain one.
-class NoGraphOptimiser {
+/// A script that is called while one lives keeps for good the plan of that call, and so saves the
+/// same tensors when it is called again.
+class SettledScripts {
  public:
-  NoGraphOptimiser();
-  ~NoGraphOptimiser();
-  NoGraphOptimiser(const NoGraphOptimiser&) = delete;
-  NoGraphOptimiser& operator=(const NoGraphOptimiser&) = delete;
-
- private:
-  bool was_on_;
+  SettledScripts();
+  ~SettledScripts();
+  SettledScripts(const SettledScripts&) = delete;
+  SettledScripts& operator=(const SettledScripts&) = delete;
 };
 
 }  // namespace ampengine::detail

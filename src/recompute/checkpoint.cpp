@@ -143,7 +143,7 @@ class Frame {
   // written it, as rrelu does, and only the full count shows that the same operators ran.
   at::Tensor run_again() {
     const std::vector<at::Tensor> arguments = unpack_arguments();
-    const NoGraphOptimiser same_operators;
+    const SettledScripts same_operators;
     std::size_t filled = 0;
     at::Tensor result;
     thread_.replay([&] {
@@ -224,7 +224,7 @@ struct CheckpointScope::State {
   std::function<void(const at::Tensor&)> finish;
   SavedTensorHooksScope scope;
   DrawLog::Recording recording;
-  NoGraphOptimiser same_operators;
+  SettledScripts same_operators;
 };
 
 CheckpointScope::CheckpointScope(Replay replay, const std::vector<at::Tensor>& arguments,

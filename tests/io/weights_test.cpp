@@ -114,7 +114,7 @@ TEST_P(Weights, OtherFilesAreNamed) {
   EXPECT_TRUE(throws<runtime_error>([&] { load_weights(file_); }, R"(/it'\''s $(mine).pt' ')"));
   write("version https://example.invalid/spec/v1\n");
   EXPECT_TRUE(throws<runtime_error>([&] { load_weights(file_); }, "Git LFS pointer"));
-  EXPECT_TRUE(throws<runtime_error>([&] { load_weights(folder_); }, "Is a directory"));
+  EXPECT_TRUE(throws<runtime_error>([&] { load_weights(folder_); }, "a directory without"));
   EXPECT_TRUE(throws<runtime_error>([&] { load_weights("absent"); },
                                     "load_weights: \"absent\": cannot open it: No such file"));
 }
