@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness import Harness
+from harness import Harness, Spec
 from python_suite import has_bf16_unit, python_peers
 from results import Result
 
@@ -17,7 +17,7 @@ def scripted(harness: Harness) -> Iterator[Result]:
     dtype = "bf16" if harness.device != "cpu" or has_bf16_unit() else "fp32"
     with tempfile.NamedTemporaryFile() as file:
         subprocess.run([sys.executable, EXPORT, file.name], check=True)
-        spec = {"kind": "training", "model": "scripted", "file": file.name, "dtype": "bf16"}
+        spec: Spec = {"kind": "training", "model": "scripted", "file": file.name, "dtype": "bf16"}
         spec |= {"batch": 16, "shape": {"width": 224}}
         eager = python_peers(spec | {"dtype": dtype})["PyTorch eager"]
         peers = {"PyTorch eager": eager, "eager, channels last": eager | {"channels_last": True}}
