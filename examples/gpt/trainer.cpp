@@ -65,6 +65,7 @@ Trainer::Trainer(const Wrapped& wrapped, const Settings& settings, bool packed)
 std::vector<Batch> Trainer::own_pieces(const Batch& batch) const {
   const Batch own = batch.piece(ampengine::get_rank(), ampengine::get_world_size());
   std::vector<Batch> pieces;
+  pieces.reserve(static_cast<std::size_t>(pieces_));
   for (std::int64_t i = 0; i < pieces_; ++i) pieces.push_back(own.piece(i, pieces_));
   return pieces;
 }

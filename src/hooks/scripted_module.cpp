@@ -69,7 +69,7 @@ SettledScripts::~SettledScripts() {
 }
 
 struct ScriptedModule::State {
-  explicit State(const jit::Module& module) : script(module) {}
+  explicit State(jit::Module module) : script(std::move(module)) {}
 
   jit::Module script;
   std::vector<c10::IValue> registered;  ///< The script's attributes, when they were last taken in.

@@ -40,7 +40,7 @@ void unsupported(const std::string& what) {
 }
 
 bool is_true(const Json& value) {
-  if (value.is_string()) return value != "";
+  if (value.is_string()) return !as_text(value).empty();
   if (value.is_primitive()) return !value.is_null() && value != false && value != 0;
   return value.is_structured() && !value.empty();
 }

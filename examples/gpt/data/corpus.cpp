@@ -93,7 +93,8 @@ Corpus from_samples(const DataFiles& files, const Tokenizer& tokenizer, const Ch
     const Sample sample = read_sample(line, chat);
     const Tokens tokens = encode_sample(sample, tokenizer);
     if (tokens.size() < 2) return;
-    if (++samples == 1 || samples == kOneValidatesIn) corpus.prompt = prompt_of(tokens);
+    ++samples;
+    if (samples == 1 || samples == kOneValidatesIn) corpus.prompt = prompt_of(tokens);
     too_long += (samples % kOneValidatesIn == 0 ? validation : training).add(tokens) ? 1 : 0;
     counted += std::count_if(tokens.begin() + 1, tokens.end(), Packer::counts);
     corpus.size += tokens.size();

@@ -6,6 +6,7 @@
 #include <array>
 #include <cctype>
 #include <cstring>
+#include <utility>
 
 #include "run/json_file.h"
 
@@ -123,7 +124,7 @@ struct IdsHeader {
           in_quotes(name) +
           " seems to hold 32- or 64-bit ids; save them as uint16, or with llm.c's header");
     }
-    if (version != (magic == kGpt2Magic ? 1 : 7))
+    if (version != (magic == kGpt2Magic ? 1U : 7U))
       throw std::runtime_error(
           fmt::format("{} has the unknown version {} of llm.c's format", in_quotes(name), version));
     width = magic == kGpt2Magic ? 2 : 4;
@@ -240,7 +241,7 @@ void DataFiles::for_each_ids(std::int64_t limit,
       for (std::size_t i = 0; i < block.size(); i += header.width, ++count) {
         std::uint32_t id = 0;  // little-endian
         std::memcpy(&id, &block[i], header.width);
-        if (id >= limit) {
+        if (std::cmp_greater_equal(id, limit)) {
           throw std::runtime_error(
               fmt::format("{} has the id {} as its token {}, but the vocabulary has only {}", name,
                           id, count + 1, limit));

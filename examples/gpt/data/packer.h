@@ -41,7 +41,7 @@ class Packer {
         open_, [&](const Tokens& each) { return each.size() + piece.size() <= length_; });
     if (row == open_.end()) row = open_.emplace(row);
     row->insert(row->end(), piece.begin(), piece.end());
-    std::ranges::stable_sort(open_, std::greater(), [](const Tokens& each) { return each.size(); });
+    for (; row != open_.begin() && row[-1].size() < row->size(); --row) std::swap(row[-1], *row);
     if (open_.size() > kMostOpenRows) close_fullest();
   }
 

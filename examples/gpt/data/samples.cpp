@@ -86,7 +86,7 @@ Sample sample_of(const Json& line, const ChatFormat& chat) {
   const auto has = [&](const char* key) { return !field(line, key).is_null(); };
   refuse_tools(line);
   Conversation conversation;
-  if (has("system") && line.at("system") != "")
+  if (has("system") && !string_in(line, "system").empty())
     conversation.messages.push_back({.role = "system", .content = string_in(line, "system")});
   if (has("messages")) {
     conversation.add(line.at("messages"), /*may_count=*/true);

@@ -98,7 +98,7 @@ class Gpt2 : public LanguageModel {
     add_output("ln_f");
   }
 
- private:
+ protected:
   torch::Tensor embed(const torch::Tensor& tokens, Positions& positions) override {
     const std::int64_t time = tokens.size(1);
     // Each packed sample starts at position 0.
@@ -110,6 +110,7 @@ class Gpt2 : public LanguageModel {
                               is_training());
   }
 
+ private:
   torch::Tensor places_;
 };
 

@@ -84,7 +84,7 @@ class Llama : public LanguageModel {
     add_output("norm");
   }
 
- private:
+ protected:
   // Attention sees only the distance between two positions, so a packed sample may start anywhere.
   torch::Tensor embed(const torch::Tensor& tokens, Positions& positions) override {
     const torch::Tensor angles =
@@ -96,6 +96,7 @@ class Llama : public LanguageModel {
     return torch::embedding(embedding_, tokens, padding_id_);
   }
 
+ private:
   std::int64_t padding_id_;
   torch::Tensor frequencies_;
 };

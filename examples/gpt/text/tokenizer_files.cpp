@@ -144,7 +144,7 @@ void apply_settings(const fs::path& folder, bool has_one_file, TokenizerFiles& f
 
   for (const auto& item : settings.items()) {
     const Json& token = item.value().is_object() ? field(item.value(), "content") : item.value();
-    if (item.key().ends_with("_token") && token.is_string() && token != "")
+    if (item.key().ends_with("_token") && token.is_string() && !token.get<std::string>().empty())
       files.special[item.key()] = token;
   }
   if (files.model.vocabulary.contains("<|endoftext|>")) {  // GPT-2's defaults
@@ -152,6 +152,7 @@ void apply_settings(const fs::path& folder, bool has_one_file, TokenizerFiles& f
     files.special.emplace("eos_token", "<|endoftext|>");
   }
   std::vector<std::string> named;
+  named.reserve(files.special.size());
   for (const auto& item : files.special) named.push_back(item.second);
   for (const char* list : {"additional_special_tokens", "extra_special_tokens"})
     std::ranges::transform(field(settings, list), std::back_inserter(named), text_of);
