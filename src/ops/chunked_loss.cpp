@@ -15,6 +15,10 @@ namespace {
 /// GPUs multiply 16-bit matrices several times faster when their sides are multiples of this.
 constexpr std::int64_t kVocabularyMultiple = 64;
 
+std::int64_t padded_vocabulary(std::int64_t size) {
+  return (size + kVocabularyMultiple - 1) / kVocabularyMultiple * kVocabularyMultiple;
+}
+
 /// An eighth of the tokens, within limits: each chunk costs a pass over the weight's gradient.
 std::int64_t chunk_tokens(std::int64_t tokens) {
   const std::int64_t most = std::clamp<std::int64_t>((tokens + 7) / 8, 512, 2048);
@@ -123,9 +127,7 @@ LossAndGradients chunked_loss(const LossProblem& problem) {
   const std::int64_t tokens = problem.input.size(0);
   const std::int64_t vocab_size = problem.weight.size(0);
   const bool pads = !on_cpu && c10::isReducedFloatingType(type);
-  const std::int64_t columns =
-      pads ? (vocab_size + kVocabularyMultiple - 1) / kVocabularyMultiple * kVocabularyMultiple
-           : vocab_size;
+  const std::int64_t columns = pads ? padded_vocabulary(vocab_size) : vocab_size;
   const auto cast = [&](const at::Tensor& tensor) {
     return on_cpu && is_ordinary_cpu_tensor(tensor) ? cast_operand(tensor, type) : tensor.to(type);
   };
@@ -138,9 +140,16 @@ LossAndGradients chunked_loss(const LossProblem& problem) {
   };
   const auto [wants_input, wants_weight, wants_bias] = problem.wanted;
   at::Tensor grad_input = wants_input ? empty(problem.input.sizes(), wide) : at::Tensor();
-  at::Tensor grad_weight = wants_weight ? empty(weight.sizes(), wide) : at::Tensor();
+  const std::int64_t half = padded_vocabulary((columns + 1) / 2);
+  const bool halves = c10::isReducedFloatingType(problem.weight.scalar_type()) &&
+                      half < vocab_size && weight.size(1) > 0;
+  std::vector<at::Tensor> grad_weight;
+  if (wants_weight) grad_weight.push_back(empty({halves ? half : columns, weight.size(1)}, wide));
+  if (wants_weight && halves) grad_weight.push_back(empty({columns - half, weight.size(1)}, wide));
   at::Tensor grad_bias = wants_bias ? at::zeros({columns}, wide) : at::Tensor();
-  if (wants_weight && tokens == 0) grad_weight.zero_();
+  for (const at::Tensor& part : grad_weight) {
+    if (tokens == 0) part.zero_();
+  }
 
   const std::int64_t step = chunk_tokens(tokens);
   const at::Tensor all_logits = empty({std::min(step, tokens), columns}, weight.options());
@@ -162,17 +171,23 @@ LossAndGradients chunked_loss(const LossProblem& problem) {
     is_ordinary_tensor(rows.logits) ? softmax_by_kernel(rows) : softmax_by_aten(rows);
 
     if (wants_input) multiply(chunk(grad_input), rows.logits, weight, {}, on_cpu);
-    if (wants_weight) {
-      multiply(grad_weight, rows.logits.t(), input, first > 0 ? grad_weight : at::Tensor(), on_cpu);
+    for (std::int64_t column = 0; const at::Tensor& part : grad_weight) {
+      multiply(part, rows.logits.narrow(1, column, part.size(0)).t(), input,
+               first > 0 ? part : at::Tensor(), on_cpu);
+      column += part.size(0);
     }
     if (wants_bias) {
       const at::Tensor sums = grad_bias.unsqueeze(0);
       multiply(sums, input.new_ones({1, input.size(0)}), rows.logits, sums, on_cpu);
     }
   }
-  if (wants_weight && pads) grad_weight = grad_weight.slice(0, 0, vocab_size);
+  if (wants_weight && pads)
+    grad_weight.back() = grad_weight.back().slice(0, 0, vocab_size - (halves ? half : 0));
+  grad_weight.resize(2);
   if (wants_bias && pads) grad_bias = grad_bias.slice(0, 0, vocab_size);
-  return {.losses = losses, .gradients = {grad_input, grad_weight, grad_bias}};
+  return {.losses = losses,
+          .gradients = {grad_input, grad_weight[0], grad_bias},
+          .later_weight_rows = grad_weight[1]};
 }
 
 }  // namespace ampengine::detail

@@ -30,6 +30,9 @@ struct LossAndGradients {
   at::Tensor losses;  ///< [tokens]
   /// Those wanted, of the losses' sum times `kLogitGradientScale`.
   std::array<at::Tensor, 3> gradients;
+  /// For a 16-bit weight, `gradients` has only the first half of the rows, or a few more, and this
+  /// has the rest. That half's memory then fits the whole gradient in 16 bits.
+  at::Tensor later_weight_rows;
 };
 
 LossAndGradients chunked_loss(const LossProblem& problem);

@@ -28,7 +28,7 @@ struct Kept : torch::CustomClassHolder {
   at::Tensor divisor;  ///< The count, for a mean.
   /// Made by the forward while it had the logits. Without a reduction they depend on each token's
   /// own gradient, so backward works the logits out again.
-  std::optional<std::array<at::Tensor, 3>> gradients;
+  std::optional<LossAndGradients> gradients;
 
   [[nodiscard]] LossProblem problem(const variable_list& tensors) const {
     LossProblem whole = settings;
@@ -40,14 +40,37 @@ struct Kept : torch::CustomClassHolder {
   }
 };
 
+/// The two halves of a gradient times `factor`, in the 16-bit `type` and in the first half's
+/// memory. So the largest gradient of most models never exists in both types at once.
+at::Tensor narrowed_in_place(const at::Tensor& first, const at::Tensor& later,
+                             const at::Tensor& factor, c10::ScalarType type) {
+  constexpr std::int64_t kPieces = 8;
+  const at::Tensor whole = first.view(type)
+                               .view({2 * first.size(0), first.size(1)})
+                               .narrow(0, 0, first.size(0) + later.size(0));
+  std::int64_t row = 0;
+  // A piece is written only over itself, by way of a copy, and over those that are done.
+  for (const at::Tensor& piece : first.chunk(kPieces)) {
+    whole.narrow(0, row, piece.size(0)).copy_(piece.mul_(factor).to(type));
+    row += piece.size(0);
+  }
+  whole.narrow(0, row, later.size(0)).copy_(later.mul_(factor));
+  return whole.variable_data();
+}
+
 /// Hands the weight's gradient straight to its `.grad` where it can. A tied embedding then finds it
 /// there, and adds only the rows that it looked up.
-at::Tensor weight_gradient(const at::Tensor& unscaled, const at::Tensor& factor,
+at::Tensor weight_gradient(const LossAndGradients& unscaled, const at::Tensor& factor,
                            c10::ScalarType type) {
+  const at::Tensor& first = unscaled.gradients[1];
+  const at::Tensor& later = unscaled.later_weight_rows;
   const DirectGradient direct(1);
   const at::Tensor sums = direct.to_add_to();
-  if (!sums.defined()) return direct.offer(unscaled.mul_(factor).to(type));
-  sums.add_(unscaled, factor.item());
+  if (!sums.defined())
+    return direct.offer(later.defined() ? narrowed_in_place(first, later, factor, type)
+                                        : first.mul_(factor).to(type));
+  sums.slice(0, 0, first.size(0)).add_(first, factor.item());
+  if (later.defined()) sums.slice(0, first.size(0)).add_(later, factor.item());
   return {};
 }
 
@@ -63,9 +86,8 @@ struct LossFunction : torch::autograd::Function<LossFunction> {
       problem.wanted = {};
       return chunked_loss(problem).losses;
     }
-    LossAndGradients result = chunked_loss(problem);
-    kept->gradients = std::move(result.gradients);
-    return kept->divisor.defined() ? result.losses.sum() / kept->divisor : result.losses.sum();
+    const at::Tensor sum = kept->gradients.emplace(chunked_loss(problem)).losses.sum();
+    return kept->divisor.defined() ? sum / kept->divisor : sum;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
@@ -87,14 +109,15 @@ struct LossFunction : torch::autograd::Function<LossFunction> {
     }
     // They are scaled in place and given away, so a second backward works them out again.
     auto ready = std::exchange(kept.gradients, std::nullopt);
-    const auto gradients = ready ? std::move(*ready) : chunked_loss(problem).gradients;
+    const LossAndGradients unscaled = ready ? std::move(*ready) : chunked_loss(problem);
+    const auto& gradients = unscaled.gradients;
 
     at::Tensor factor = upstream / kLogitGradientScale;
     if (kept.divisor.defined()) factor = factor / kept.divisor.clamp_min(1);
     variable_list result(5);
     for (std::size_t i = 0; i < gradients.size(); ++i) {
       if (!gradients[i].defined()) continue;
-      result[i] = i == 1 ? weight_gradient(gradients[i], factor, tensors[i].scalar_type())
+      result[i] = i == 1 ? weight_gradient(unscaled, factor, tensors[i].scalar_type())
                          : gradients[i].mul_(factor).to(tensors[i].scalar_type());
     }
     return result;

@@ -65,6 +65,23 @@ TEST_P(Loss, MatchesFp64AcrossChunks) {
   }
 }
 
+// Its gradient is summed in two halves, and then rounded into the memory of the first.
+TEST_P(Loss, A16BitWeightGetsItsGradientFirstAndAgain) {
+  for (const auto dtype : {torch::kBFloat16, torch::kFloat16}) {
+    for (const std::int64_t words : {64, 65, 128, 131, 257}) {
+      const Tensors leaves = {leaf({600, 24}, 1, dtype), leaf({words, 24}, 0.1, dtype)};
+      const torch::Tensor target = torch::randint(words, {600}).to(device());
+      const torch::Tensor want = exact(leaves, target, at::Reduction::Mean, -100, 64)[1];
+      for (const double passes : {1, 2}) {
+        (linear_cross_entropy(leaves[0], leaves[1], target) * 64).backward();
+        EXPECT_TRUE(close(leaves[1].grad(), want * passes, epsilon(dtype),
+                          epsilon(dtype) * want.abs().max().item<double>()))
+            << c10::str(dtype, ", ", words, " words, pass ", passes);
+      }
+    }
+  }
+}
+
 TEST_P(Loss, SmoothsLabelsAndGivesEachTokensLoss) {
   for (const auto dtype : kKernelTypes) {
     for (const auto& [reduction, torchs] : {std::pair{Reduction::kNone, at::Reduction::None},
