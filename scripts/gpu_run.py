@@ -137,7 +137,7 @@ def test_jobs(programs: Path, env: dict[str, str], scratch: Path, steps: int) ->
     ranks: list[str | Path] = [sys.executable, ROOT / "tests/distributed/ranks_test.py", tests]
     jobs += [
         Job(f"tests, {name.replace('_', ' ')}", "tests.log", [*ranks, f"OnGpu.test_{name}"], env)
-        for name in ("two_data_ranks", "a_time_out", "the_exit")
+        for name in ("two_data_ranks", "two_shards", "a_time_out", "the_exit")
     ]
     return jobs + [
         Job(name, "tests.log", [tests, f"--gtest_filter={pattern}"], env)

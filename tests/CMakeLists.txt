@@ -42,6 +42,7 @@ add_executable(ampengine_tests
   distributed/loader_test.cpp
   distributed/model_parallel_test.cpp
   distributed/one_process_test.cpp
+  distributed/sharded_test.cpp
   io/checkpoint_file_test.cpp
   io/compact_file_test.cpp
   io/scheduler_test.cpp
@@ -80,6 +81,7 @@ add_executable(ampengine_tests
   step/rows_test.cpp
   step/sequences_test.cpp
   step/thread_modes_test.cpp
+  step/update_in_backward_test.cpp
   support/fixtures.cpp)
 target_link_libraries(ampengine_tests PRIVATE ampengine::ampengine test_kernels test_main)
 target_compile_options(ampengine_tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)  # halves the build; the library does the work
@@ -125,6 +127,7 @@ function(add_ranks_test name script target)
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 DISABLED $<NOT:$<BOOL:${AMPENGINE_GLOO}>>)
 endfunction()
 add_ranks_test(ranks distributed/ranks_test.py ampengine_tests OnCpu)
+add_ranks_test(ranks_sharded distributed/ranks_test.py ampengine_tests Sharded)
 if(AMPENGINE_NCCL)
   add_ranks_test(ranks_cuda distributed/ranks_test.py ampengine_tests OnGpu)
 endif()

@@ -42,9 +42,11 @@ std::string summary_of(const Settings& settings, const Inputs& inputs, const Mod
        << parameters << " parameters"
        << (inputs.lora ? c10::str(" and ", adapters, " in adapters") : "") << ", " << settings.dtype
        << (settings.weights != "fp32" ? " weights, " : ", ") << settings.optimizer
-       << (settings.states == "8bit" ? " with 8-bit states" : "") << ", on " << device << " with "
-       << (ranks > 1 ? c10::str(ranks, " ranks of ") : "") << torch::get_num_threads()
-       << " threads\n"
+       << (settings.states == "8bit" ? " with 8-bit states" : "")
+       << (settings.shard && ranks > 1 ? ", sharded" : "")
+       << (settings.update_in_backward ? ", updated in backward and not clipped" : "") << ", on "
+       << device << " with " << (ranks > 1 ? c10::str(ranks, " ranks of ") : "")
+       << torch::get_num_threads() << " threads\n"
        << "kernels  " << ampengine::describe_kernels(device, pick_dtype(settings.dtype)) << '\n'
        << "data     " << inputs.corpus.size << ' ' << unit << ", " << inputs.tokenizer->size()
        << (inputs.start || unit == "ids" ? " in the vocabulary" : " distinct")
@@ -208,7 +210,7 @@ void save_result(const std::filesystem::path& folder, const Settings& settings,
 
 int train(const Settings& settings) {
   ampengine::init_distributed({.timeout = std::chrono::seconds(settings.timeout_s)});
-  require_enough_sequences(settings, ampengine::get_world_size());
+  require_fit_for_ranks(settings, ampengine::get_world_size());
   const int rank = ampengine::get_rank();
   const torch::Device device = pick_device(settings.device);
   const c10::DeviceGuard current(device);  // the timers wait for the current GPU

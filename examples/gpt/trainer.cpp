@@ -14,19 +14,24 @@ auto wrap(const Model& net, const Settings& settings) {
   if (settings.optimizer == "sgd") config = {.momentum = 0.9};
   // With this, one learning rate serves both Muon's matrices and AdamW's parameters.
   if (muon) config.adjust_lr_fn = ampengine::AdjustLr::kMatchRmsAdamW;
+  if (settings.optimizer == "lamb" && settings.update_in_backward) config.max_grad_norm = HUGE_VAL;
+  const ampengine::DataParallelOptions data_parallel{.shard_state = settings.shard};
   const auto fused = ampengine::get_optimizer(
       settings.optimizer, net->groups(preset.weight_decay, muon), preset.lr, config);
   if (settings.weights == "fp32") {
     return ampengine::initialize(net, fused, ampengine::linear_cross_entropy, dtype,
                                  {.max_norm = preset.max_norm,
                                   .accumulation_steps = settings.accumulate,
-                                  .fast_cpu_matmul = true});
+                                  .fast_cpu_matmul = true,
+                                  .data_parallel = data_parallel});
   }
-  const auto [model, optimizer] =
-      ampengine::convert_to_naive_amp(net, fused,
-                                      {.dtype = dtype,
-                                       .clip_grad_norm = preset.max_norm,
-                                       .accumulation_steps = settings.accumulate});
+  const auto [model, optimizer] = ampengine::convert_to_naive_amp(
+      net, fused,
+      {.dtype = dtype,
+       .clip_grad_norm = settings.update_in_backward ? 0 : preset.max_norm,
+       .accumulation_steps = settings.accumulate,
+       .data_parallel = data_parallel,
+       .update_in_backward = settings.update_in_backward});
   // Tokens need no cast down, nor the loss's features one up, so a plain wrapper will do.
   return std::tuple(ampengine::AMPModel(net, dtype), ampengine::AMPOptimizer(optimizer),
                     ampengine::AMPCriterion(ampengine::linear_cross_entropy, dtype, net));

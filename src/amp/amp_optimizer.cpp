@@ -33,20 +33,21 @@ bool has_earlier_masters(const torch::optim::Optimizer& optimizer) {
 }  // namespace
 
 AMPOptimizerImpl::AMPOptimizerImpl(OptimizerRef optimizer, std::optional<c10::ScalarType> dtype,
-                                   const AMPOptions& options, bool with_masters,
+                                   const AMPOptions& options, NaiveParts naive,
                                    std::shared_ptr<torch::nn::Module> model, const char* call)
     : scaler_(scaler_for(dtype, options.scaler)), model_(std::move(model)) {
   require(dynamic_cast<torch::optim::LBFGS*>(&*optimizer) == nullptr || !scaler_.is_enabled(), call,
           ": LBFGS cannot work under loss scaling, as it evaluates the loss many times in one "
           "step; use torch::kBFloat16, or set scaler.enabled = false");
   GradScalerImpl& scaler = impl_of(scaler_);
-  with_masters = with_masters || has_earlier_masters(*optimizer);
+  const bool with_masters = naive.with_masters || has_earlier_masters(*optimizer);
   step_ = std::make_shared<Step>(std::move(optimizer),
                                  StepOptions{.dtype = dtype,
                                              .max_norm = options.max_norm,
                                              .accumulation_steps = options.accumulation_steps,
                                              .data_parallel = options.data_parallel,
-                                             .with_masters = with_masters},
+                                             .with_masters = with_masters,
+                                             .update_in_backward = naive.update_in_backward},
                                  scaler.scale, model_, call);
   scaler.owner = &step_->optimizer();
   scaler.steps[scaler.owner] = step_;
@@ -153,7 +154,7 @@ AMPOptimizer::AMPOptimizer(detail::OptimizerRef optimizer, std::optional<c10::Sc
                            const AMPOptions& options, std::shared_ptr<torch::nn::Module> model)
     : impl_(std::make_shared<detail::AMPOptimizerImpl>(
           std::move(optimizer), detail::checked_precision(dtype, "AMPOptimizer"), options,
-          /*with_masters=*/false, std::move(model), "AMPOptimizer")) {}
+          detail::NaiveParts(), std::move(model), "AMPOptimizer")) {}
 
 void AMPOptimizer::zero_grad(bool set_to_none) {
   impl_->scale();
@@ -264,6 +265,8 @@ StateDict AMPOptimizer::state_dict() const {
 
 void AMPOptimizer::load_state_dict(const StateDict& state) {
   const detail::OrdinaryThread ordinary(inner());
+  detail::sync_groups(inner());
+  impl_->step().shard("load_state_dict");
   detail::StateReader reader(state, "load_state_dict");
   impl_->prepare_load(reader)();
 }

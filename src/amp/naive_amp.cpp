@@ -139,7 +139,7 @@ void narrow_weights(nn::Module& model, const NaiveAMPOptions& options) {
 
 void settle_masters(const NaiveAMPOptimizer& optimizer) {
   const OrdinaryThread ordinary(optimizer.inner());
-  impl_of(optimizer).step().masters()->settle(optimizer.inner());
+  impl_of(optimizer).step().settle(kCall);
 }
 
 void TensorCaster::cast(at::Tensor& tensor) {
@@ -158,7 +158,9 @@ void TensorCaster::cast(at::Tensor& tensor) {
 NaiveAMPOptimizer::NaiveAMPOptimizer(detail::OptimizerRef optimizer, const NaiveAMPOptions& options,
                                      std::shared_ptr<torch::nn::Module> model)
     : AMPOptimizer(std::make_shared<detail::AMPOptimizerImpl>(
-          std::move(optimizer), options.dtype, detail::amp_options(options), /*with_masters=*/true,
+          std::move(optimizer), options.dtype, detail::amp_options(options),
+          detail::NaiveParts{.with_masters = true,
+                             .update_in_backward = options.update_in_backward},
           std::move(model), detail::kCall)) {
   if (options.verbose) detail::impl_of(*this).scale().log_changes();
 }

@@ -62,11 +62,17 @@ struct GradScalerImpl {
   std::shared_ptr<torch::nn::Module> model;
 };
 
+/// What `NaiveAMPOptions` adds to `AMPOptions`.
+struct NaiveParts {
+  bool with_masters = false;
+  bool update_in_backward = false;
+};
+
 class AMPOptimizerImpl {
  public:
   /// `model` may be null.
   AMPOptimizerImpl(OptimizerRef optimizer, std::optional<c10::ScalarType> dtype,
-                   const AMPOptions& options, bool with_masters,
+                   const AMPOptions& options, NaiveParts naive,
                    std::shared_ptr<torch::nn::Module> model, const char* call);
   /// A copy of the scaler must not keep the optimizer alive.
   ~AMPOptimizerImpl() { impl_of(joined_).steps.erase(&step_->optimizer()); }

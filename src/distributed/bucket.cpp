@@ -1,11 +1,11 @@
 #include "distributed/bucket.h"
 
 #include <ATen/ops/empty.h>
-#include <ATen/ops/empty_strided.h>
 #include <ATen/ops/mul.h>
+#include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
 
-#include <cmath>
+#include <algorithm>
 
 namespace ampengine::distributed {
 namespace {
@@ -25,82 +25,138 @@ void scale_into(at::Tensor to, const at::Tensor& from, double factor) {
   }
 }
 
+/// Some rows of a bucket, from `first` on.
+struct Rows {
+  std::int64_t first;
+  at::Tensor values;
+};
+
+/// Calls `use(in_rows, in_vector)` with the two views of what the block has in these rows, if any.
+/// The second is undefined if the vector is.
+void with_block(const Block& block, const Rows& rows, const at::Tensor& vector, const auto& use) {
+  const std::int64_t first = std::max(block.first_row, rows.first);
+  const std::int64_t count =
+      std::min(block.first_row + block.rows, rows.first + rows.values.size(0)) - first;
+  if (count <= 0) return;
+  const std::int64_t offset = block.offset + (first - block.first_row) * block.stride;
+  use(rows.values.narrow(0, first - rows.first, count).narrow(1, block.column, block.length),
+      vector.defined() ? vector.as_strided({count, block.length}, {block.stride, 1},
+                                           vector.storage_offset() + offset)
+                       : vector);
+}
+
+/// In the order of the ranks, so that it does not depend on the buckets or on whose shard it is,
+/// and in at least fp32. It writes to its arguments, and the result is `own`.
+at::Tensor sum_over_ranks(const at::Tensor& own, const at::Tensor& others, std::int64_t rank) {
+  std::vector<at::Tensor> rows = others.unbind();
+  rows.insert(rows.begin() + rank, own);
+  if (rank == 1) std::swap(rows[0], rows[1]);  // the same sum, without the copy at the end
+  const at::Tensor sum =
+      c10::isReducedFloatingType(own.scalar_type()) ? rows[0].to(at::kFloat) : rows[0];
+  for (const at::Tensor& row : std::span(rows).subspan(1)) sum.add_(row);
+  return own.copy_(sum);
+}
+
 }  // namespace
 
-Bucket::Bucket(std::vector<at::Tensor> parameters, c10::ScalarType type,
-               std::shared_ptr<Group> group)
-    : parameters_(std::move(parameters)), group_(std::move(group)) {
-  std::int64_t size = 0;
-  for (const at::Tensor& parameter : parameters_) size += parameter.numel();
-  flat_ = at::empty({size}, at::TensorOptions(type).device(parameters_.front().device()));
-  std::int64_t offset = 0;
-  for (const at::Tensor& parameter : parameters_) {
-    const at::Tensor part =
-        flat_.narrow(0, std::exchange(offset, offset + parameter.numel()), parameter.numel());
-    views_.push_back(parameter.is_non_overlapping_and_dense()
-                         ? part.as_strided(parameter.sizes(), parameter.strides())
-                         : part.view(parameter.sizes()));
+Bucket::Bucket(BucketLayout layout, at::TensorOptions sums, std::shared_ptr<Group> group)
+    : layout_(std::move(layout)), sums_(sums), group_(std::move(group)) {
+  std::int64_t filled = 0;
+  for (const Block& block : layout_.blocks) {
+    filled += block.rows * block.length;
+    if (tensors_.empty() || tensors_.back() != block.tensor) tensors_.push_back(block.tensor);
   }
+  padded_ = filled < layout_.width * group_->size();
 }
 
-void Bucket::send(double factor) {
+bool Bucket::has_own_row(const Block& block) const {
+  return group_->rank() >= block.first_row && group_->rank() < block.first_row + block.rows;
+}
+
+// On the CPU, copies are a large part of the cost, so this rank's own row does not pass through
+// Gloo.
+void Bucket::start_sum(const Vectors& values, double factor) {
   finish();
+  sum_.reset();
   const c10::NoGradGuard no_grad;
-  for (std::size_t i = 0; i < parameters_.size(); ++i) {
-    const at::Tensor& grad = parameters_[i].grad();
-    if (grad.defined()) {
-      // A sparse gradient's repeated indices are added up in the bucket's type, not in 16 bits.
-      scale_into(views_[i],
-                 grad.layout() == at::kStrided ? grad : grad.to(flat_.scalar_type()).to_dense(),
-                 factor);
-    } else {
-      views_[i].zero_();
+  const auto buffer = [&](std::int64_t count) {
+    return padded_ ? at::zeros({count, layout_.width}, sums_)
+                   : at::empty({count, layout_.width}, sums_);
+  };
+  const auto pack = [&](const std::vector<Rows>& parts) {
+    for (const Block& block : layout_.blocks) {
+      const at::Tensor vector = values(block.tensor);
+      for (const Rows& part : parts) {
+        with_block(block, part, vector, [&](const at::Tensor& to, const at::Tensor& from) {
+          from.defined() ? scale_into(to, from, factor) : static_cast<void>(to.zero_());
+        });
+      }
     }
+  };
+  const int rank = group_->rank();
+  if (group_->size() == 1 || !sums_.device().is_cpu()) {
+    const at::Tensor rows = buffer(group_->size());
+    pack({{.first = 0, .values = rows}});
+    const at::Tensor sum = group_->size() == 1 ? rows[0] : at::empty({layout_.width}, sums_);
+    if (group_->size() > 1) pending_ = group_->reduce_scatter_into(sum, rows, kAveraging);
+    on_arrival_ = [sum, rows] { return sum; };
+    return;
   }
-  send_as_is();
-  for (const at::Tensor& parameter : parameters_)
-    sent_.push_back(std::make_unique<detail::WriteWatch>(parameter.grad()));
-  sent_factor_ = factor;
+  const at::Tensor own = buffer(1);
+  const at::Tensor others = buffer(group_->size() - 1);
+  pack({{.first = 0, .values = others.slice(0, 0, rank)},
+        {.first = rank, .values = own},
+        {.first = rank + 1, .values = others.slice(0, rank)}});
+  const at::Tensor received = at::empty(others.sizes(), sums_);
+  pending_ = group_->exchange_rows(received, others, kAveraging);
+  on_arrival_ = [own, received, rank] { return sum_over_ranks(own[0], received, rank); };
 }
 
-void Bucket::send_as_is() {
-  started_ = true;
-  if (group_->size() > 1) pending_ = group_->all_reduce(flat_, ReduceOp::kSum, kAveraging);
-}
-
-bool Bucket::outdated(double factor) const {
-  for (std::size_t i = 0; i < sent_.size(); ++i) {
-    if (factor != sent_factor_ || sent_[i]->differs_from(parameters_[i].grad())) return true;
+void Bucket::start_gather(const Vectors& tensors, c10::ScalarType type) {
+  if (group_->size() == 1) return;
+  const c10::NoGradGuard no_grad;
+  const Rows own{.first = group_->rank(),
+                 .values = at::empty({1, layout_.width}, sums_.dtype(type))};
+  if (padded_) own.values.zero_();  // it is not read, but old memory must not travel
+  std::vector<std::pair<Block, at::Tensor>> targets;
+  for (const Block& block : layout_.blocks) {
+    const at::Tensor vector = tensors(block.tensor);
+    if (vector.defined()) targets.emplace_back(block, vector);
+    with_block(block, own, vector, [](const at::Tensor& to, const at::Tensor& from) {
+      from.defined() ? to.copy_(from) : to.zero_();
+    });
   }
-  return false;
+  const Rows rows{.first = 0,
+                  .values = at::empty({group_->size(), layout_.width}, own.values.options())};
+  pending_ = group_->all_gather_into(rows.values, own.values, "gathering shards");
+  on_arrival_ = [own, rows, targets = std::move(targets)] {
+    for (const auto& [block, vector] : targets)
+      with_block(block, rows, vector,
+                 [](const at::Tensor& from, const at::Tensor& to) { to.copy_(from); });
+    return at::Tensor();
+  };
 }
 
 void Bucket::finish() {
-  sent_.clear();
-  started_ = false;
+  if (!on_arrival_) return;
   pending_.wait();
-}
-
-void Bucket::spoil_unless_completed(std::size_t i) const {
-  const at::Tensor failed = group_->all_completed(flat_.device(), kAveraging).logical_not();
-  views_[i].as_strided({}, {}).masked_fill_(failed, NAN);
-}
-
-void Bucket::store(std::size_t i, double factor, bool wide) const {
   const c10::NoGradGuard no_grad;
-  const at::Tensor& parameter = parameters_[i];
-  const at::Tensor& sum = views_[i];
-  const c10::ScalarType type = wide && c10::isReducedFloatingType(parameter.scalar_type())
-                                   ? at::kFloat
-                                   : parameter.scalar_type();
-  at::Tensor& grad = parameter.mutable_grad();
-  // Memory that others can see may be another parameter's gradient too.
-  const bool reusable = grad.defined() && grad.layout() == at::kStrided &&
-                        grad.scalar_type() == type && grad.strides() == sum.strides() &&
-                        !grad.requires_grad() && grad.use_count() == 1 &&
-                        grad.storage().use_count() == 1;
-  if (!reusable) grad = at::empty_strided(sum.sizes(), sum.strides(), sum.options().dtype(type));
-  scale_into(grad, sum, factor);
+  sum_ = std::exchange(on_arrival_, nullptr)();
+}
+
+void Bucket::take_sum(double factor, const Vectors& shards) {
+  const c10::NoGradGuard no_grad;
+  const at::Tensor sum = std::exchange(sum_, {});
+  // A mean that travels in 16 bits is rounded to them here, so that all ranks get the same.
+  if (c10::isReducedFloatingType(sum.scalar_type())) sum.mul_(std::exchange(factor, 1));
+  for (const Block& block : layout_.blocks) {
+    const at::Tensor shard = shards(block.tensor);
+    if (!shard.defined() || !has_own_row(block)) continue;
+    const at::Tensor to = shard.narrow(0, block.offset % block.stride, block.length);
+    const at::Tensor from = sum.narrow(0, block.column, block.length);
+    to.dtype() == from.dtype() || factor == 1 ? scale_into(to, from, factor)
+                                              : scale_into(to, from.mul_(factor), 1);
+  }
 }
 
 }  // namespace ampengine::distributed

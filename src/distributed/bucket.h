@@ -2,51 +2,54 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <functional>
 #include <vector>
 
+#include "distributed/bucket_plan.h"
 #include "distributed/group.h"
-#include "hooks/write_watch.h"
 
 namespace ampengine::distributed {
 
-/// Gradients that are summed over ranks in one call. It works on copies, so a rank's own gradients
-/// can still grow afterwards, and be sent again.
+/// Parts of tensors that travel in one collective: a reduce-scatter, which leaves each rank the sum
+/// of its own shards, or an all-gather. It has memory only while it travels, and for that sum.
 class Bucket {
  public:
-  Bucket(std::vector<at::Tensor> parameters, c10::ScalarType type, std::shared_ptr<Group> group);
+  /// Gives the values of the tensor with this number as a vector, or an undefined tensor for none.
+  using Vectors = std::function<at::Tensor(std::size_t tensor)>;
 
-  [[nodiscard]] const std::vector<at::Tensor>& parameters() const { return parameters_; }
-  [[nodiscard]] const Group& group() const { return *group_; }
-  [[nodiscard]] bool on_gpu() const { return flat_.is_cuda(); }
+  /// `sums` has the device, and the type in which sums travel.
+  Bucket(BucketLayout layout, at::TensorOptions sums, std::shared_ptr<Group> group);
 
-  /// Starts the sum of gradient x `factor`. A missing gradient counts as zero.
-  void send(double factor);
-  /// Starts the sum without reading the gradients.
-  void send_as_is();
-  [[nodiscard]] bool sent() const { return started_; }
-  /// Whether `send` would now send something else than it did.
-  [[nodiscard]] bool outdated(double factor) const;
-  /// Waits for the all-reduce, and marks the bucket as not sent.
+  /// The numbers of its tensors, each once.
+  [[nodiscard]] const std::vector<std::size_t>& tensors() const { return tensors_; }
+  [[nodiscard]] Group& group() const { return *group_; }
+  [[nodiscard]] c10::Device device() const { return sums_.device(); }
+  [[nodiscard]] c10::ScalarType sum_type() const { return sums_.dtype().toScalarType(); }
+
+  /// Starts the sum of values x `factor`. Missing values count as zeros.
+  void start_sum(const Vectors& values, double factor);
+  /// Starts to give each tensor the other ranks' shards of it. They travel as `type`.
+  void start_gather(const Vectors& tensors, c10::ScalarType type);
+  [[nodiscard]] bool in_flight() const { return static_cast<bool>(on_arrival_); }
+  /// Whether `finish` would return without blocking the host.
+  [[nodiscard]] bool ready() const { return pending_.ready(); }
   void finish();
-  [[nodiscard]] bool in_flight() const { return !pending_.finished(); }
 
-  /// On a GPU: writes NaN into the i-th parameter's sum if any of the group's all-reduces so far
-  /// was aborted, so that the step queued behind them is skipped. Every rank must call it.
-  void spoil_unless_completed(std::size_t i) const;
-
-  /// Makes the i-th parameter's gradient the sum x `factor`. Its type and layout are the same on
-  /// every rank, whatever was there: fp32 for a 16-bit parameter if `wide`.
-  void store(std::size_t i, double factor, bool wide) const;
+  /// Writes the sum x `factor` into `shards`, which are this rank's, and frees it.
+  void take_sum(double factor, const Vectors& shards);
+  void drop_sum() { sum_.reset(); }
 
  private:
-  std::vector<at::Tensor> parameters_;
+  [[nodiscard]] bool has_own_row(const Block& block) const;
+
+  BucketLayout layout_;
+  at::TensorOptions sums_;
   std::shared_ptr<Group> group_;
-  at::Tensor flat_;
-  std::vector<at::Tensor> views_;
-  std::vector<std::unique_ptr<detail::WriteWatch>> sent_;  ///< On each gradient that was sent.
-  bool started_ = false;
-  double sent_factor_ = 1;
+  std::vector<std::size_t> tensors_;
+  bool padded_;  ///< Whether the blocks leave gaps.
   Pending pending_;
+  std::function<at::Tensor()> on_arrival_;  ///< Holds the buffers, and returns the sum, if any.
+  at::Tensor sum_;
 };
 
 }  // namespace ampengine::distributed

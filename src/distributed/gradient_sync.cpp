@@ -1,17 +1,14 @@
 #include "distributed/gradient_sync.h"
 
 #include <ATen/ops/tensor.h>
-#include <ATen/ops/zeros.h>
-#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <ranges>
-#include <set>
-#include <span>
 
 #include "base/log.h"
 #include "base/require.h"
 #include "distributed/placement.h"
+#include "hooks/gradient_hooks.h"
 
 namespace ampengine::distributed {
 namespace {
@@ -21,16 +18,11 @@ using detail::require;
 constexpr const char* kStep = "step";
 
 /// Indices into the status vector that `report` makes and the ranks all-reduce. After these come
-/// each rank's count and, for each bucket, "sent", "outdated" and which parameters have gradients.
-enum Field : std::uint8_t { kStale, kWeighted, kUnweighted, kCounts };
+/// each rank's count, which buckets were sent, which are outdated, and which parameters have
+/// gradients.
+enum Field : std::uint8_t { kStale, kWeighted, kUnweighted, kReads, kUnscales, kCounts };
 
 Group& data_group() { return World::get().group(ParallelMode::DATA); }
-
-c10::ScalarType wire_type(const at::Tensor& parameter, const DataParallelOptions& options) {
-  const c10::ScalarType type = parameter.scalar_type();
-  if (type != at::kFloat && !c10::isReducedFloatingType(type)) return type;
-  return options.bf16_gradients ? at::kBFloat16 : at::kFloat;  // a sum in fp16 could overflow
-}
 
 bool is_trained(const at::Tensor& parameter) { return parameter.requires_grad(); }
 
@@ -52,13 +44,14 @@ GradientSync::GradientSync(const std::vector<at::Tensor>& parameters,
   data_group().meet(call);
   plan(parameters,
        c10::str(settings, "\nbf16_gradients ", options.bf16_gradients, ", broadcast_buffers ",
-                options.broadcast_buffers, ", bucket_bytes ", options.bucket_bytes, "\n"),
+                options.broadcast_buffers, ", bucket_bytes ", options.bucket_bytes,
+                ", shard_state ", options.shard_state, "\n"),
        call);
 }
 
 GradientSync::~GradientSync() {
-  // An all-reduce that the other ranks never join would keep its connection from closing.
-  if (std::ranges::none_of(buckets_, &Bucket::in_flight)) return;
+  // A collective that the other ranks never join would keep its connection from closing.
+  if (!buckets_->in_flight()) return;
   for (const auto& [ranks, group] : groups_) group->abandon();
 }
 
@@ -75,26 +68,21 @@ Named GradientSync::named(const std::vector<at::Tensor>& parameters) const {
 }
 
 bool GradientSync::is_planned(const std::vector<at::Tensor>& parameters) const {
-  auto next = planned_.begin();
+  std::vector<bool> found(buckets_->parameter_count());
   for (const at::Tensor& parameter : parameters) {
     // A parameter that was frozen since stays in the plan: it may still have a gradient.
-    if (next == planned_.end() || !next->parameter.is_same(parameter)) {
-      if (is_trained(parameter)) return false;
-      continue;
-    }
-    if (next->type != parameter.scalar_type() || next->device != parameter.device() ||
-        at::IntArrayRef(next->sizes) != parameter.sizes())
-      return false;
-    ++next;
+    const std::optional<std::size_t> place = buckets_->find(parameter);
+    if (place ? !buckets_->still_fits(*place) : is_trained(parameter)) return false;
+    if (place) found[*place] = true;
   }
-  return next == planned_.end();
+  return std::ranges::count(found, false) == 0;
 }
 
 void GradientSync::plan(const std::vector<at::Tensor>& parameters, const std::string& settings,
                         const char* call) {
   std::unordered_set<const void*> trained;
   for (const at::Tensor& parameter : parameters) {
-    if (is_trained(parameter) || places_.contains(parameter.unsafeGetTensorImpl()))
+    if (is_trained(parameter) || (buckets_ && buckets_->find(parameter)))
       trained.insert(parameter.unsafeGetTensorImpl());
   }
   Named tensors = named(parameters);
@@ -103,7 +91,10 @@ void GradientSync::plan(const std::vector<at::Tensor>& parameters, const std::st
   for (const auto& [name, tensor] : tensors | std::views::reverse) {
     if (!trained.contains(tensor.unsafeGetTensorImpl())) continue;
     order.push_back(tensor);
-    lines += c10::str(name, " being trained, with strides ", tensor.strides(), "\n");
+    const std::optional<int> owner =
+        options_.shard_state ? shard_of(tensor)->sharding.owner : std::nullopt;
+    lines += c10::str(name, " being trained, with strides ", tensor.strides(),
+                      owner ? c10::str(", by rank ", *owner) : "", "\n");
   }
   if (model_) std::ranges::move(buffers_of(*model_), std::back_inserter(tensors));
   require_same(data_group(), describe(tensors, ParallelMode::DATA) + lines, call);
@@ -115,89 +106,51 @@ void GradientSync::plan(const std::vector<at::Tensor>& parameters, const std::st
     return synced.contains(item.second.unsafeGetTensorImpl());
   });
   broadcast_tensors(tensors, ParallelMode::DATA, call);
-
-  planned_.clear();
-  buckets_.clear();
-  places_.clear();
-  listener_ = std::make_shared<detail::GradientListener>(
-      [this](const at::Tensor& parameter) { on_gradient(parameter); });
-  for (const at::Tensor& parameter : parameters) {
-    if (!trained.contains(parameter.unsafeGetTensorImpl())) continue;
-    planned_.push_back({.parameter = parameter,
-                        .type = parameter.scalar_type(),
-                        .device = parameter.device(),
-                        .sizes = at::DimVector(parameter.sizes())});
-    detail::listen_for_gradient(parameter, listener_);
-  }
-  // Parameters of each kind fill a bucket of their own.
-  using Kind = std::tuple<c10::ScalarType, c10::DeviceType, c10::DeviceIndex, int>;
-  std::map<Kind, std::pair<std::vector<at::Tensor>, std::int64_t>> open;
-  for (const at::Tensor& parameter : order) {
-    const c10::ScalarType type = wire_type(parameter, options_);
-    auto& [members, bytes] = open[{type, parameter.device().type(), parameter.device().index(),
-                                   marks_of(parameter).experts}];
-    members.push_back(parameter);
-    bytes += parameter.numel() * static_cast<std::int64_t>(c10::elementSize(type));
-    if (bytes < options_.bucket_bytes) continue;
-    add_bucket(std::exchange(members, {}), call);
-    bytes = 0;
-  }
-  for (const auto& [kind, rest] : open) {
-    if (!rest.first.empty()) add_bucket(rest.first, call);
-  }
+  buckets_ = std::make_unique<Buckets>(order, options_, groups_, call);
 }
 
-void GradientSync::add_bucket(std::vector<at::Tensor> parameters, const char* call) {
-  const Ranks ranks = holders(parameters.front(), ParallelMode::DATA);
-  std::shared_ptr<Group>& group = groups_[ranks];
-  if (!group) group = std::make_shared<Group>(ranks);
-  // Connecting waits for all ranks, so it must not happen in backward.
-  if (group->size() > 1)
-    group->all_reduce(at::zeros({1}, parameters.front().device()), ReduceOp::kSum, call).wait();
-  for (const at::Tensor& parameter : parameters)
-    places_[parameter.unsafeGetTensorImpl()] = {.bucket = buckets_.size()};
-  const c10::ScalarType type = wire_type(parameters.front(), options_);
-  buckets_.emplace_back(std::move(parameters), type, group);
+Group& GradientSync::shard_group() {
+  std::shared_ptr<Group>& group = groups_[data_group().ranks()];
+  if (!group) group = std::make_shared<Group>(data_group().ranks());
+  return *group;
 }
 
-void GradientSync::overlap(const std::vector<at::Tensor>& parameters, double factor,
-                           const std::function<void()>& backward) {
+void GradientSync::backward(const at::Tensor& loss, bool retain_graph,
+                            const std::vector<at::Tensor>& parameters, double factor) {
   // A loop that calls backward several times a batch will probably do so again.
   const bool more_expected =
-      ++passes_ < passes_last_update_ && std::ranges::none_of(buckets_, &Bucket::on_gpu);
-  if (more_expected || !is_planned(parameters)) return backward();
-  factor_ = factor;
-  for (auto& [key, place] : places_) place.arrived = false;
-  for (const Bucket& bucket : buckets_)
-    awaited_.push_back(
-        static_cast<std::size_t>(std::ranges::count_if(bucket.parameters(), is_trained)));
-  const auto stop = c10::make_scope_exit([&] {
-    const std::scoped_lock lock(mutex_);
-    awaited_.clear();
-  });
-  backward();
-  send_gpu_buckets(factor, /*stale=*/false);
+      ++passes_ < passes_last_update_ && std::ranges::none_of(parameters, &at::Tensor::is_cuda);
+  if (more_expected || !is_planned(parameters)) return loss.backward({}, retain_graph);
+  awaited_.assign(buckets_->size(), 0);
+  for (std::size_t i = 0; i < buckets_->parameter_count(); ++i) {
+    if (!is_trained(buckets_->parameter(i))) continue;
+    for (const std::size_t bucket : buckets_->buckets_of(i)) ++awaited_[bucket];
+  }
+  detail::backward_leaf_by_leaf(loss, retain_graph,
+                                [&](const at::Tensor& leaf) { on_gradient(leaf, factor); });
+  send_gpu_buckets(factor);
 }
 
-// An all-reduce that waits for a peer blocks the GPU, and a host that waits for that GPU never
+// A collective that waits for a peer blocks the GPU, and a host that waits for that GPU never
 // reaches the exchange that tells the peer to join in. So every rank always sends all GPU buckets.
-void GradientSync::send_gpu_buckets(double factor, bool stale) {
-  for (Bucket& bucket : buckets_) {
-    if (bucket.on_gpu() && !bucket.sent()) stale ? bucket.send_as_is() : bucket.send(factor);
+void GradientSync::send_gpu_buckets(std::optional<double> factor) {
+  for (std::size_t bucket = 0; bucket < buckets_->size(); ++bucket) {
+    if (on_gpu(bucket) && !buckets_->sent(bucket)) buckets_->send(bucket, factor);
   }
 }
 
-void GradientSync::on_gradient(const at::Tensor& parameter) {
-  const std::scoped_lock lock(mutex_);
-  if (awaited_.empty()) return;
-  Place& place = places_.at(parameter.unsafeGetTensorImpl());
-  if (std::exchange(place.arrived, true)) return;
-  --awaited_[place.bucket];
+// The host never waits here for another rank, which may have no backward pass to run.
+void GradientSync::on_gradient(const at::Tensor& parameter, double factor) {
+  const std::optional<std::size_t> place = buckets_->find(parameter);
+  if (!place || !is_trained(parameter)) return;
+  for (const std::size_t bucket : buckets_->buckets_of(*place)) --awaited_[bucket];
   // A GPU's bucket is sent only from a gradient on that GPU, so that it is on backward's stream.
-  for (; next_bucket_ < buckets_.size() && awaited_[next_bucket_] == 0; ++next_bucket_) {
-    Bucket& bucket = buckets_[next_bucket_];
-    if (bucket.parameters().front().device() != parameter.device()) return;
-    if (!bucket.sent()) bucket.send(factor_);
+  for (; next_bucket_ < buckets_->size() && awaited_[next_bucket_] == 0; ++next_bucket_) {
+    if (buckets_->sent(next_bucket_)) continue;
+    if ((*buckets_)[next_bucket_].device() != parameter.device() ||
+        !buckets_->has_room(next_bucket_))
+      return;
+    buckets_->send(next_bucket_, factor);
   }
 }
 
@@ -206,77 +159,65 @@ at::Tensor GradientSync::report(const Contribution& own, bool stale,
   std::vector<double> fields(kCounts + data_group().ranks().size());
   fields[kStale] = stale ? 1 : 0;
   if (own.weighted) fields[*own.weighted ? kWeighted : kUnweighted] = 1;
+  fields[kReads] = own.reads ? 1 : 0;
+  fields[kUnscales] = own.unscales ? 1 : 0;
   fields[kCounts + static_cast<std::size_t>(data_group().rank())] = own.count;
-  for (std::size_t i = 0; i < buckets_.size(); ++i) {
-    fields.push_back(buckets_[i].sent() ? 1 : 0);
-    fields.push_back(edited[i] ? 1 : 0);
-    for (const at::Tensor& parameter : buckets_[i].parameters())
-      fields.push_back(parameter.grad().defined() ? 1 : 0);
-  }
+  for (std::size_t i = 0; i < buckets_->size(); ++i) fields.push_back(buckets_->sent(i) ? 1 : 0);
+  fields.insert(fields.end(), edited.begin(), edited.end());
+  for (std::size_t i = 0; i < buckets_->parameter_count(); ++i)
+    fields.push_back(buckets_->parameter(i).grad().defined() ? 1 : 0);
   return at::tensor(fields, at::kDouble);
 }
 
-bool GradientSync::average(const std::vector<at::Tensor>& parameters, const Contribution& own,
-                           bool wide) {
+GradientSync::Mean GradientSync::average(const std::vector<at::Tensor>& parameters,
+                                         const Contribution& own, bool wide) {
+  Buckets& buckets = *buckets_;
   const bool planned = is_planned(parameters);
-  send_gpu_buckets(own.factor, !planned);
-  const std::vector<bool> edited =
-      c10::fmap(buckets_, [&](const Bucket& bucket) { return bucket.outdated(own.factor); });
+  const std::vector<bool> edited = buckets.outdated(own.factor);
+  send_gpu_buckets(planned ? std::optional(own.factor) : std::nullopt);
   if (planned && passes_ == 1 && !warned_ && std::ranges::count(edited, true) > 0) {
     warned_ = true;
     detail::log(LogLevel::kWarning,
                 "step: gradients were changed after backward(), when each rank still has its own. "
                 "To read, clip or edit their mean, call unscale_() first");
   }
-  data_group().meet(kStep, c10::str(" with ", planned_.size(), " parameters"));
+  data_group().meet(kStep, c10::str(" with ", buckets.parameter_count(), " parameters"));
   const at::Tensor summed = report(own, !planned, edited);
   data_group().all_reduce(summed, ReduceOp::kSum, kStep).wait();
   const auto* fields = summed.const_data_ptr<double>();
   const double* counts = fields + kCounts;
+  const double* sent = counts + data_group().size();
+  const double* outdated = sent + buckets.size();
+  const double* with_gradients = outdated + buckets.size();
   const bool stale = fields[kStale] > 0;
   const bool mixed = fields[kWeighted] > 0 && fields[kUnweighted] > 0;
   const bool wanted = !stale && !mixed && count_in(data_group(), counts) > 0;
+  std::vector<bool> used(buckets.parameter_count());
+  for (std::size_t i = 0; i < used.size(); ++i) used[i] = wanted && with_gradients[i] > 0;
 
-  struct Row {
-    Bucket* bucket;
-    bool sent, outdated;
-    std::span<const double> used;
-  };
-  std::vector<Row> rows;
-  const double* next = counts + data_group().size();
-  for (Bucket& bucket : buckets_) {
-    rows.push_back({.bucket = &bucket,
-                    .sent = next[0] > 0,
-                    .outdated = next[1] > 0,
-                    .used = {next + 2, bucket.parameters().size()}});
-    next += 2 + bucket.parameters().size();
+  for (std::size_t bucket = 0; bucket < buckets.size(); ++bucket) {
+    const bool needed =
+        sent[bucket] > 0 ||
+        std::ranges::any_of(buckets[bucket].tensors(), [&](std::size_t i) { return used[i]; });
+    // If the parameters have changed, this only matches the collectives that others have begun.
+    if (needed && !buckets.sent(bucket))
+      buckets.send(bucket, stale ? std::nullopt : std::optional(own.factor));
   }
-  for (const Row& row : rows) {
-    const bool used =
-        wanted && std::ranges::any_of(row.used, [](double ranks) { return ranks > 0; });
-    if (row.bucket->sent() || (!row.sent && !used)) continue;
-    // If the parameters have changed, this only matches the all-reduces that others have begun.
-    stale ? row.bucket->send_as_is() : row.bucket->send(own.factor);
-  }
-  for (const Row& row : rows) {
-    if (wanted && row.outdated) row.bucket->send(own.factor);
+  for (std::size_t bucket = 0; bucket < buckets.size(); ++bucket) {
+    if (wanted && outdated[bucket] > 0) buckets.send(bucket, own.factor);
   }
   next_bucket_ = 0;
   if (passes_ > 0) passes_last_update_ = std::exchange(passes_, 0);
-  std::set<std::pair<const Group*, c10::DeviceIndex>> checked;
-  for (const Row& row : rows) {
-    row.bucket->finish();
-    const double count = count_in(row.bucket->group(), counts);
-    for (std::size_t i = 0; wanted && i < row.used.size(); ++i) {
-      if (row.used[i] == 0) continue;
-      const at::Tensor& parameter = row.bucket->parameters()[i];
-      const Group& group = row.bucket->group();
-      if (parameter.is_cuda() && parameter.numel() > 0 && group.size() > 1 &&
-          checked.emplace(&group, parameter.device().index()).second)
-        row.bucket->spoil_unless_completed(i);
-      row.bucket->store(i, count > 0 ? 1 / count : 0, wide);
-    }
-  }
+  buckets.finish();
+
+  const auto factor = [&](const Group& group) {
+    const double count = count_in(group, counts);
+    return count > 0 ? 1 / count : 0;
+  };
+  const Buckets::Means means{.used = std::move(used), .factor = factor, .wide = wide};
+  const bool whole = !options_.shard_state || fields[kReads] + fields[kUnscales] > 0;
+  if (wanted) whole ? buckets.store_whole(means) : buckets.store_shards(means);
+  buckets.drop_sums();
   require<std::logic_error>(
       !mixed,
       "step: some ranks gave backward() a weight and others did not; give one on all or on none");
@@ -284,8 +225,10 @@ bool GradientSync::average(const std::vector<at::Tensor>& parameters, const Cont
     plan(parameters, {}, kStep);
     return average(parameters, own, wide);
   }
-  if (wanted && model_ && options_.broadcast_buffers) broadcast_buffers();
-  return wanted;
+  if (!wanted) return Mean::kNone;
+  if (model_ && options_.broadcast_buffers) broadcast_buffers();
+  if (fields[kUnscales] > 0) return Mean::kToUnscale;
+  return whole ? Mean::kInGradients : Mean::kInShards;
 }
 
 at::Tensor GradientSync::agreed(const at::Tensor& parameter, const at::Tensor& values,

@@ -2,25 +2,23 @@
 
 #include <torch/nn/module.h>
 
-#include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
-#include <unordered_map>
 #include <vector>
 
 #include "ampengine/distributed/replicas.h"
-#include "distributed/bucket.h"
+#include "distributed/buckets.h"
 #include "distributed/sync.h"
-#include "hooks/gradient_hooks.h"
 
 namespace ampengine::distributed {
 
-/// Averages an optimizer's gradients over the DATA ranks, once an update.
+/// Averages an optimizer's gradients over the DATA ranks, once an update. A reduce-scatter gives
+/// each rank the sum of its own shards. An all-gather then spreads the mean gradients or, with
+/// `shard_state`, the updated weights.
 ///
-/// Buckets are all-reduced in a fixed order, each during backward if its gradients are ready by
-/// then. Ranks may have sent different numbers of them, so in `average` they first exchange which
-/// were sent and which have changed since; then they send the rest, and the changed ones again. The
+/// Buckets are summed in a fixed order, each during backward if its gradients are ready by then.
+/// Ranks may have sent different numbers of them, so in `average` they first exchange which were
+/// sent and which have changed since; then they send the rest, and the changed ones again. The
 /// buckets have their own connections, so that the user's collectives can run in between.
 class GradientSync {
  public:
@@ -29,10 +27,16 @@ class GradientSync {
     double factor = 1;
     double count = 0;
     std::optional<bool> weighted;
+    /// With `shard_state`: if any rank is about to read its gradients, or to unscale them, all
+    /// ranks need all of the mean.
+    bool reads = false;
+    bool unscales = false;
   };
+  /// Where `average` has left the mean. `kToUnscale`: in the gradients, which some rank unscales.
+  enum class Mean : std::uint8_t { kNone, kInShards, kInGradients, kToUnscale };
 
   /// Checks that the ranks have the same model and `settings`, and gives all the first's values.
-  /// `model` may be null.
+  /// `model` may be null. With `shard_state`, here and below, each parameter must have its `Shard`.
   GradientSync(const std::vector<at::Tensor>& parameters, std::shared_ptr<torch::nn::Module> model,
                const DataParallelOptions& options, const std::string& settings, const char* call);
   ~GradientSync();
@@ -40,12 +44,21 @@ class GradientSync {
   GradientSync& operator=(const GradientSync&) = delete;
 
   /// Runs a backward pass of the update's last batch, sending gradients as they come.
-  void overlap(const std::vector<at::Tensor>& parameters, double factor,
-               const std::function<void()>& backward);
+  void backward(const at::Tensor& loss, bool retain_graph,
+                const std::vector<at::Tensor>& parameters, double factor);
 
-  /// Leaves every rank with the same mean gradients, and returns whether any rank had something.
-  /// `wide`: those of 16-bit parameters are fp32.
-  bool average(const std::vector<at::Tensor>& parameters, const Contribution& own, bool wide);
+  /// Gives `kNone` if no rank had anything. `wide`: the means for 16-bit parameters are fp32.
+  Mean average(const std::vector<at::Tensor>& parameters, const Contribution& own, bool wide);
+
+  /// Whether the last `average` took this parameter in, as it is now.
+  [[nodiscard]] bool averages(const at::Tensor& parameter) const {
+    const std::optional<std::size_t> place = buckets_->find(parameter);
+    return place && buckets_->still_fits(*place);
+  }
+  /// Gives each parameter whose shard has a gradient the other ranks' shards of it.
+  void gather_weights() { buckets_->gather_weights(); }
+  /// The connection for what the ranks exchange between `average` and `gather_weights`.
+  [[nodiscard]] Group& shard_group();
 
   /// The first rank's `values`, which are about to change `parameter`. Throws on all ranks unless
   /// they have one shape. An expert's stay as they are.
@@ -53,40 +66,26 @@ class GradientSync {
                                          const char* call);
 
  private:
-  struct Planned {
-    at::Tensor parameter;
-    c10::ScalarType type;
-    c10::Device device;
-    at::DimVector sizes;
-  };
-  struct Place {
-    std::size_t bucket;
-    bool arrived = false;
-  };
-
   [[nodiscard]] Named named(const std::vector<at::Tensor>& parameters) const;
   [[nodiscard]] bool is_planned(const std::vector<at::Tensor>& parameters) const;
   void plan(const std::vector<at::Tensor>& parameters, const std::string& settings,
             const char* call);
-  void add_bucket(std::vector<at::Tensor> parameters, const char* call);
-  void on_gradient(const at::Tensor& parameter);
+  void on_gradient(const at::Tensor& parameter, double factor);
   void broadcast_buffers() const;
-  void send_gpu_buckets(double factor, bool stale);
+  [[nodiscard]] bool on_gpu(std::size_t bucket) const {
+    return (*buckets_)[bucket].device().is_cuda();
+  }
+  void send_gpu_buckets(std::optional<double> factor);
   [[nodiscard]] at::Tensor report(const Contribution& own, bool stale,
                                   const std::vector<bool>& edited) const;
 
   std::shared_ptr<torch::nn::Module> model_;
   DataParallelOptions options_;
-  std::map<Ranks, std::shared_ptr<Group>> groups_;
+  Buckets::Groups groups_;
   std::vector<at::Tensor> synced_;
-  std::vector<Planned> planned_;
-  std::vector<Bucket> buckets_;
-  std::shared_ptr<detail::GradientListener> listener_;
+  std::unique_ptr<Buckets> buckets_;
 
-  std::mutex mutex_;  ///< Backward has a thread for each device.
-  std::unordered_map<const void*, Place> places_;
-  std::vector<std::size_t> awaited_;  ///< For each bucket, while `overlap` runs.
-  double factor_ = 1;
+  std::vector<std::size_t> awaited_;  ///< For each bucket, the gradients that backward still owes.
   std::size_t next_bucket_ = 0;
   int passes_ = 0;
   int passes_last_update_ = 1;

@@ -55,10 +55,9 @@ bool wait_unless_reported(c10d::Work& work) {
 
 }  // namespace
 
-Pending& Pending::counted_as(const char* name, double volume) {
+Pending& Pending::counted_as(const char* name, double volume, bool waited_for_late) {
   on_end_ = detail::record_collective(name, volume);
-  // Buckets are waited for long after they end.
-  if (on_end_ && on_host_ && std::string_view(name) == "all_reduce") {
+  if (on_end_ && on_host_ && waited_for_late) {
     work_->getFuture()->addCallback(
         [end = std::exchange(on_end_, nullptr)](c10::ivalue::Future& /*result*/) { end(); },
         /*uses_future=*/false);
@@ -201,6 +200,49 @@ at::Tensor Group::reduce_scatter(const at::Tensor& tensor, ReduceOp op, const ch
   started.counted_as("reduce_scatter", others_parts(tensor))
       .wait(/*listen=*/false);  // Gloo gives this one no future
   return own;
+}
+
+Pending Group::send(const at::Tensor& tensor, int to, const char* call) {
+  return start(as_bytes(tensor), call, [&](c10d::Backend& back_end, Tensors& tensors) {
+    return back_end.send(tensors, to, /*tag=*/0);
+  });
+}
+
+Pending Group::receive(const at::Tensor& tensor, int from, const char* call) {
+  return start(as_bytes(tensor), call, [&](c10d::Backend& back_end, Tensors& tensors) {
+    return back_end.recv(tensors, from, /*tag=*/0);
+  });
+}
+
+Pending Group::all_gather_into(const at::Tensor& rows, const at::Tensor& own, const char* call) {
+  return start(as_bytes(own), call,
+               [&](c10d::Backend& back_end, Tensors& tensors) {
+                 at::Tensor all = as_bytes(rows);
+                 return back_end._allgather_base(all, tensors[0]);
+               })
+      .counted_as("all_gather", others_parts(rows), /*waited_for_late=*/true);
+}
+
+Pending Group::reduce_scatter_into(const at::Tensor& own, const at::Tensor& rows,
+                                   const char* call) {
+  return start(as_real(own).flatten(), call,
+               [&](c10d::Backend& back_end, Tensors& tensors) {
+                 at::Tensor all = as_real(rows).flatten();
+                 return back_end._reduce_scatter_base(tensors[0], all);
+               })
+      .counted_as("reduce_scatter", others_parts(rows));
+}
+
+Pending Group::exchange_rows(const at::Tensor& received, const at::Tensor& rows, const char* call) {
+  return start(as_bytes(rows), call,
+               [&](c10d::Backend& back_end, Tensors& tensors) {
+                 at::Tensor all = as_bytes(received);
+                 std::vector<std::int64_t> splits(ranks_.size(), all.numel() / (size() - 1));
+                 splits[static_cast<std::size_t>(rank_)] = 0;
+                 std::vector<std::int64_t> same_splits = splits;  // Gloo moves out of both
+                 return back_end.alltoall_base(all, tensors[0], splits, same_splits);
+               })
+      .counted_as("reduce_scatter", static_cast<double>(rows.nbytes()), /*waited_for_late=*/true);
 }
 
 // NCCL runs its queue in order, and after an abort no longer waits for other ranks' data, so one

@@ -23,8 +23,12 @@ class Pending {
   void wait(bool listen = true);
   [[nodiscard]] bool finished() const { return !work_; }
 
-  /// Adds it to the running profiler's figures, if there is one.
-  Pending& counted_as(const char* name, double volume);
+  /// Whether `wait` would return without blocking the host. On a GPU it always does.
+  [[nodiscard]] bool ready() const { return !work_ || !on_host_ || work_->isCompleted(); }
+
+  /// Adds it to the running profiler's figures, if there is one. `waited_for_late`: its time ends
+  /// with its work, and not with `wait`.
+  Pending& counted_as(const char* name, double volume, bool waited_for_late = false);
 
  private:
   c10::intrusive_ptr<c10d::Work> work_;
@@ -57,6 +61,17 @@ class Group {
   void reduce(const at::Tensor& tensor, int to, ReduceOp op, const char* call);
   at::Tensor all_gather(const at::Tensor& tensor, const char* call);
   at::Tensor reduce_scatter(const at::Tensor& tensor, ReduceOp op, const char* call);
+  /// From one rank to another, on the CPU. They only start; wait for them without listening, as
+  /// Gloo gives them no future. Messages between two ranks keep their order.
+  [[nodiscard]] Pending send(const at::Tensor& tensor, int to, const char* call);
+  [[nodiscard]] Pending receive(const at::Tensor& tensor, int from, const char* call);
+
+  // These three only start, and copy nothing. In the first two, `rows` has a row for each rank.
+  Pending all_gather_into(const at::Tensor& rows, const at::Tensor& own, const char* call);
+  Pending reduce_scatter_into(const at::Tensor& own, const at::Tensor& rows, const char* call);
+  /// Sends a row to each other rank, and receives one from each, for the caller to sum. Gloo's own
+  /// reduce-scatter is an all-reduce and a slice, which moves twice the bytes.
+  Pending exchange_rows(const at::Tensor& received, const at::Tensor& rows, const char* call);
 
   /// A bool on that GPU: whether the collectives queued for it so far have given their results.
   /// After a time-out NCCL ends them unfinished, and what was queued behind them still runs, before

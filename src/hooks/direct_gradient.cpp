@@ -14,8 +14,8 @@ namespace {
 using torch::autograd::Node;
 
 bool has_hooks(Node& node) {
-  return !node.pre_hooks().empty() || !node.post_hooks().empty() ||
-         !node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty();
+  return !node.pre_hooks().empty() || has_post_hooks(node) || !node.tensor_pre_hooks().empty() ||
+         !node.retains_grad_hooks().empty();
 }
 
 /// Backward passes on several threads may meet at one parameter.

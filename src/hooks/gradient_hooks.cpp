@@ -2,13 +2,18 @@
 
 #include <ATen/ops/alias.h>
 #include <ATen/ops/empty.h>
+#include <c10/util/ScopeExit.h>
 #include <c10/util/flat_hash_map.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/function_hook.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/functions/tensor.h>
+#include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/variable.h>
 
+#include <algorithm>
+#include <array>
+#include <mutex>
 #include <vector>
 
 namespace ampengine::detail {
@@ -33,14 +38,12 @@ void add_to(ListenerList& list, const std::shared_ptr<GradientListener>& listene
 struct Listeners final : PostAccumulateGradHook {
   void operator()(const at::Tensor& parameter) override {
     if (replaced) (*replaced)(parameter);
-    tell(listeners, parameter);
     tell(observers, parameter);
   }
 
   std::unique_ptr<PostAccumulateGradHook> replaced;
-  ListenerList listeners;
   ListenerList observers;
-  std::shared_ptr<void> attachment;
+  std::array<std::shared_ptr<void>, 2> attachments;
 };
 
 /// Null if the tensor has no hook.
@@ -114,11 +117,76 @@ Edge fp32_edge_to(const Edge& target) {
   return torch::autograd::impl::gradient_edge(at::alias(stand_in));
 }
 
+/// Follows a leaf's `AccumulateGrad`, which the engine runs once a pass, after all of the leaf's
+/// uses. It does so even where they wrote straight into `.grad`, and gave it nothing to add.
+struct AfterLeaf final : torch::autograd::FunctionPostHook {
+  explicit AfterLeaf(std::function<void()> function) : call(std::move(function)) {}
+  torch::autograd::variable_list operator()(
+      const torch::autograd::variable_list& outputs,
+      const torch::autograd::variable_list& /*inputs*/) override {
+    call();
+    return outputs;
+  }
+
+  std::function<void()> call;
+};
+
 }  // namespace
 
-void listen_for_gradient(const at::Tensor& parameter,
-                         const std::shared_ptr<GradientListener>& listener) {
-  add_to(listeners_of(parameter).listeners, listener);
+void backward_leaf_by_leaf(const at::Tensor& loss, bool retain_graph,
+                           const GradientListener& whole) {
+  // A node of our own, which is the first to run, learns which pass this is.
+  const c10::AutoGradMode enable_grad(true);
+  const at::Tensor root = at::alias(loss);
+  struct Pass {
+    std::mutex mutex;
+    std::optional<int> id;
+    const GradientListener* whole = nullptr;  ///< Null once `backward` has returned.
+  };
+  const auto pass = std::make_shared<Pass>();
+  pass->whole = &whole;
+  root.register_hook([pass](const at::Tensor& /*grad*/) {
+    const std::scoped_lock lock(pass->mutex);
+    pass->id = torch::autograd::get_current_graph_task_id();
+  });
+  // When a node throws, `backward` returns at once, while other devices' threads may be in a hook.
+  // So the hooks are then only silenced, and not removed.
+  const auto silence = c10::make_scope_exit([&] {
+    const std::scoped_lock lock(pass->mutex);
+    pass->whole = nullptr;
+  });
+
+  std::vector<std::pair<Edge, std::uintptr_t>> hooks;
+  ska::flat_hash_set<const Node*> seen;
+  for_each_use(*root.grad_fn(), [&](const Use& use) {
+    auto* leaf = dynamic_cast<torch::autograd::AccumulateGrad*>(use.edge().function.get());
+    if (leaf == nullptr || !seen.insert(leaf).second) return;
+    hooks.emplace_back(use.edge(), leaf->add_post_hook(std::make_unique<AfterLeaf>([pass, leaf] {
+      const std::scoped_lock lock(pass->mutex);
+      if (pass->whole != nullptr && pass->id == torch::autograd::get_current_graph_task_id())
+        (*pass->whole)(leaf->variable);
+    })));
+  });
+  root.backward({}, retain_graph);
+  for (const auto& [edge, key] : hooks) edge.function->del_post_hook(key);
+}
+
+bool runs_on_one_stream(const at::Tensor& loss) {
+  if (!loss.grad_fn()) return true;
+  std::optional<c10::Stream> first = loss.grad_fn()->stream();
+  bool one = true;
+  for_each_use(*loss.grad_fn(), [&](const Use& use) {
+    const std::optional<c10::Stream> stream = use.edge().function->stream();
+    if (!first) first = stream;
+    one = one && (!stream || stream == first);
+  });
+  return one;
+}
+
+bool has_post_hooks(const Node& node) {
+  return std::ranges::any_of(node.post_hooks(), [](const auto& hook) {
+    return dynamic_cast<const AfterLeaf*>(hook.get()) == nullptr;
+  });
 }
 
 void observe_gradient(const at::Tensor& parameter,
@@ -129,7 +197,7 @@ void observe_gradient(const at::Tensor& parameter,
 bool has_gradient_listener(const at::Tensor& parameter) {
   const PostAccumulateGradHook* hook = hook_of(parameter);
   const auto* ours = dynamic_cast<const Listeners*>(hook);
-  return ours != nullptr ? ours->replaced || !ours->listeners.empty() : hook != nullptr;
+  return ours != nullptr ? ours->replaced != nullptr : hook != nullptr;
 }
 
 void tell_gradient_observers(const at::Tensor& parameter) {
@@ -137,13 +205,13 @@ void tell_gradient_observers(const at::Tensor& parameter) {
     tell(ours->observers, parameter);
 }
 
-std::shared_ptr<void> attachment_of(const at::Tensor& parameter) {
-  const auto* ours = dynamic_cast<const Listeners*>(hook_of(parameter));
-  return ours != nullptr ? ours->attachment : nullptr;
+std::shared_ptr<void> attachment_of(const at::Tensor& tensor, Attachment which) {
+  const auto* ours = dynamic_cast<const Listeners*>(hook_of(tensor));
+  return ours != nullptr ? ours->attachments.at(static_cast<std::size_t>(which)) : nullptr;
 }
 
-void attach(const at::Tensor& parameter, std::shared_ptr<void> attachment) {
-  listeners_of(parameter).attachment = std::move(attachment);
+void attach(const at::Tensor& tensor, Attachment which, std::shared_ptr<void> attachment) {
+  listeners_of(tensor).attachments.at(static_cast<std::size_t>(which)) = std::move(attachment);
 }
 
 void set_resized_data(const at::Tensor& leaf, const at::Tensor& values) {

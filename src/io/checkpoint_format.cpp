@@ -4,6 +4,7 @@
 #include <array>
 #include <charconv>
 
+#include "distributed/sharding.h"
 #include "optim/compact_state.h"
 
 namespace ampengine::io {
@@ -52,15 +53,18 @@ bool open_checkpoint(Reader& reader) {
 }
 
 Tensors read_joined(Reader& reader, bool is_checkpoint,
-                    const std::function<bool(const std::string&)>& wanted) {
+                    const std::function<bool(const std::string&)>& wanted, const Keep& keep) {
   if (!is_checkpoint) return read_tensors(reader, wanted);
   const std::string prefix = kRemainderPrefix;
   const auto weight_of = [&](const std::string& name) {
     return kModelPrefix + name.substr(prefix.size());
   };
-  Tensors tensors = read_tensors(reader, [&](const std::string& name) {
-    return wanted(name.starts_with(prefix) ? weight_of(name) : name);
-  });
+  Tensors tensors = read_tensors(
+      reader,
+      [&](const std::string& name) {
+        return wanted(name.starts_with(prefix) ? weight_of(name) : name);
+      },
+      keep);
   for (auto item = tensors.lower_bound(prefix);
        item != tensors.end() && item->first.starts_with(prefix); item = tensors.erase(item)) {
     const auto& [name, codes] = *item;
@@ -69,7 +73,12 @@ Tensors read_joined(Reader& reader, bool is_checkpoint,
         weight != tensors.end() && weight->second.scalar_type() == at::kBFloat16 &&
             codes.scalar_type() == at::kChar && codes.sizes() == weight->second.sizes(),
         quote(name), " is not the int8 remainder of a bf16 weight of its shape");
-    weight->second = detail::join_remainder(weight->second, codes);
+    using distributed::held_values;
+    const at::Tensor joined =
+        detail::join_remainder(held_values(weight->second), held_values(codes));
+    const auto shard = distributed::shard_of(codes);
+    weight->second =
+        shard ? distributed::make_stub({.sharding = shard->sharding, .values = joined}) : joined;
   }
   return tensors;
 }

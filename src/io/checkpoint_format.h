@@ -30,7 +30,7 @@ bool open_checkpoint(Reader& reader);
 
 /// `read_tensors`, where a checkpoint's weight that has a remainder comes joined with it, in fp32.
 Tensors read_joined(Reader& reader, bool is_checkpoint,
-                    const std::function<bool(const std::string&)>& wanted);
+                    const std::function<bool(const std::string&)>& wanted, const Keep& keep = {});
 
 /// A file's contents. Scalars are stored among the texts, in decimal digits that lose nothing.
 struct Contents {

@@ -9,6 +9,7 @@
 #include "io/named_state.h"
 #include "io/replica_files.h"
 #include "io/scheduler_state.h"
+#include "io/shard_reader.h"
 #include "optim/joined.h"
 #include "optim/optimizer_state.h"
 #include "runtime/random_state.h"
@@ -30,9 +31,10 @@ bool drop(StateDict& state, const std::string& prefix) {
 
 class Loader {
  public:
-  Loader(std::unique_ptr<Source> source, const distributed::Group& group, const Parts& parts,
+  Loader(std::unique_ptr<Source> source, const Replicas& replicas, const Parts& parts,
          const CheckpointOptions& options)
       : options_(options) {
+    const distributed::Group& group = *replicas.same_weights;
     Reader reader(std::move(source));
     const bool is_checkpoint = open_checkpoint(reader);
     contents_.texts = reader.header().metadata;
@@ -41,6 +43,7 @@ class Loader {
         c10::fmap(targets, [](const NamedTensor& named) { return named.tensor; }));
     for (const OptimizerPart& part : parts.optimizers) {
       detail::list_once(*part.optimizer.inner, kLoadCall);
+      if (part.optimizer.wrapper != nullptr) part.optimizer.wrapper->step().shard(kLoadCall);
       optimizers_.push_back(
           {part, name_parameters(*part.optimizer.inner, parts.tensors, part.name)});
       std::ranges::copy_if(optimizers_.back().parameters, std::back_inserter(targets),
@@ -54,21 +57,28 @@ class Loader {
     const ModelMatch match(targets, reader.header(), prefix, mismatch_);
     std::erase_if(mismatch_.unmatched.unexpected,
                   [&](const std::string& name) { return parts.is_foreign(name); });
+    OwnPart own(contents_.texts, parts.optimizers, group);
+    ShardReader shards(reader.header(), /*cuts_weights=*/replicas.have_all_shards());
+    for (const Optimizer& each : optimizers_) shards.add(each, each.parameters, match);
+    const auto is_state = [&](const std::string& name) {
+      return std::ranges::any_of(
+          optimizers_, [&](const Optimizer& each) { return name.starts_with(each.prefix); });
+    };
     // Names are judged after the checksum, so that damage is reported as damage.
-    contents_.tensors = read_joined(reader, is_checkpoint, [&](const std::string& name) {
+    const auto wanted = [&](const std::string& name) {
       if (match.wants(name)) return mismatch_.misshapen.empty();
-      return is_checkpoint && (is_needed_part(name, contents_.texts, group) ||
-                               std::ranges::any_of(optimizers_,
-                                                   [&](const Optimizer& each) {
-                                                     return name.starts_with(each.prefix);
-                                                   }) ||
+      return is_checkpoint && (own.wants(name) || is_state(name) ||
                                (options.extra != nullptr && name.starts_with(kExtraPrefix)));
-    });
+    };
+    contents_.tensors = read_joined(
+        reader, is_checkpoint, wanted, [&](const std::string& name, const at::Tensor& tensor) {
+          return own.add_to_mean(name, tensor) ? at::Tensor() : shards.cut(name, tensor);
+        });
     if (!mismatch_.misshapen.empty()) mismatch_.check(options.strict);
     weights_ = match.pairs(contents_.tensors);
     if (is_checkpoint) {
       epoch_ = contents_.integer("epoch");
-      restore_own_part(contents_, parts.optimizers, group);
+      own.restore(contents_);
       if (contents_.integer("ranks") != group.size() && !options.this_rank_alone)
         other_ranks_ = contents_.integer("ranks");
     } else {
@@ -109,6 +119,25 @@ class Loader {
     for (const std::string& text : warnings_)
       detail::log(LogLevel::kWarning, c10::str(kLoadCall, ": ", text));
     return epoch_;
+  }
+
+  /// Each rank has read only its shards of these weights.
+  [[nodiscard]] Tensors sharded_weights() const {
+    Tensors stubs;
+    for (const auto& [target, values] : weights_) {
+      if (distributed::is_stub(values)) stubs[target.names.front()] = values;
+    }
+    return stubs;
+  }
+  void gather_weights(distributed::Group& group) const {
+    const c10::NoGradGuard no_grad;
+    for (const auto& [target, values] : weights_) {
+      const auto shard = distributed::shard_of(values);
+      if (!shard) continue;
+      target.tensor.copy_(distributed::gathered(
+          {.sharding = shard->sharding, .values = shard->values.to(target.tensor.scalar_type())},
+          group, kLoadCall));
+    }
   }
 
  private:
@@ -166,20 +195,25 @@ class Loader {
 
   void prepare_masters(const Optimizer& part) {
     const detail::AnyOptimizer optimizer = part.optimizer;
-    detail::Masters* masters =
-        optimizer.wrapper != nullptr ? optimizer.wrapper->step().masters() : nullptr;
+    if (optimizer.wrapper == nullptr) return;
+    detail::Step& step = optimizer.wrapper->step();
+    commits_.emplace_back([&step] { step.shard(kLoadCall); });  // for resized parameters
+    detail::Masters* masters = step.masters();
     if (masters == nullptr) return;
     std::set<const void*> mastered;
     for (const NamedTensor& named : part.parameters) {
       const at::Tensor& parameter = named.tensor;
-      if (parameter.requires_grad() || masters->has(parameter) ||
+      if (parameter.requires_grad() || masters->has(step.held(parameter)) ||
           had_masters_.contains(parameter.unsafeGetTensorImpl()))
         mastered.insert(parameter.unsafeGetTensorImpl());
     }
     for (const auto& pair : weights_) {
-      if (!mastered.contains(pair.first.tensor.unsafeGetTensorImpl())) continue;
-      if (!resizing_->changed(pair.first.tensor)) masters->reserve(pair.first.tensor);
-      commits_.emplace_back([masters, &pair] { masters->assign(pair.first.tensor, pair.second); });
+      const at::Tensor& parameter = pair.first.tensor;
+      if (!mastered.contains(parameter.unsafeGetTensorImpl())) continue;
+      if (!resizing_->changed(parameter)) masters->reserve(step.held(parameter));
+      commits_.emplace_back([&step, masters, parameter, values = pair.second] {
+        masters->assign(step.held(parameter), step.held_part(parameter, values));
+      });
     }
   }
 
@@ -252,13 +286,15 @@ std::int64_t load_checkpoint(const detail::InputFile& file, detail::ModuleRef mo
   together([&] {
     io::SharedFile(*replicas.same_weights, kLoadCall)
         .read(file, [&](std::unique_ptr<io::Source> source) {
-          loader = std::make_unique<io::Loader>(std::move(source), *replicas.same_weights, parts,
-                                                options);
+          loader = std::make_unique<io::Loader>(std::move(source), replicas, parts, options);
         });
     loader->prepare();
   });
+  if (replicas.have_all_shards())
+    together([&] { distributed::require_same_stubs(loader->sharded_weights(), kLoadCall); });
   std::int64_t epoch = 0;
   together([&] { epoch = loader->commit(); });
+  io::reading(kLoadCall, file, [&] { loader->gather_weights(*replicas.same_weights); });
   return epoch;
 }
 

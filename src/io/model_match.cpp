@@ -7,6 +7,7 @@
 #include <unordered_map>
 
 #include "base/require.h"
+#include "distributed/sharding.h"
 #include "hooks/gradient_hooks.h"
 #include "io/checkpoint_format.h"
 #include "runtime/layout.h"
@@ -149,6 +150,7 @@ ModelMatch::ModelMatch(std::vector<NamedTensor> targets, const Header& header,
     if (info.name.starts_with(prefix)) stored[info.name] = &info;
   }
   for (const NamedTensor& target : targets_) {
+    places_[target.tensor.unsafeGetTensorImpl()] = sources_.size();
     std::vector<std::string>& sources = sources_.emplace_back();
     bool left_out = target.frozen && header.metadata.contains(kTrainableOnlyKey);
     for (const std::string& name : target.names) {
@@ -173,6 +175,7 @@ ModelMatch::ModelMatch(std::vector<NamedTensor> targets, const Header& header,
                      at::IntArrayRef(info.shape), " in the file, ", target.tensor.scalar_type(),
                      " ", target.tensor.sizes(), " here)"));
       }
+      if (std::ranges::count(sources, info.name) > 0) continue;
       sources.push_back(info.name);
       wanted_.insert(info.name);
     }
@@ -182,6 +185,12 @@ ModelMatch::ModelMatch(std::vector<NamedTensor> targets, const Header& header,
     if (!wants(name) && !skipped.contains(name))
       mismatch.unmatched.unexpected.push_back(name.substr(prefix.size()));
   }
+}
+
+std::optional<std::string> ModelMatch::only_source_of(const at::Tensor& target) const {
+  const std::vector<std::string>& sources = sources_[places_.at(target.unsafeGetTensorImpl())];
+  if (sources.size() != 1 || wanted_.count(sources.front()) != 1) return std::nullopt;
+  return sources.front();
 }
 
 std::vector<std::pair<NamedTensor, at::Tensor>> ModelMatch::pairs(const Tensors& loaded) const {
@@ -198,7 +207,7 @@ std::vector<std::pair<NamedTensor, at::Tensor>> ModelMatch::pairs(const Tensors&
       require(other == sources_[i].front() || same_values(values, loaded.at(other)), name, " and ",
               quote(other), " differ, but are one tied tensor in the model; untie them");
     }
-    require_fit(values, target.scalar_type(), sources_[i].front());
+    require_fit(distributed::held_values(values), target.scalar_type(), sources_[i].front());
     result.emplace_back(targets_[i], values);
   }
   return result;
@@ -206,6 +215,7 @@ std::vector<std::pair<NamedTensor, at::Tensor>> ModelMatch::pairs(const Tensors&
 
 void copy_values(const std::vector<std::pair<NamedTensor, at::Tensor>>& pairs) {
   for (const auto& [target, values] : pairs) {
+    if (distributed::is_stub(values)) continue;
     const c10::InferenceMode mode(target.tensor.is_inference());
     const c10::NoGradGuard no_grad;
     detail::without_expansion(target.tensor.detach(), target.tensor)

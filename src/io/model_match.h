@@ -65,6 +65,8 @@ class ModelMatch {
              Mismatch& mismatch, bool skip_mismatched = false);
 
   [[nodiscard]] bool wants(const std::string& name) const { return wanted_.contains(name); }
+  /// The target's name in the file, if it has just one, which serves no other target.
+  [[nodiscard]] std::optional<std::string> only_source_of(const at::Tensor& target) const;
 
   /// Each target that the file has, and its values. Throws if they cannot be taken.
   [[nodiscard]] std::vector<std::pair<NamedTensor, at::Tensor>> pairs(const Tensors& loaded) const;
@@ -72,10 +74,11 @@ class ModelMatch {
  private:
   std::vector<NamedTensor> targets_;
   std::vector<std::vector<std::string>> sources_;  ///< For each target, its names in the file.
-  std::set<std::string> wanted_;
+  std::multiset<std::string> wanted_;
+  std::map<const void*, std::size_t> places_;  ///< Of the targets.
 };
 
-/// Copies the values into the model's own memory.
+/// Copies the values into the model's own memory. It passes over stubs.
 void copy_values(const std::vector<std::pair<NamedTensor, at::Tensor>>& pairs);
 
 }  // namespace ampengine::io

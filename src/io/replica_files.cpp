@@ -1,11 +1,15 @@
 #include "io/replica_files.h"
 
+#include <ATen/ops/empty.h>
+
+#include <charconv>
 #include <numeric>
 #include <set>
 #include <sstream>
 
 #include "base/require.h"
 #include "distributed/placement.h"
+#include "distributed/sharding.h"
 #include "step/window.h"
 
 namespace ampengine::io {
@@ -16,6 +20,7 @@ using distributed::Group;
 
 constexpr const char* kWindow = "window.";
 constexpr const char* kRanksKey = "ranks";
+constexpr std::string_view kRankPrefix = "rank.";
 
 std::string part_prefix(std::int64_t rank) { return detail::joined(kRankPrefix, rank, "."); }
 
@@ -27,37 +32,12 @@ void copy_all(const Contents& from, const std::string& old_prefix, const std::st
     to.texts[new_prefix + name] = text;
 }
 
-/// The saved ranks' mean accumulation window, for resuming on another number of ranks.
-StateDict mean_window(const Contents& contents, const std::string& prefix, std::int64_t ranks) {
-  StateDict mean;
-  double weight = 0;
-  double dropped = 0;
-  const double share = 1 / static_cast<double>(ranks);
-  for (std::int64_t rank = 0; rank < ranks; ++rank) {
-    StateDict window = contents.under(part_prefix(rank) + prefix);
-    const double unit = window.scalars.contains("unit") ? window.scalars["unit"] : 1;
-    if (const auto lost = window.scalars.extract("dropped")) dropped += lost.mapped() * share;
-    if (window.scalars.contains("weight")) weight += window.scalars["weight"] * share;
-    for (const auto& [name, grad] : window.tensors) {
-      at::Tensor& sum = mean.tensors[name];
-      require(!sum.defined() || sum.sizes() == grad.sizes(), "the ranks' gradients of ",
-              quote(name), " differ in shape");
-      sum = sum.defined() ? sum.add(grad, unit * share) : grad.mul(unit * share);
-    }
-    mean.scalars.merge(window.scalars);
-  }
-  if (dropped > 0 && !mean.scalars.contains("weight")) {
-    // The count must be whole, so the gradients are scaled to keep their mean.
-    const double kept = mean.scalars["batches"] - dropped;
-    mean.scalars["dropped"] = std::floor(dropped);
-    for (auto& [name, grad] : mean.tensors) grad = grad.mul(kept > 0 ? std::ceil(kept) / kept : 1);
-  }
-  if (!mean.scalars.contains("weight")) return mean;
-  const double unit = detail::Window::unit_for(weight);
-  mean.scalars["weight"] = weight;
-  mean.scalars["unit"] = unit;
-  for (auto& [name, grad] : mean.tensors) grad = grad.div(unit > 0 ? unit : 1);
-  return mean;
+/// A stub for a tensor that only `owner` has. Other ranks give its shape and type, with no rows.
+at::Tensor owned_by(int owner, const Group& group, at::IntArrayRef shape,
+                    const at::Tensor& values) {
+  const at::Tensor layout = at::empty(shape, at::TensorOptions(c10::kMeta));
+  return distributed::make_stub(
+      {.sharding = distributed::Sharding(layout, group, owner), .values = values});
 }
 
 }  // namespace
@@ -99,39 +79,139 @@ Contents take_own_part(Contents& contents, const std::vector<OptimizerPart>& opt
 
 void gather_parts(Group& group, const Contents& own, Contents& contents, const char* call) {
   contents.texts[kRanksKey] = std::to_string(group.size());
-  copy_all(own, "", part_prefix(0), contents);
+  if (group.rank() == 0) copy_all(own, "", part_prefix(0), contents);
+  // A window's gradient travels later. For now an empty tensor tells its type and shape.
+  const auto is_window = [](const std::string& name) { return !name.starts_with(kRandomPrefix); };
   for (int rank = 1; rank < group.size(); ++rank) {
     std::ostringstream packed;
-    if (rank == group.rank()) write_tensors(packed, own.tensors, own.texts, /*sealed=*/false);
+    if (rank == group.rank()) {
+      Tensors small = own.tensors;
+      for (auto& [name, tensor] : small) {
+        if (!is_window(name)) continue;
+        contents.tensors[part_prefix(rank) + name] = owned_by(rank, group, tensor.sizes(), tensor);
+        tensor = tensor.unsqueeze(0).narrow(0, 0, 0);
+      }
+      write_tensors(packed, small, own.texts, /*sealed=*/false);
+    }
     std::istringstream received(group.broadcast_text(std::move(packed).str(), rank, call));
     if (group.rank() != 0) continue;
     Reader reader(open_source(received));
     Contents part{.tensors = read_tensors(reader, [](const std::string& /*name*/) { return true; }),
                   .texts = reader.header().metadata};
     part.texts.erase("format");
+    for (auto& [name, tensor] : part.tensors) {
+      if (is_window(name)) tensor = owned_by(rank, group, tensor.sizes().slice(1), tensor);
+    }
     copy_all(part, "", part_prefix(rank), contents);
   }
 }
 
-bool is_needed_part(const std::string& name, const Texts& texts, const Group& group) {
-  const auto saved = texts.find(kRanksKey);
-  const bool same_ranks = saved != texts.end() && saved->second == std::to_string(group.size());
-  return name.starts_with(same_ranks ? part_prefix(group.rank()) : kRankPrefix);
+// The first rank calls out each name as it comes to it, and an empty one at its end or failure.
+void write_together(Group& group, const detail::OutputFile& file, const Contents& contents,
+                    const char* call) {
+  const auto fetch = [&](const std::string& name) {
+    const auto found = contents.tensors.find(name);  // a window is missing on ranks that lack it
+    const auto shard =
+        found != contents.tensors.end() ? distributed::shard_of(found->second) : nullptr;
+    return distributed::gathered_on_first(shard.get(), group, call);
+  };
+  if (group.rank() != 0) {
+    for (std::string name; !(name = group.broadcast_text({}, 0, call)).empty();) {
+      try {
+        fetch(name);
+      } catch (...) {  // the first rank has the same error, and reports it
+        if (distributed::World::get().failed()) throw;
+      }
+    }
+    return;
+  }
+  std::exception_ptr failure;
+  try {
+    write_tensors(
+        file, contents.tensors, contents.texts, /*sealed=*/true,
+        [&](const std::string& name) { return fetch(group.broadcast_text(name, 0, call)); });
+  } catch (...) {
+    if (distributed::World::get().failed()) throw;
+    failure = std::current_exception();
+  }
+  group.broadcast_text({}, 0, call);
+  if (failure) std::rethrow_exception(failure);
 }
 
-void restore_own_part(Contents& contents, const std::vector<OptimizerPart>& optimizers,
-                      const Group& group) {
+OwnPart::OwnPart(const Texts& texts, const std::vector<OptimizerPart>& optimizers,
+                 const Group& group)
+    : saved_{.tensors = {}, .texts = texts},
+      own_(part_prefix(group.rank())),
+      same_ranks_(texts.contains(kRanksKey) &&
+                  texts.at(kRanksKey) == std::to_string(group.size())) {
+  for (const OptimizerPart& part : optimizers) windows_.push_back(part.prefix + kWindow);
+}
+
+bool OwnPart::wants(const std::string& name) const {
+  return same_ranks_ ? name.starts_with(own_) : name.starts_with(kRankPrefix);
+}
+
+// It throws nothing, as the checksum has not been checked yet, and damage must be reported as such.
+bool OwnPart::add_to_mean(const std::string& name, const at::Tensor& gradient) {
+  if (same_ranks_ || !wants(name)) return false;
+  const std::size_t start = name.find('.', kRankPrefix.size()) + 1;
+  const std::string key = name.substr(start);
+  const auto window = std::ranges::find_if(
+      windows_, [&](const std::string& prefix) { return key.starts_with(prefix); });
+  if (window == windows_.end()) return !name.starts_with(own_ + kRandomPrefix);
+  double unit = 1;
+  if (const auto text = saved_.texts.find(name.substr(0, start) + *window + "unit");
+      text != saved_.texts.end())
+    std::from_chars(text->second.data(), text->second.data() + text->second.size(), unit);
+  at::Tensor& sum = saved_.tensors[key];
+  if (!sum.defined()) {
+    sum = gradient.mul(unit);
+  } else if (sum.sizes() == gradient.sizes()) {
+    sum = sum.add(gradient, unit);
+  } else {
+    misshapen_ = key;
+  }
+  return true;
+}
+
+StateDict OwnPart::mean_window(const std::string& prefix, std::int64_t ranks) const {
+  StateDict mean{.tensors = items_under(saved_.tensors, prefix)};
+  double weight = 0;
+  double dropped = 0;
+  const double share = 1 / static_cast<double>(ranks);
+  for (std::int64_t rank = 0; rank < ranks; ++rank) {
+    StateDict window = saved_.under(part_prefix(rank) + prefix);
+    if (const auto lost = window.scalars.extract("dropped")) dropped += lost.mapped() * share;
+    if (window.scalars.contains("weight")) weight += window.scalars["weight"] * share;
+    mean.scalars.merge(window.scalars);
+  }
+  double factor = share;
+  if (mean.scalars.contains("weight")) {
+    const double unit = detail::Window::unit_for(weight);
+    mean.scalars["weight"] = weight;
+    mean.scalars["unit"] = unit;
+    if (unit > 0) factor /= unit;
+  } else if (dropped > 0) {
+    // The count must be whole, so the gradients are scaled to keep their mean.
+    const double kept = mean.scalars["batches"] - dropped;
+    mean.scalars["dropped"] = std::floor(dropped);
+    if (kept > 0) factor *= std::ceil(kept) / kept;
+  }
+  for (auto& [name, sum] : mean.tensors) sum.mul_(factor);
+  return mean;
+}
+
+void OwnPart::restore(Contents& contents) {
   const std::int64_t ranks = contents.integer(kRanksKey);
   require(ranks >= 1 && std::cmp_less_equal(ranks, kMaxEntries), "it was saved by ", ranks,
           " ranks");
-  const std::string own = part_prefix(group.rank());
-  copy_all(contents, own + kRandomPrefix, kRandomPrefix, contents);
-  for (const OptimizerPart& part : optimizers) {
-    const std::string window = part.prefix + kWindow;
-    if (ranks == group.size()) {
-      copy_all(contents, own + window, window, contents);
+  require(misshapen_.empty(), "the ranks' gradients of ", quote(misshapen_), " differ in shape");
+  copy_all(contents, own_ + kRandomPrefix, kRandomPrefix, contents);
+  for (const std::string& window : windows_) {
+    if (same_ranks_) {
+      copy_all(contents, own_ + window, window, contents);
     } else {
-      contents.add(window, mean_window(contents, window, ranks));
+      contents.add(window, mean_window(window, ranks));
     }
   }
 }

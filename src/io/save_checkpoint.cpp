@@ -82,6 +82,10 @@ Contents collect(std::int64_t epoch, const Parts& parts, const CheckpointOptions
   std::set<std::string> trained;
   for (const OptimizerPart& part : parts.optimizers)
     add_optimizer(part, parts.tensors, contents, trained);
+  const auto is_sharded = [](const auto& item) { return distributed::is_stub(item.second); };
+  require(!options.this_rank_alone || std::ranges::none_of(contents.tensors, is_sharded),
+          "with shard_state this rank has only a shard of the optimizer's state; turn "
+          "this_rank_alone off and call it on all ranks, or leave the optimizer out");
   if (options.trainable_only) drop_frozen(parts.tensors, trained, contents);
   if (options.scaler != nullptr) contents.add(kScalerPrefix, options.scaler->state_dict());
   if (options.scheduler.is_set()) add_scheduler(options.scheduler, contents);
@@ -110,12 +114,17 @@ void save_checkpoint(const detail::OutputFile& file, std::int64_t epoch, detail:
   };
   io::Contents contents;
   together([&] { contents = io::collect(epoch, parts, options); });
+  distributed::Group& group = *replicas.same_weights;
   together([&] {
-    io::gather_parts(*replicas.same_weights, io::take_own_part(contents, parts.optimizers),
-                     contents, kSaveCall);
-    if (replicas.same_weights->rank() == 0)
-      io::write_tensors(file, contents.tensors, contents.texts, /*sealed=*/true);
+    // With experts, the ranks that share a file are not all that have its shards.
+    if (replicas.have_all_shards()) {
+      distributed::require_same_stubs(contents.tensors, kSaveCall);
+    } else if (!options.this_rank_alone) {
+      distributed::gather_stubs(contents.tensors, kSaveCall);
+    }
+    io::gather_parts(group, io::take_own_part(contents, parts.optimizers), contents, kSaveCall);
   });
+  together([&] { io::write_together(group, file, contents, kSaveCall); });
 }
 
 }  // namespace ampengine

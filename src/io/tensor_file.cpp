@@ -8,6 +8,7 @@
 #include <array>
 
 #include "base/require.h"
+#include "distributed/sharding.h"
 #include "runtime/layout.h"
 
 namespace ampengine::io {
@@ -40,8 +41,9 @@ constexpr std::array<Type, 19> kTypes = {{{"BOOL", at::kBool},
                                           {"C64", at::kComplexFloat}}};
 
 TensorInfo describe(const std::string& name, const at::Tensor& tensor) {
-  require(tensor.defined() && !tensor.is_meta() && !tensor.is_nested(), quote(name),
-          " is undefined, nested or on the meta device; leave it out");
+  require(tensor.defined() && (!tensor.is_meta() || distributed::is_stub(tensor)) &&
+              !tensor.is_nested(),
+          quote(name), " is undefined, nested or on the meta device; leave it out");
   if (tensor.scalar_type() == at::kFloat4_e2m1fn_x2 && tensor.dim() > 0) {
     TensorInfo info{
         .name = name, .dtype = "F4", .shape = tensor.sizes().vec(), .end = tensor.nbytes()};
@@ -144,7 +146,7 @@ template <class ForBadValue>
 }  // namespace
 
 void write_tensors(const detail::OutputFile& file, const Tensors& tensors, Texts metadata,
-                   bool sealed) {
+                   bool sealed, const std::function<at::Tensor(const std::string&)>& fetch) {
   metadata["format"] = "pt";  // transformers asks for it
   Header header{.tensors = {}, .metadata = std::move(metadata)};
   for (const auto& [name, tensor] : tensors) header.tensors.push_back(describe(name, tensor));
@@ -155,7 +157,8 @@ void write_tensors(const detail::OutputFile& file, const Tensors& tensors, Texts
   Writer writer(file.stream != nullptr ? open_sink(*file.stream) : open_sink(file.path), header,
                 sealed);
   for (const TensorInfo& info : header.tensors) {
-    const at::Tensor values = host_copy(tensors.at(info.name));
+    const at::Tensor& tensor = tensors.at(info.name);
+    const at::Tensor values = host_copy(tensor.is_meta() ? fetch(info.name) : tensor);
     writer.write({static_cast<const std::byte*>(values.const_data_ptr()), values.nbytes()});
   }
   writer.finish();
@@ -170,11 +173,14 @@ std::optional<c10::ScalarType> type_of(const TensorInfo& tensor) {
   return found != kTypes.end() ? std::optional(found->type) : std::nullopt;
 }
 
-Tensors read_tensors(Reader& reader, const std::function<bool(const std::string&)>& wanted) {
+Tensors read_tensors(Reader& reader, const std::function<bool(const std::string&)>& wanted,
+                     const Keep& keep) {
   Tensors tensors;
   for (const TensorInfo& info : reader.header().tensors) {
     if (wanted(info.name)) {
-      tensors[info.name] = read_tensor(reader, info);
+      at::Tensor tensor = read_tensor(reader, info);
+      if (keep) tensor = keep(info.name, tensor);
+      if (tensor.defined()) tensors[info.name] = std::move(tensor);
     } else {
       reader.skip(info.end - info.begin);
     }

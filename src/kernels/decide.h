@@ -49,6 +49,7 @@ struct DecisionInputs {
   double divisor = 1;  ///< Turns a sum over batches into their mean. It is applied with the scale.
   bool already_unscaled = false;
   bool keep_found_inf = false;  ///< An overflow that `unscale_` left in `decision` still counts.
+  bool keep_position = false;   ///< The schedule is read, but does not advance.
 };
 
 AMPENGINE_INLINE double schedule_factor(const ScheduleOptions& options, std::int64_t step) {
@@ -102,7 +103,7 @@ AMPENGINE_INLINE void decide(const DecisionInputs& in) {
 
   if (in.position != nullptr) {
     decision.lr_factor = schedule_factor(*in.schedule, *in.position);
-    if (!decision.found_inf) ++*in.position;
+    if (!decision.found_inf && !in.keep_position) ++*in.position;
   }
   *in.decision = decision;
 }

@@ -21,6 +21,13 @@ struct SumTotal : PassOver<Over::kSums, When::kAlways> {
   }
 };
 
+/// With sharded state, this comes before each `UseSums`.
+struct StoreRowSums : PassOverRowSums {
+  static AMPENGINE_INLINE void finish(const PassInputs& in, std::int64_t index, const Sums& sums) {
+    in.table.row_sums[index] = sums;
+  }
+};
+
 /// Notes which gradients caused a skip. It must run before any pass overwrites the scan's sums.
 struct CountOverflows : PassOver<Over::kRows, When::kIfSkipped> {
   static AMPENGINE_INLINE void run(const PassInputs& in, std::int64_t index) {
@@ -51,8 +58,8 @@ using PassesOf = decltype(List<BeginStep<Rule>>() + typename Rule::Passes());
 
 template <class... Rule>
 auto with_passes_of(List<Rule...>)
-    -> decltype((List<ScanGradients, SumTotal, CountOverflows, MultiplyGradients>() + ... +
-                 PassesOf<Rule>()));
+    -> decltype((List<ScanGradients, SumTotal, StoreRowSums, CountOverflows, MultiplyGradients>() +
+                 ... + PassesOf<Rule>()));
 using AllPasses = decltype(with_passes_of(Rules()));
 
 template <class Pass>

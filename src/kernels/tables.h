@@ -36,6 +36,8 @@ struct ParamRow {
   double average_share = 0;
   std::int64_t* step = nullptr;  ///< Counts the parameter's updates.
   std::int64_t size = 0;
+  /// Where the arrays start in the whole parameter, if they are a rank's shard of it.
+  std::int64_t first_element = 0;
   std::int64_t shape[2] = {};  ///< Of a matrix; otherwise zeros.
   std::int64_t first_chunk = 0;
   std::int64_t parameter = 0;  ///< Its index in `DeviceTable::overflows`.
@@ -104,6 +106,8 @@ struct DeviceTable {
   const GroupOptions* groups = nullptr;
   StepFactors* factors = nullptr;  ///< One for each row.
   Sums* chunk_sums = nullptr;
+  /// Null, or with sharded state one for each row: its sums, which the host adds over the ranks.
+  Sums* row_sums = nullptr;
   Sums* total = nullptr;
   OverflowCount* overflows = nullptr;  ///< One for each parameter, with a gradient or not.
   std::int64_t row_count = 0;

@@ -32,9 +32,13 @@ struct AtenElements {
   void set_weight(const at::Tensor& w) const {
     if (param.average.defined()) param.average.lerp_(w, param.average_share);
     if (param.remainder.defined())
-      return split_with_dither(w, dither_like(param.weight, step), param.weight, param.remainder);
+      return split_with_dither(w, dither(), param.weight, param.remainder);
     param.weight.copy_(w);
     if (param.master.defined()) param.master.copy_(w);
+  }
+
+  [[nodiscard]] at::Tensor dither() const {
+    return dither_like(param.weight, step, param.first_element);
   }
 
   [[nodiscard]] at::Tensor state(int n) const { return arrays.at(n); }
@@ -44,12 +48,17 @@ struct AtenElements {
   void add_squares(const at::Tensor& w, const at::Tensor& direction) {
     sums = {.squares = std::pow(norm_of(w, 2), 2),
             .direction_squares = std::pow(norm_of(direction, 2), 2)};
+    if (shards == nullptr) return;
+    const DeviceValue all(sums);
+    shards->all_reduce(all.bytes().view(at::kDouble), ReduceOp::kSum, "step").wait();
+    sums = all.read();
   }
 
   const ParamTensors& param;
   kernels::GradFactor<double> factor;
   std::int64_t step;
   std::array<at::Tensor, kernels::kMaxState> arrays;
+  distributed::Group* shards;
   kernels::Sums sums = {};
 };
 
@@ -91,17 +100,20 @@ void multiply_with_aten(const ParamTensors& param, double factor) {
   param.grad.copy_(kernels::GradFactor<double>(factor)(widened(param.grad)));
 }
 
-void update_with_aten(const ParamTensors& param, const kernels::StepDecision& decision) {
+void update_with_aten(const ParamTensors& param, const kernels::StepDecision& decision,
+                      distributed::Group* shards) {
   const FusedParamState& state = *param.state;
   AtenElements at{.param = param,
                   .factor = kernels::GradFactor<double>(decision.grad_factor),
                   .step = state.step.add_(1).item<std::int64_t>(),
-                  .arrays = state.arrays};
+                  .arrays = state.arrays,
+                  .shards = shards};
   kernels::Rules::visit(state.rule, [&]<class Rule>() {
     if constexpr (std::is_same_v<Rule, kernels::CompactAdam>) {
       std::tie(at.arrays[0], at.arrays[1]) = state.compact().expanded();
       run_passes<kernels::Adam>(at, decision);
-      state.compact().store(at.arrays[0], at.arrays[1], param.options->get("beta2", 0), at.step);
+      state.compact().store(at.arrays[0], at.arrays[1], param.options->get("beta2", 0), at.step,
+                            param.first_element);
     } else {
       run_passes<Rule>(at, decision);
     }

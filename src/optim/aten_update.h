@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "optim/param_tensors.h"
+#include "optim/param_table.h"
 
 namespace ampengine::detail {
 
@@ -13,8 +13,10 @@ double norm_of(const at::Tensor& tensor, double p);
 // The fallback for a device that has no kernels of ours. These synchronise with it.
 kernels::Sums scan_with_aten(const ParamTensors& param);
 void multiply_with_aten(const ParamTensors& param, double factor);
-/// Runs the passes of the parameter's rule, with whole tensors as their elements.
-void update_with_aten(const ParamTensors& param, const kernels::StepDecision& decision);
+/// Runs the passes of the parameter's rule, with whole tensors as their elements. `shards` is as
+/// in `ParamTable::update`.
+void update_with_aten(const ParamTensors& param, const kernels::StepDecision& decision,
+                      distributed::Group* shards);
 
 /// Replaces the direction in the scratch array of each of Muon's parameters among these, all on one
 /// device, by its Newton-Schulz iterate. It does not wait for a GPU.

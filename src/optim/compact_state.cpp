@@ -124,21 +124,21 @@ std::pair<at::Tensor, at::Tensor> CompactMoments::expanded() const {
 }
 
 void CompactMoments::store(const at::Tensor& exp_avg, const at::Tensor& exp_avg_sq, double beta2,
-                           std::int64_t step) const {
-  const at::Tensor dither = dither_like(first_codes, step);
+                           std::int64_t step, std::int64_t first_element) const {
+  const at::Tensor dither = dither_like(first_codes, step, first_element);
   for_each_slice(exp_avg.numel(), [&](const Slice& slice) {
     encode(part_of(*this, slice), slice(exp_avg), slice(exp_avg_sq), slice(dither),
            std::sqrt(beta2), kernels::scale_dither(step));
   });
 }
 
-at::Tensor dither_like(const at::Tensor& model, std::int64_t step) {
+at::Tensor dither_like(const at::Tensor& model, std::int64_t step, std::int64_t first_element) {
   const std::int64_t groups = CompactMoments::groups_in(model.numel());
   const at::Tensor keys = at::empty({groups, 1}, at::kLong);
   auto* each = keys.mutable_data_ptr<std::int64_t>();
   for (std::int64_t group = 0; group < groups; ++group)
-    each[group] =
-        kernels::murmur_mix(kernels::dither_key(step) + static_cast<std::uint32_t>(group));
+    each[group] = kernels::murmur_mix(
+        kernels::dither_key(step) + static_cast<std::uint32_t>(first_element / kGroupSize + group));
   const at::Tensor strides = at::arange(kGroupSize, model.options().dtype(at::kLong))
                                  .remainder_(std::int64_t{kernels::kDitherPeriod}) *
                              std::int64_t{kernels::kGoldenStride};

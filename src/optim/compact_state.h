@@ -19,7 +19,7 @@ struct CompactMoments {
   [[nodiscard]] std::pair<at::Tensor, at::Tensor> expanded() const;
   /// Stores the moments after a step, which are laid out like the codes, as the kernels do.
   void store(const at::Tensor& exp_avg, const at::Tensor& exp_avg_sq, double beta2,
-             std::int64_t step) const;
+             std::int64_t step, std::int64_t first_element) const;
 
   at::Tensor first_codes;  ///< int8
   at::Tensor root_codes;   ///< uint8
@@ -27,7 +27,8 @@ struct CompactMoments {
 };
 
 /// The kernels' random words for a step, as int64 values laid out like the plain tensor `model`.
-at::Tensor dither_like(const at::Tensor& model, std::int64_t step);
+/// `first_element` is as in `kernels::ParamRow`.
+at::Tensor dither_like(const at::Tensor& model, std::int64_t step, std::int64_t first_element);
 
 // A bf16 weight and an int8 remainder, in ATen operators. `kernels::SplitWeights` is the fused
 // form.

@@ -9,6 +9,7 @@
 #include "hooks/dispatch.h"
 #include "hooks/own_step_watch.h"
 #include "hooks/thread_modes.h"
+#include "optim/gather_for_update.h"
 #include "optim/group_options.h"
 #include "optim/optimizer_state.h"
 #include "optim/param_groups.h"

@@ -67,8 +67,9 @@ bool is_ready(const at::Tensor& weight, const at::Tensor& master, const FusedPar
   const c10::ScalarType type = weight.scalar_type();
   if (!kernel_dtype(type) || !lies_like(weight, weight, type) ||
       !lies_like(weight, weight.grad(), type) || weight.storage().use_count() != 1 ||
-      state.rule != options.rule_for(weight, "step") || state.rule == kCompactAdam ||
-      rule_info(state.rule).has_scratch || state.step.device() != weight.device() ||
+      state.sharding || state.rule != options.rule_for(weight, "step") ||
+      state.rule == kCompactAdam || rule_info(state.rule).has_scratch ||
+      state.step.device() != weight.device() ||
       (master.defined() && !lies_like(weight, master, at::kFloat))) {
     return false;
   }

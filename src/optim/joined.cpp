@@ -5,11 +5,11 @@
 #include "ampengine/optim/factory.h"
 #include "hooks/own_step_watch.h"
 #include "hooks/thread_modes.h"
+#include "optim/gather_for_update.h"
 #include "optim/group_options.h"
 #include "optim/optimizer_fields.h"
 #include "optim/optimizer_state.h"
 #include "optim/param_groups.h"
-#include "optim/param_table.h"
 
 namespace ampengine::detail {
 namespace {

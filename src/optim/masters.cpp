@@ -51,13 +51,16 @@ Masters::Masters(const std::vector<at::Tensor>& parameters) {
     if (parameter.requires_grad() && parameter.scalar_type() == at::kFloat) {
       pair_for(parameter) = {.master = parameter.variable_data()};
     } else if (were_kept_for(parameter)) {
-      pair_for(parameter);
+      const auto shard = distributed::shard_of(parameter);
+      pair_for(shard && were_kept_for(shard->values) ? shard->values : parameter);
     }
   }
 }
 
 bool Masters::were_kept_for(const at::Tensor& parameter) {
-  const auto pair = std::static_pointer_cast<Pair>(attachment_of(parameter));
+  if (const auto shard = distributed::shard_of(parameter); shard && were_kept_for(shard->values))
+    return is_narrow(parameter);
+  const auto pair = std::static_pointer_cast<Pair>(attachment_of(parameter, Attachment::kMaster));
   return is_narrow(parameter) && pair && (pair->master.defined() || pair->remainder.defined());
 }
 
@@ -65,24 +68,41 @@ Masters::Pair& Masters::pair_for(const at::Tensor& parameter) {
   Entry& entry = pairs_[parameter.unsafeGetTensorImpl()];
   if (entry.pair) return *entry.pair;
   entry = {.parameter = parameter,
-           .pair = std::static_pointer_cast<Pair>(attachment_of(parameter))};
-  if (!entry.pair) attach(parameter, entry.pair = std::make_shared<Pair>());
+           .pair = std::static_pointer_cast<Pair>(attachment_of(parameter, Attachment::kMaster))};
+  if (!entry.pair) attach(parameter, Attachment::kMaster, entry.pair = std::make_shared<Pair>());
   return *entry.pair;
 }
 
-void Masters::settle(const torch::optim::Optimizer& optimizer) {
+void Masters::settle(const torch::optim::Optimizer& optimizer, bool sharded) {
   if (!updates_in_one_pass(optimizer)) return;
   for (const auto& group : optimizer.param_groups()) {
     const FusedOptions& options = fused_options(group, "step");
     for (const at::Tensor& parameter : group.params()) {
-      if (!has(parameter) || parameter.scalar_type() != at::kBFloat16) continue;
+      const at::Tensor held = sharded ? distributed::shard_of(parameter)->values : parameter;
+      if (!has(held) || held.scalar_type() != at::kBFloat16) continue;
       if (takes_remainder(options.rule_for(parameter, "step"), at::kBFloat16)) {
-        remainder(parameter, dense_weight(parameter));
+        remainder(held, dense_weight(held));
       } else {
-        stored(parameter, dense_weight(parameter));
+        stored(held, dense_weight(held));
       }
     }
   }
+}
+
+void Masters::move(const at::Tensor& from, const at::Tensor& to,
+                   const std::function<at::Tensor(const at::Tensor&)>& convert) {
+  if (!has(from) || !is_narrow(from)) return;
+  const Pair& pair = pair_for(from);
+  if (const at::Tensor codes = present_remainder(from); codes.defined()) {
+    pair_for(to) = {.remainder = convert(codes)};
+  } else if (pair.master.defined() && pair.master.sizes() == from.sizes()) {
+    pair_for(to) = {.master = convert(pair.master)};
+  }
+  forget(from);
+}
+
+void Masters::forget(const at::Tensor& parameter) {
+  if (const auto entry = pairs_.extract(parameter.unsafeGetTensorImpl())) *entry.mapped().pair = {};
 }
 
 at::Tensor Masters::present_remainder(const at::Tensor& parameter) const {
@@ -111,8 +131,7 @@ at::Tensor Masters::remainder(const at::Tensor& parameter, const at::Tensor& mod
 
 at::Tensor Masters::stored(const at::Tensor& parameter, const at::Tensor& model) {
   if (!is_narrow(parameter)) {
-    if (const auto entry = pairs_.extract(parameter.unsafeGetTensorImpl()))
-      *entry.mapped().pair = {};
+    forget(parameter);
     return {};
   }
   Pair& pair = pair_for(parameter);
@@ -133,23 +152,17 @@ at::Tensor Masters::current(const at::Tensor& parameter) {
   return with_writes(stored(parameter, weight), weight);
 }
 
-at::Tensor Masters::to_save(const at::Tensor& parameter) {
-  if (!is_narrow(parameter) || !has(parameter)) return {};
-  const at::Tensor weight = dense_weight(parameter);
-  const at::Tensor master = stored(parameter, weight);
-  bool valid = true;
-  for_each_slice(weight.numel(), [&](const Slice& slice) {
-    valid = valid && slice(master).to(weight.scalar_type()).equal(slice(weight));
-  });
-  return valid ? master : with_writes(master.clone(), weight);
-}
-
-at::Tensor Masters::exact_values(const at::Tensor& parameter) {
+at::Tensor Masters::exact_values(const at::Tensor& parameter, bool may_wait) {
   if (const at::Tensor codes = present_remainder(parameter); codes.defined())
     return join_remainder(dense_weight(parameter), codes);
   if (!is_narrow(parameter) || !has(parameter)) return parameter.tensor_data();
   const at::Tensor weight = dense_weight(parameter);
-  return with_writes(stored(parameter, weight).clone(), weight);
+  const at::Tensor master = stored(parameter, weight);
+  bool valid = may_wait || weight.is_cpu();
+  for_each_slice(weight.numel(), [&](const Slice& slice) {
+    valid = valid && slice(master).to(weight.scalar_type()).equal(slice(weight));
+  });
+  return valid ? master : with_writes(master.clone(), weight);
 }
 
 Commit Masters::prepare_rows(const at::Tensor& parameter, const RowChange& change) {

@@ -16,6 +16,11 @@ inline bool is_narrow(const at::Tensor& tensor) {
   return tensor.scalar_type() == at::kHalf || tensor.scalar_type() == at::kBFloat16;
 }
 
+/// The type in which sums and averages of the tensor's values are kept.
+inline c10::ScalarType wide_type(const at::Tensor& tensor) {
+  return is_narrow(tensor) ? at::kFloat : tensor.scalar_type();
+}
+
 inline bool takes_remainder(kernels::RuleId rule, c10::ScalarType weights) {
   return rule == kCompactAdam && weights == at::kBFloat16;
 }
@@ -44,7 +49,12 @@ class Masters {
   static bool were_kept_for(const at::Tensor& parameter);
 
   /// Gives each master or remainder the form that its group asks for, as the next step would.
-  void settle(const torch::optim::Optimizer& optimizer);
+  /// `sharded`: they are those of the parameters' shards.
+  void settle(const torch::optim::Optimizer& optimizer, bool sharded);
+  /// Gives `to` the master or remainder of the 16-bit `from`, if that has one, after `convert`.
+  void move(const at::Tensor& from, const at::Tensor& to,
+            const std::function<at::Tensor(const at::Tensor&)>& convert);
+  void forget(const at::Tensor& parameter);
 
   /// The parameter's master in the order of the dense tensor `model`, made if it is missing. It is
   /// not compared with the weight. Undefined unless the parameter is 16-bit.
@@ -60,10 +70,10 @@ class Masters {
   }
   /// The master with the user's writes taken in, or undefined if there is none.
   at::Tensor current(const at::Tensor& parameter);
-  /// The same values, but the master stays as it is: the user may yet put the old weight back.
-  at::Tensor to_save(const at::Tensor& parameter);
-  /// The weight with all the digits that are kept of it. Do not write to the result.
-  at::Tensor exact_values(const at::Tensor& parameter);
+  /// The weight with all the digits that are kept of it. Unlike `current`, it leaves the master as
+  /// it is, as the user may yet put the old weight back. Do not write to the result. `may_wait`:
+  /// for the GPU, to find out whether it can do without a copy.
+  at::Tensor exact_values(const at::Tensor& parameter, bool may_wait = false);
   /// Call before the parameter itself changes.
   [[nodiscard]] Commit prepare_rows(const at::Tensor& parameter, const RowChange& change);
   /// Allocates what `assign` would.
@@ -89,7 +99,10 @@ class Masters {
   std::unordered_map<const void*, Entry> pairs_;
   /// Resets the master from its weight when `sync_model_param` finds that the ranks differed.
   distributed::SyncListener listener_{[this](const at::Tensor& parameter) {
-    if (has(parameter)) assign(parameter, parameter);
+    const auto shard = distributed::shard_of(parameter);
+    for (const at::Tensor& each : {parameter, shard ? shard->values : at::Tensor()}) {
+      if (has(each)) assign(each, each);
+    }
   }};
 };
 

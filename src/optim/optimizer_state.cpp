@@ -302,7 +302,13 @@ void save_state(const Optimizer& optimizer, torch::serialize::OutputArchive& arc
   const StateDict state = optimizer_state(optimizer, Copy::kNo);
   c10::Dict<std::string, at::Tensor> tensors;
   c10::Dict<std::string, double> scalars;
-  for (const auto& [name, tensor] : state.tensors) tensors.insert(name, tensor);
+  for (const auto& [name, tensor] : state.tensors) {
+    require<std::logic_error>(
+        !distributed::is_stub(tensor),
+        "save: with shard_state this rank has only a shard of the optimizer's "
+        "state; call save_checkpoint on all ranks");
+    tensors.insert(name, tensor);
+  }
   for (const auto& [name, scalar] : state.scalars) scalars.insert(name, scalar);
   archive.write("ampengine_tensors", c10::IValue(tensors));
   archive.write("ampengine_scalars", c10::IValue(scalars));

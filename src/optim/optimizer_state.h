@@ -8,6 +8,7 @@ namespace ampengine::detail {
 
 /// Options ("param_groups.0.lr") and per-parameter state ("state.3.exp_avg"). An
 /// optimizer whose fields are not known here is stored as the bytes of its own `save` ("archive").
+/// Sharded state is stubs, which are no copies (see distributed/sharding.h).
 StateDict optimizer_state(const torch::optim::Optimizer& optimizer, Copy copy = Copy::kYes);
 
 /// Whether the fields of its options and state are known here.

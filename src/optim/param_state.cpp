@@ -25,23 +25,26 @@ bool same_state(RuleId a, RuleId b) {
   return a == b || names(a) == names(b);
 }
 
-Dimensions dimensions_of(const at::Tensor& tensor) {
-  Dimensions dimensions(static_cast<std::size_t>(tensor.dim()));
+Dimensions first_dimensions(std::size_t count) {
+  Dimensions dimensions(count);
   std::iota(dimensions.begin(), dimensions.end(), 0);
   return dimensions;
 }
 
-/// From the outermost in memory to the innermost.
-Dimensions memory_order(const at::Tensor& tensor) {
-  Dimensions order = dimensions_of(tensor);
-  std::ranges::stable_sort(order, std::greater(),
-                           [&](std::int64_t dim) { return tensor.stride(dim); });
+/// From the outermost in memory to the innermost. Those of size 1 keep their places.
+Dimensions memory_order(at::IntArrayRef sizes, at::IntArrayRef strides) {
+  Dimensions order = first_dimensions(sizes.size());
+  Dimensions longer = order;
+  std::erase_if(longer, [&](std::int64_t dim) { return sizes[dim] <= 1; });
+  std::ranges::stable_sort(longer, std::greater(), [&](std::int64_t dim) { return strides[dim]; });
+  auto next = longer.begin();
+  for (std::int64_t& dim : order) dim = sizes[dim] > 1 ? *next++ : dim;
   return order;
 }
 
 CompactMoments read_compact(StateReader& from, const std::string& prefix,
                             const at::Tensor& parameter) {
-  Dimensions order = dimensions_of(parameter);
+  Dimensions order = first_dimensions(parameter.sizes().size());
   if (from.has_tensor(prefix + "order")) {
     const at::Tensor saved =
         from.exactly(prefix + "order", at::kLong, {parameter.dim()}).cpu().contiguous();
@@ -51,18 +54,42 @@ CompactMoments read_compact(StateReader& from, const std::string& prefix,
     std::copy_n(first, order.size(), order.begin());
   }
   const auto codes = [&](const char* name, c10::ScalarType type) {
+    const at::Tensor& saved = from.exactly(prefix + name, type, parameter.sizes());
+    if (distributed::is_stub(saved)) return from.copy_for(prefix + name, parameter, type);
     return at::empty_permuted(parameter.sizes(), order, parameter.options().dtype(type))
-        .copy_(from.exactly(prefix + name, type, parameter.sizes()));
+        .copy_(saved);
   };
-  const at::Tensor scales = from.exactly(prefix + "scales", at::kBFloat16,
-                                         {CompactMoments::groups_in(parameter.numel()), 2})
-                                .detach();
+  const at::Tensor scales =
+      distributed::held_values(from.exactly(prefix + "scales", at::kBFloat16,
+                                            {CompactMoments::groups_in(parameter.numel()), 2}))
+          .detach()
+          .reshape({-1, 2});
   return {.first_codes = codes("first_codes", at::kChar),
           .root_codes = codes("root_codes", at::kByte),
           .scales = plain_copy(scales, at::kBFloat16).to(parameter.device())};
 }
 
 }  // namespace
+
+distributed::Sharding sharding_of_scales(distributed::Sharding of_codes) {
+  of_codes.sizes = {CompactMoments::groups_in(of_codes.elements), 2};
+  of_codes.strides = {2, 1};
+  of_codes.elements = 2 * of_codes.sizes[0];
+  of_codes.longest = 2 * CompactMoments::groups_in(of_codes.longest);
+  return of_codes;
+}
+
+bool is_order_of(const at::Tensor& saved_order, const distributed::Sharding& sharding) {
+  Dimensions order = first_dimensions(sharding.sizes.size());
+  if (saved_order.defined()) {
+    if (saved_order.scalar_type() != at::kLong || saved_order.numel() != std::ssize(order))
+      return false;
+    const auto* first = saved_order.const_data_ptr<std::int64_t>();
+    if (!std::is_permutation(order.begin(), order.end(), first)) return false;
+    std::copy_n(first, order.size(), order.begin());
+  }
+  return sharding.fits(at::empty_permuted(sharding.sizes, order, at::TensorOptions(c10::kMeta)));
+}
 
 FusedParamState::FusedParamState(RuleId its_rule, std::int64_t steps, c10::Device device)
     : rule(its_rule), step(at::full({}, steps, at::TensorOptions(at::kLong).device(device))) {}
@@ -106,11 +133,44 @@ void FusedParamState::follow(const at::Tensor& weight, RuleId wanted, bool needs
 
 void FusedParamState::write(const std::string& prefix, Copy copy, StateDict& to) const {
   to.scalars[prefix + "step"] = step.item<double>();
-  for (std::size_t n = 0; n < arrays.size() && arrays[n].defined(); ++n)
-    to.tensors[prefix + rule_info(rule).state[n]] = saved_form(arrays[n], copy);
+  for (std::size_t n = 0; n < arrays.size() && arrays[n].defined(); ++n) {
+    to.tensors[prefix + rule_info(rule).state[n]] =
+        sharding ? make_stub(shard_of_array(n)) : saved_form(arrays[n], copy);
+  }
+  if (rule != kCompactAdam || !arrays[0].defined()) return;
   // A file keeps no strides, and they say which elements share a scale.
-  if (rule == kCompactAdam && arrays[0].defined() && !arrays[0].is_contiguous())
-    to.tensors[prefix + "order"] = at::tensor(memory_order(arrays[0]));
+  if (const at::Tensor& codes = to.tensors[prefix + rule_info(rule).state[0]];
+      !codes.is_contiguous())
+    to.tensors[prefix + "order"] = at::tensor(memory_order(codes.sizes(), codes.strides()));
+}
+
+distributed::Shard FusedParamState::shard_of_array(std::size_t n) const {
+  const distributed::Sharding& how =
+      sharding.value();  // NOLINT(bugprone-unchecked-optional-access)
+  if (is_scales(n)) return {.sharding = sharding_of_scales(how), .values = arrays[n].flatten()};
+  return {.sharding = how, .values = arrays[n]};
+}
+
+void FusedParamState::shard(const distributed::Sharding& how, const at::Tensor& weight) {
+  // Compact state first gets the groups of this layout.
+  if (rule == kCompactAdam && arrays[0].defined()) follow(weight, rule, /*needs_state=*/true);
+  sharding = how;
+  scratch.reset();
+  for (std::size_t n = 0; n < arrays.size() && arrays[n].defined(); ++n) {
+    arrays[n] = is_scales(n) ? sharding_of_scales(how).own(arrays[n]).view({-1, 2}).clone()
+                             : how.own(arrays[n]).clone();
+  }
+}
+
+void FusedParamState::unshard(distributed::Group& group, const char* call) {
+  if (!sharding) return;
+  auto whole = arrays;
+  for (std::size_t n = 0; n < arrays.size() && arrays[n].defined(); ++n) {
+    whole[n] = gathered(shard_of_array(n), group, call).to(arrays[n].device());
+  }
+  arrays = whole;
+  scratch.reset();
+  sharding.reset();
 }
 
 std::unique_ptr<FusedParamState> FusedParamState::read(StateReader& from, const std::string& prefix,
@@ -124,19 +184,23 @@ std::unique_ptr<FusedParamState> FusedParamState::read(StateReader& from, const 
   const RuleInfo& info = rule_info(state->rule);
   if (same_state(wanted, kAdam) && from.has_tensor(prefix + "scales")) {
     state->set(read_compact(from, prefix, parameter));
+    state->sharding = from.sharding(prefix + "first_codes");
   } else if (!info.state_is_optional || from.has_tensor(prefix + info.state[0])) {
     for (std::size_t n = 0; n < info.state.size(); ++n) {
       state->arrays[n] =
           from.copy_for(prefix + info.state[n], parameter, moment_type(parameter.scalar_type()));
     }
+    state->sharding = from.sharding(prefix + info.state[0]);
   }
-  if (state->rule != wanted) state->follow(as_plain(parameter.tensor_data()), wanted, true);
+  if (state->rule == wanted) return state;
+  const at::Tensor weight = parameter.tensor_data();
+  state->follow(state->sharding ? state->sharding->own(weight) : as_plain(weight), wanted, true);
   return state;
 }
 
 void FusedParamState::take_memory_of(const FusedParamState& old) {
   const at::Tensor& first = arrays[0].defined() ? arrays[0] : old.arrays[0];
-  if (rule != old.rule || !old.fits(first, rule)) return;
+  if (rule != old.rule || sharding != old.sharding || !old.fits(first, rule)) return;
   if (rule == kCompactAdam && old.arrays[0].defined() && !same_order(first, old.arrays[0])) return;
   scratch = old.scratch;
   const auto take = [](at::Tensor& own, const at::Tensor& memory) {

@@ -11,11 +11,17 @@
 
 namespace ampengine::detail {
 
+/// The sharding of compact state's scales, which follow the elements that they belong to.
+distributed::Sharding sharding_of_scales(distributed::Sharding of_codes);
+/// Whether the "order" that was saved with compact state, or its absence, is that of this layout.
+bool is_order_of(const at::Tensor& saved_order, const distributed::Sharding& sharding);
+
 struct FusedParamState final : torch::optim::OptimizerParamState {
   /// It has no arrays until `follow` gives it zeros.
   FusedParamState(kernels::RuleId its_rule, std::int64_t steps, c10::Device device);
 
-  /// Full state becomes compact, or compact state full, where the options ask for it.
+  /// In these two, sharded state is stubs. Full state becomes compact, or compact state full, where
+  /// the options ask for it.
   static std::unique_ptr<FusedParamState> read(StateReader& from, const std::string& prefix,
                                                const at::Tensor& parameter,
                                                const FusedOptions& options);
@@ -27,6 +33,10 @@ struct FusedParamState final : torch::optim::OptimizerParamState {
   void follow(const at::Tensor& weight, kernels::RuleId wanted, bool needs_state);
   /// Moves its values into the tensors of `old`, which a CUDA graph may point at, where it can.
   void take_memory_of(const FusedParamState& old);
+  /// Keeps only this rank's shard of a state that is whole.
+  void shard(const distributed::Sharding& how, const at::Tensor& weight);
+  /// Makes a sharded state whole. All of the group's ranks must call it.
+  void unshard(distributed::Group& group, const char* call);
   /// Sets all to zero, in place, which is as good as no state.
   void clear() const;
 
@@ -40,8 +50,11 @@ struct FusedParamState final : torch::optim::OptimizerParamState {
   at::Tensor step;                                    ///< One int64 on the parameter's device.
   std::array<at::Tensor, kernels::kMaxState> arrays;  ///< In the order of the rule's `kState`.
   at::Tensor scratch;
+  std::optional<distributed::Sharding> sharding;  ///< If the arrays are only this rank's shards.
 
  private:
+  [[nodiscard]] bool is_scales(std::size_t n) const { return rule == kCompactAdam && n == 2; }
+  [[nodiscard]] distributed::Shard shard_of_array(std::size_t n) const;
   void set(const CompactMoments& moments);
 };
 

@@ -1,6 +1,5 @@
 #include "optim/param_table.h"
 
-#include <ATen/MemoryOverlap.h>
 #include <c10/core/DeviceGuard.h>
 
 #include <algorithm>
@@ -11,54 +10,11 @@
 #include "distributed/group.h"
 #include "kernels/passes.h"
 #include "optim/aten_update.h"
-#include "optim/gather_ready.h"
-#include "optim/group_options.h"
-#include "optim/joined.h"
-#include "optim/masters.h"
 #include "optim/param_state.h"
 #include "runtime/devices.h"
 
 namespace ampengine::detail {
 namespace {
-
-void require_updatable(const at::Tensor& weight, const at::Tensor& grad, std::size_t index,
-                       const char* call) {
-  require(weight.layout() == at::kStrided && grad.layout() == at::kStrided, call, ": parameter ",
-          index, " or its gradient is sparse, and the fused optimizers need dense ones; use ",
-          "torch::optim::SGD or Adagrad for it");
-  require_supported(weight, index, call);
-  require_supported(grad, index, call);
-  require(weight.sizes() == grad.sizes() && weight.device() == grad.device(), call, ": parameter ",
-          index, " is ", weight.sizes(), " on ", weight.device(), ", but its gradient is ",
-          grad.sizes(), " on ", grad.device(), "; they must match");
-}
-
-/// The parameter's state, which follows it to another device, type or memory format.
-const FusedParamState& state_for(torch::optim::Optimizer& optimizer, const at::Tensor& parameter,
-                                 const ParamTensors& param, const char* call) {
-  const at::Tensor& weight = param.weight;
-  const kernels::RuleId rule = param.options->rule_for(parameter, call);
-  const bool needs_state = param.options->needs_state();
-  const auto require_no_capture = [&] {
-    require<std::logic_error>(!is_capturing(weight.device()), call, ": parameter ", param.parameter,
-                              " has had no step yet; run one before capturing a CUDA graph");
-  };
-  auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
-  if (found == optimizer.state().end()) {
-    require_no_capture();
-    auto fresh = std::make_unique<FusedParamState>(rule, 0, weight.device());
-    found = optimizer.state().emplace(parameter.unsafeGetTensorImpl(), std::move(fresh)).first;
-  }
-  auto* state = dynamic_cast<FusedParamState*>(found->second.get());
-  if (state == nullptr || !state->fits(weight, rule)) {
-    throw std::logic_error(c10::str(call, ": the optimizer's state does not fit parameter ",
-                                    param.parameter, " of shape ", weight.sizes(),
-                                    "; after resizing a parameter, erase its entry in state()"));
-  }
-  if (needs_state && !state->arrays[0].defined()) require_no_capture();
-  state->follow(weight, rule, needs_state);
-  return *state;
-}
 
 void warn_of_no_kernels(c10::DeviceType type) {
   static std::mutex mutex;
@@ -75,71 +31,7 @@ void warn_of_no_kernels(c10::DeviceType type) {
           type == c10::kCUDA ? "; build ampengine with nvcc, for this GPU and its driver" : ""));
 }
 
-/// Appends to `result`, with an empty entry for a parameter that has no gradient.
-void gather_member(torch::optim::Optimizer& optimizer, Masters* masters, const char* call,
-                   StepTensors& result) {
-  std::size_t count = result.params.size();
-  for (const auto& group : optimizer.param_groups()) {
-    const FusedOptions& options = fused_options(group, call);
-    options.check(call);  // set_lr takes anything
-    const ParamTensors first{.parameter = count,
-                             .group = static_cast<std::int32_t>(result.groups.size()),
-                             .options = &options};
-    result.params.resize(count + group.params().size());
-    gather_ready(optimizer, group.params(), masters, first,
-                 std::span(result.params).subspan(count));
-    for (const at::Tensor& parameter : group.params()) {
-      const std::size_t index = count++;
-      if (result.params[index].ready) continue;
-      const at::Tensor& grad = parameter.grad();
-      if (!grad.defined()) continue;
-      require_updatable(parameter, grad, index, call);
-
-      ParamTensors param{
-          .parameter = index, .group = first.group, .weight = parameter, .options = &options};
-      // A gradient of another type than its weight must not be rounded to 16 bits on the way.
-      const c10::ScalarType grad_type = grad.scalar_type() == parameter.scalar_type()
-                                            ? parameter.scalar_type()
-                                            : moment_type(parameter.scalar_type());
-      const bool has_master = masters != nullptr && is_narrow(parameter);
-      const c10::ScalarType type = has_master ? parameter.scalar_type() : grad_type;
-      if (!is_plain(parameter) || type != parameter.scalar_type()) {
-        require(at::has_internal_overlap(parameter) != at::MemOverlap::Yes, call, ": parameter ",
-                index, " is an expanded view, whose elements share memory; clone it");
-        // Where it can, it keeps the order in memory, which compact state's groups follow.
-        param.weight = is_plain(parameter) ? laid_out_like(parameter, parameter, type)
-                                           : plain_copy(parameter, type);
-        result.dense_copies.emplace_back(parameter, param.weight);
-      }
-      param.grad = laid_out_like(param.weight, grad, grad_type);
-      param.state = &state_for(optimizer, parameter, param, call);
-      if (has_master && takes_remainder(param.state->rule, type)) {
-        param.remainder = masters->remainder(parameter, param.weight);
-      } else if (masters != nullptr) {
-        param.master = masters->stored(parameter, param.weight);
-      }
-      result.params[index] = std::move(param);
-    }
-    if (result.groups.empty()) result.max_grad_norm = options.max_grad_norm();
-    result.groups.push_back(options.values());
-  }
-}
-
 }  // namespace
-
-StepTensors gather_for_update(torch::optim::Optimizer& optimizer, Masters* masters,
-                              const char* call) {
-  StepTensors result;
-  for (torch::optim::Optimizer* member : members_of(optimizer))
-    gather_member(*member, masters, call, result);
-  std::erase_if(result.params, [](const ParamTensors& param) { return param.options == nullptr; });
-  for (const std::size_t place : overlapping(result.params, &ParamTensors::weight)) {
-    require(
-        false, call, ": parameter ", result.params[place].parameter,
-        " shares memory with another parameter; tie weights by using one tensor in both places");
-  }
-  return result;
-}
 
 kernels::ParamRow ParamTensors::row() const {
   const auto with_average = [&](kernels::ParamRow row) {
@@ -156,6 +48,7 @@ kernels::ParamRow ParamTensors::row() const {
   // `own_gradients`.
   kernels::ParamRow row{.grad = const_cast<void*>(grad.const_data_ptr()),
                         .size = grad.numel(),
+                        .first_element = first_element,
                         .parameter = static_cast<std::int64_t>(parameter),
                         .norm_share = norm_share,
                         .group = group,
@@ -229,11 +122,22 @@ struct ParamTable::OnDevice {
     return total.bytes();
   }
 
-  void update(const kernels::StepDecision* decision) {
+  /// Turns the sums over this rank's shards into those over the whole parameters.
+  void sum_over_ranks(const kernels::StepDecision* decision, distributed::Group& shards) {
+    static_assert(sizeof(kernels::Sums) % sizeof(double) == 0);
+    table.row_sums = row_sums.reserve<kernels::Sums>(rows.size());
+    run<kernels::StoreRowSums>(decision);
+    const auto bytes = static_cast<std::int64_t>(rows.size() * sizeof(kernels::Sums));
+    shards
+        .all_reduce(row_sums.bytes().narrow(0, 0, bytes).view(at::kDouble), ReduceOp::kSum, "step")
+        .wait();
+  }
+
+  void update(const kernels::StepDecision* decision, distributed::Group* shards) {
     // Skip on overflow. GPU kernels check `found_inf` themselves, so the host need not wait.
     if (table_device.is_cpu() && decision->found_inf) return;
     if (backend == nullptr) {
-      for (const ParamTensors* param : params) update_with_aten(*param, *decision);
+      for (const ParamTensors* param : params) update_with_aten(*param, *decision, shards);
       return;
     }
     kernels::Rules::for_each([&]<class Rule>() {
@@ -242,6 +146,8 @@ struct ParamTable::OnDevice {
         if constexpr (Pass::kOver == kernels::Over::kHost) {
           orthogonalise(params);
         } else {
+          if (Pass::kOver == kernels::Over::kSums && shards != nullptr)
+            sum_over_ranks(decision, *shards);
           run<Pass>(decision, kernels::kRuleId<Rule>);
         }
       });
@@ -269,7 +175,7 @@ struct ParamTable::OnDevice {
   std::vector<at::Tensor> overflows;  ///< The last is in use. A CUDA graph may write to the others.
   DeviceBuffer row_buffer{table_device}, chunk_buffer{table_device}, group_buffer{table_device};
   DeviceBuffer factors{table_device}, chunk_sums{table_device}, total{table_device};
-  DeviceBuffer decision_copy{table_device};
+  DeviceBuffer row_sums{table_device}, decision_copy{table_device};
   kernels::DeviceTable table;
 };
 
@@ -305,28 +211,27 @@ c10::Device ParamTable::decision_device() const {
   return c10::kCPU;
 }
 
-void ParamTable::scan_and_decide(kernels::DecisionInputs inputs, c10::Device device,
-                                 bool across_ranks) {
-  c10::SmallVector<at::Tensor, 8> totals;
+ParamTable::Totals ParamTable::scan() {
+  Totals totals;
   for (OnDevice* part : active_) totals.push_back(part->scan());
-  if (across_ranks) {
-    kernels::Sums own;
-    for (const at::Tensor& total : totals)
-      own = kernels::merge(own, Readback(total).get<kernels::Sums>());
-    distributed::Group& everyone = distributed::World::get().group(ParallelMode::GLOBAL);
-    everyone.meet("step", " for the gradient norm");
-    totals = everyone.all_gather(DeviceValue(own).bytes(), "step").unbind();
-  }
-  inputs.total_count = std::ssize(totals);
-  if (totals.size() == 1 && totals[0].device() == device && !across_ranks) {
+  return totals;
+}
+
+void ParamTable::decide(const Totals& totals, kernels::DecisionInputs inputs, c10::Device device) {
+  inputs.total_count = 0;
+  for (const at::Tensor& each : totals)
+    inputs.total_count += static_cast<std::int64_t>(each.nbytes() / sizeof(kernels::Sums));
+  if (totals.size() == 1 && totals[0].device() == device) {
     inputs.totals = static_cast<const kernels::Sums*>(totals[0].const_data_ptr());
   } else {
     if (!totals_ || !totals_->bytes().defined() || totals_->bytes().device() != device)
       totals_.emplace(device);
-    inputs.totals = totals_->reserve<kernels::Sums>(totals.size());
-    constexpr std::int64_t kSize = sizeof(kernels::Sums);
-    for (std::int64_t i = 0; i < inputs.total_count; ++i)
-      totals_->bytes().narrow(0, i * kSize, kSize).copy_(totals[i]);
+    inputs.totals = totals_->reserve<kernels::Sums>(static_cast<std::size_t>(inputs.total_count));
+    std::int64_t filled = 0;
+    for (const at::Tensor& each : totals)
+      totals_->bytes()
+          .narrow(0, std::exchange(filled, filled + each.numel()), each.numel())
+          .copy_(each);
   }
   const c10::DeviceGuard guard(device);
   backend_or_host(device).decide(inputs, current_stream(device));
@@ -347,8 +252,8 @@ void ParamTable::multiply(DeviceDecision& decision) {
   }
 }
 
-void ParamTable::update(DeviceDecision& decision) {
-  for (OnDevice* part : active_) part->update(part->local(decision));
+void ParamTable::update(DeviceDecision& decision, distributed::Group* shards) {
+  for (OnDevice* part : active_) part->update(part->local(decision), shards);
 }
 
 void ParamTable::add_overflows(std::vector<kernels::OverflowCount>& sum) const {

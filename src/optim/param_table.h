@@ -8,15 +8,13 @@
 #include "optim/param_tensors.h"
 #include "runtime/device_memory.h"
 
+namespace ampengine::distributed {
+class Group;
+}
+
 namespace ampengine::detail {
 
-class Masters;
 using DeviceDecision = DeviceValue<kernels::StepDecision>;
-
-/// Gradients, weights and state of a fused optimizer. Creates the state where it is missing.
-/// `masters` may be null.
-StepTensors gather_for_update(torch::optim::Optimizer& optimizer, Masters* masters,
-                              const char* call);
 
 /// Describes the parameters of a step to the kernels, in one table on each device, and launches the
 /// passes over them. Only what has changed since the last step is sent to a GPU again.
@@ -27,22 +25,28 @@ class ParamTable {
   ParamTable(const ParamTable&) = delete;
   ParamTable& operator=(const ParamTable&) = delete;
 
-  /// `tensors` must stay alive for the four calls that launch passes.
+  /// `tensors` must stay alive for the calls that launch passes.
   void load(const StepTensors& tensors);
 
   /// Where to decide whether to skip and clip: the first GPU with kernels, or else the CPU.
   [[nodiscard]] c10::Device decision_device() const;
 
-  /// Scans the gradients and decides, on `device`, where the pointers in `inputs` must be.
-  /// `across_ranks`: from all ranks' scans, for which the host waits.
-  void scan_and_decide(kernels::DecisionInputs inputs, c10::Device device,
-                       bool across_ranks = false);
+  /// Vectors of bytes, each with one or more `kernels::Sums`, on any devices.
+  using Totals = c10::SmallVector<at::Tensor, 8>;
+  /// The sums over each device's gradients. The next scan overwrites them.
+  [[nodiscard]] Totals scan();
+  /// Decides on `device`, where the pointers in `inputs` must be.
+  void decide(const Totals& totals, kernels::DecisionInputs inputs, c10::Device device);
+  void scan_and_decide(const kernels::DecisionInputs& inputs, c10::Device device) {
+    decide(scan(), inputs, device);
+  }
   /// Notes which gradients of that scan caused a skip.
   void count_overflows(DeviceDecision& decision);
   /// Multiplies the gradients by the decision's `grad_factor`, in place.
   void multiply(DeviceDecision& decision);
-  /// Runs each rule's passes, which apply that factor themselves.
-  void update(DeviceDecision& decision);
+  /// Runs each rule's passes, which apply that factor themselves. `shards`: the ranks that have the
+  /// other shards of these parameters, and make this call too.
+  void update(DeviceDecision& decision, distributed::Group* shards = nullptr);
 
   /// Adds the overflow counts to `sum`, indexed by `ParamTensors::parameter`. Waits for the GPU.
   void add_overflows(std::vector<kernels::OverflowCount>& sum) const;

@@ -71,9 +71,9 @@ std::vector<std::size_t> overlapping(const std::vector<ParamTensors>& params,
   return places;
 }
 
-void StepTensors::share_among_ranks(const std::vector<at::Tensor>& parameters) {
+void StepTensors::share_among_ranks(const std::vector<at::Tensor>& parameters, int shards) {
   for (ParamTensors& param : params)
-    param.norm_share = distributed::share_of(parameters[param.parameter]);
+    param.norm_share = distributed::share_of(parameters[param.parameter]) * shards;
 }
 
 void StepTensors::own_gradients() const {

@@ -22,7 +22,8 @@ struct FusedParamState;
 struct ParamTensors {
   std::size_t parameter = 0;  ///< Its index in the list of parameters that was gathered.
   std::int32_t group = 0;
-  double norm_share = 1;  ///< See `kernels::ParamRow`.
+  double norm_share = 1;           ///< See `kernels::ParamRow`.
+  std::int64_t first_element = 0;  ///< The same.
   at::Tensor grad = {};
   at::Tensor weight = {};
   at::Tensor master = {};     ///< With one, `weight` is 16-bit, and `grad` the same or fp32.
@@ -50,8 +51,8 @@ struct StepTensors {
   /// Tensors that kernels cannot address, each with the dense copy that they get instead.
   std::vector<std::pair<at::Tensor, at::Tensor>> dense_copies;
 
-  /// Sets each `norm_share` for a norm over all ranks.
-  void share_among_ranks(const std::vector<at::Tensor>& parameters);
+  /// Sets each `norm_share` for a norm over all ranks, of which `shards` hold one copy together.
+  void share_among_ranks(const std::vector<at::Tensor>& parameters, int shards = 1);
   /// Call before the kernels write to the gradients, in case one is a lazy clone.
   void own_gradients() const;
   /// Call after the kernels wrote: copies the dense copies back, and tells autograd of the writes.

@@ -8,6 +8,7 @@
 
 #include "ampengine/optim/state_dict.h"
 #include "base/require.h"
+#include "distributed/sharding.h"
 
 namespace ampengine::detail {
 
@@ -68,11 +69,17 @@ class StateReader {
             saved.scalar_type(), ", but its parameter has ", parameter.scalar_type());
     return saved;
   }
-  /// The same, as a tensor of the caller's own on the device of `parameter`.
+  /// The same, as a tensor of the caller's own on the device of `parameter`. A stub gives its
+  /// shard.
   at::Tensor copy_for(const std::string& name, const at::Tensor& parameter, c10::ScalarType type) {
-    return tensor_for(name, parameter)
+    return distributed::held_values(tensor_for(name, parameter))
         .detach()
         .to(parameter.device(), type, /*non_blocking=*/false, copy_ == Copy::kYes);
+  }
+  /// Set if the tensor is a stub.
+  std::optional<distributed::Sharding> sharding(const std::string& name) {
+    if (!distributed::is_stub(tensor(name))) return std::nullopt;
+    return distributed::shard_of(tensor(name))->sharding;
   }
 
   double scalar(const std::string& name) { return find(state_->scalars, name); }

@@ -12,7 +12,7 @@ namespace {
 at::Tensor values_to_average(const at::Tensor& parameter, Masters* masters) {
   const at::Tensor exact =
       masters != nullptr ? masters->exact_values(parameter) : parameter.tensor_data();
-  return exact.to(is_narrow(exact) ? at::kFloat : exact.scalar_type());
+  return exact.to(wide_type(exact));
 }
 
 }  // namespace

@@ -10,6 +10,7 @@
 #include "base/log.h"
 #include "base/require.h"
 #include "hooks/random_draws.h"
+#include "hooks/replay_reads.h"
 #include "hooks/scripts.h"
 #include "recompute/replay_state.h"
 
@@ -58,10 +59,12 @@ class Frame {
   std::shared_ptr<DroppedTensor> drop(const at::Tensor& tensor) {
     auto dropped = std::make_shared<DroppedTensor>(tensor);
     dropped_.push_back(dropped);
+    ReplayReads::Recording::add(tensor);  // the fused layers' kernels read it in no operator
     return dropped;
   }
 
   [[nodiscard]] DrawLog& draws() { return draws_; }
+  [[nodiscard]] ReplayReads& reads() { return reads_; }
 
   void finish_forward(const at::Tensor& result) {
     require(dropped_.empty() || !arguments_written(),
@@ -182,6 +185,7 @@ class Frame {
   CheckpointScope::Replay replay_;
   ThreadState thread_;
   DrawLog draws_;
+  ReplayReads reads_;
   ModuleState module_;
   std::vector<Argument> arguments_;
   std::vector<std::weak_ptr<DroppedTensor>> dropped_;
@@ -219,11 +223,13 @@ struct CheckpointScope::State {
   explicit State(const std::shared_ptr<Frame>& frame)
       : finish([frame](const at::Tensor& result) { frame->finish_forward(result); }),
         scope([frame] { return std::make_unique<RecomputeHooks>(frame); }),
-        recording(frame->draws()) {}
+        recording(frame->draws()),
+        reading(frame->reads()) {}
 
   std::function<void(const at::Tensor&)> finish;
   SavedTensorHooksScope scope;
   DrawLog::Recording recording;
+  ReplayReads::Recording reading;
   SettledScripts same_operators;
 };
 
@@ -231,7 +237,12 @@ CheckpointScope::CheckpointScope(Replay replay, const std::vector<at::Tensor>& a
                                  bool offload,
                                  const std::shared_ptr<const torch::nn::Module>& module)
     : state_(std::make_unique<State>(
-          std::make_shared<Frame>(std::move(replay), arguments, offload, module))) {}
+          std::make_shared<Frame>(std::move(replay), arguments, offload, module))) {
+  for (const at::Tensor& argument : arguments) ReplayReads::Recording::add(argument);
+  if (!module || !ReplayReads::are_wanted()) return;
+  // A replay refuses a module whose parameters have changed, even those that it does not read.
+  for (const at::Tensor& parameter : module->parameters()) ReplayReads::Recording::add(parameter);
+}
 
 CheckpointScope::~CheckpointScope() = default;
 

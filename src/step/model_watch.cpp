@@ -28,9 +28,10 @@ ModelWatch::ModelWatch(std::shared_ptr<torch::nn::Module> model) : model_(std::m
   });
 }
 
-void ModelWatch::after_backward(const std::vector<at::Tensor>& parameters, const at::Tensor& loss) {
+void ModelWatch::after_backward(const std::vector<at::Tensor>& parameters, const at::Tensor& loss,
+                                Reached reached) {
   check_registered(parameters);
-  check_unregistered(parameters, loss);
+  check_unregistered(parameters, loss, reached);
 }
 
 void ModelWatch::check_registered(const std::vector<at::Tensor>& parameters) {
@@ -64,10 +65,10 @@ void ModelWatch::check_registered(const std::vector<at::Tensor>& parameters) {
 // Assigning a new layer to a module's member does not register it. Its weight then shows only in
 // the autograd graph, while a weight with the same inputs gets no gradient.
 void ModelWatch::check_unregistered(const std::vector<at::Tensor>& parameters,
-                                    const at::Tensor& loss) {
+                                    const at::Tensor& loss, Reached reached) {
   std::vector<at::Tensor> unused;
   for (const at::Tensor& parameter : parameters) {
-    if (!parameter.grad().defined() && parameter.requires_grad() && parameter.dim() >= 2 &&
+    if (!reached(parameter) && parameter.requires_grad() && parameter.dim() >= 2 &&
         seen_without_gradient_.insert(parameter.unsafeGetTensorImpl()).second) {
       unused.push_back(parameter);
     }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <c10/util/FunctionRef.h>
 #include <torch/nn/module.h>
 
 #include <memory>
@@ -15,13 +16,17 @@ class ModelWatch {
   explicit ModelWatch(std::shared_ptr<torch::nn::Module> model);
 
   /// `parameters` are the optimizer's.
-  void after_backward(const std::vector<at::Tensor>& parameters, const at::Tensor& loss);
+  /// Tells whether a parameter has got a gradient.
+  using Reached = c10::function_ref<bool(const at::Tensor&)>;
+  void after_backward(const std::vector<at::Tensor>& parameters, const at::Tensor& loss,
+                      Reached reached);
 
  private:
   using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
 
   void check_registered(const std::vector<at::Tensor>& parameters);
-  void check_unregistered(const std::vector<at::Tensor>& parameters, const at::Tensor& loss);
+  void check_unregistered(const std::vector<at::Tensor>& parameters, const at::Tensor& loss,
+                          Reached reached);
 
   std::shared_ptr<torch::nn::Module> model_;
   std::vector<WeakTensor> known_;  ///< The model's parameters at the last check, in order.

@@ -8,11 +8,22 @@
 #include <iomanip>
 
 #include "base/require.h"
-#include "optim/param_tensors.h"
 
 namespace ampengine::detail {
 
 void PrecisionWatch::sample(const std::vector<at::Tensor>& parameters, double multiplier) {
+  const c10::NoGradGuard no_grad;
+  begin_sample();
+  const StepTensors tensors = gather_gradients(parameters, Access::kRead, "step");
+  for (const ParamTensors& param : tensors.params) add(param, multiplier);
+}
+
+void PrecisionWatch::begin_sample() {
+  samples_.clear();
+  updates_to_wait_ = interval_ - 1;
+}
+
+void PrecisionWatch::add(const ParamTensors& param, double multiplier) {
   constexpr std::int64_t kSlice = std::int64_t{1} << 20U;  // bounds the temporaries
   // Of an fp64 number, whose exponent field is 0 for zero and all ones where it is not finite.
   constexpr int kFractionBits = 52;
@@ -20,35 +31,30 @@ void PrecisionWatch::sample(const std::vector<at::Tensor>& parameters, double mu
   constexpr int kBias = 1023;
 
   const c10::NoGradGuard no_grad;
-  samples_.clear();
-  updates_to_wait_ = interval_ - 1;
-  const StepTensors tensors = gather_gradients(parameters, Access::kRead, "step");
-  for (const ParamTensors& param : tensors.params) {
-    const at::Tensor values = in_memory_order(param.grad);
-    if (values.numel() == 0) continue;
-    at::Tensor counts = values.new_zeros({kFields}, at::kLong);
-    at::Tensor squares = values.new_zeros({}, at::kDouble);
-    for (const at::Tensor& slice : values.split(kSlice)) {
-      const at::Tensor sizes =
-          slice.to(at::kDouble, /*non_blocking=*/false, /*copy=*/true).mul_(multiplier);
-      squares += sizes.dot(sizes);
-      counts += sizes.view(at::kLong)
-                    .bitwise_right_shift_(kFractionBits)
-                    .bitwise_and_(kFields - 1)
-                    .bincount({}, kFields);
-    }
-    counts = counts.cpu();
-    const auto* count = counts.const_data_ptr<std::int64_t>();
-    Sample& sample = samples_[param.parameter];
-    sample = {.size = static_cast<double>(values.numel()),
-              .norm = std::sqrt(squares.item<double>()),
-              .not_finite = count[kFields - 1],
-              .exponents = {}};
-    for (int field = 1; field < kFields - 1; ++field) {
-      if (count[field] > 0) sample.exponents[field - kBias] = count[field];
-    }
-    if (sample.not_finite > 0) updates_to_wait_ = 0;  // the next step will say more
+  const at::Tensor values = in_memory_order(param.grad);
+  if (values.numel() == 0) return;
+  at::Tensor counts = values.new_zeros({kFields}, at::kLong);
+  at::Tensor squares = values.new_zeros({}, at::kDouble);
+  for (const at::Tensor& slice : values.split(kSlice)) {
+    const at::Tensor sizes =
+        slice.to(at::kDouble, /*non_blocking=*/false, /*copy=*/true).mul_(multiplier);
+    squares += sizes.dot(sizes);
+    counts += sizes.view(at::kLong)
+                  .bitwise_right_shift_(kFractionBits)
+                  .bitwise_and_(kFields - 1)
+                  .bincount({}, kFields);
   }
+  counts = counts.cpu();
+  const auto* count = counts.const_data_ptr<std::int64_t>();
+  Sample& sample = samples_[param.parameter];
+  sample = {.size = static_cast<double>(values.numel()),
+            .norm = std::sqrt(squares.item<double>()),
+            .not_finite = count[kFields - 1],
+            .exponents = {}};
+  for (int field = 1; field < kFields - 1; ++field) {
+    if (count[field] > 0) sample.exponents[field - kBias] = count[field];
+  }
+  if (sample.not_finite > 0) updates_to_wait_ = 0;  // the next step will say more
 }
 
 bool PrecisionWatch::describe(std::size_t parameter, double scale, GradientPrecision& to) const {

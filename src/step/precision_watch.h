@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "ampengine/diagnostics/precision_report.h"
+#include "optim/param_tensors.h"
 
 namespace ampengine::detail {
 
@@ -17,8 +18,13 @@ class PrecisionWatch {
 
   /// Call once an update.
   bool is_due() { return updates_to_wait_-- <= 0; }
+  /// What the next `is_due` will say.
+  [[nodiscard]] bool samples_next() const { return updates_to_wait_ <= 0; }
   /// `multiplier` unscales the gradients. Waits for the GPU.
   void sample(const std::vector<at::Tensor>& parameters, double multiplier);
+  /// The same, one gradient at a time.
+  void begin_sample();
+  void add(const ParamTensors& param, double multiplier);
 
   /// Fills in what the last sample says at this scale. Returns false if it had no such gradient.
   bool describe(std::size_t parameter, double scale, GradientPrecision& to) const;

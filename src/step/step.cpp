@@ -9,6 +9,7 @@
 #include "hooks/dispatch.h"
 #include "hooks/gradient_hooks.h"
 #include "hooks/thread_modes.h"
+#include "optim/gather_for_update.h"
 #include "optim/joined.h"
 #include "runtime/devices.h"
 
@@ -34,20 +35,23 @@ Step::Step(OptimizerRef optimizer, const StepOptions& options, const LossScale& 
           ": LBFGS would search another line on each rank; use another optimizer, or turn "
           "data_parallel.enabled off");
   list_once(*optimizer_, call);
+  // Also on one rank, so that a program which works there works on several.
+  if (options.data_parallel.enabled && options.data_parallel.shard_state)
+    require_shardable(*optimizer_, call);
+  if (options.update_in_backward) start_updating_in_backward(scale, call);
   if (model) model_watch_.emplace(model);
-  if (with_other_ranks_ && get_world_size(ParallelMode::DATA) > 1) {
-    const std::string shared =
-        c10::str("accumulation_steps ", window_.length(), "\nloss scale ",
-                 static_cast<double>(scale.snapshot().state.scale), "\nmax_norm ",
-                 options.max_norm.value_or(0), "\ndtype ", options.dtype.value_or(at::kFloat));
-    sync_ = std::make_unique<distributed::GradientSync>(
-        all_parameters(*optimizer_), std::move(model), options.data_parallel, shared, call);
-  }
+  if (with_other_ranks_ && get_world_size(ParallelMode::DATA) > 1)
+    join_ranks(scale, std::move(model), call);
+  require(sync_ || !sharded_state().has_sharded_state(), call,
+          ": this rank has only a shard of the optimizer's state; leave data_parallel.enabled on");
   if (options.with_masters) masters_.emplace(all_parameters(*optimizer_));
+  if (sync_ && !sharded_) unshard_earlier(call);
+  shard(call);
 }
 
 void Step::zero_grad(bool set_to_none) {
   const OrdinaryThread ordinary(*optimizer_);
+  require_no_update_begun("zero_grad");
   if (window_.open()) {
     if (gradient_scale_.has_unscaled()) drop_gradients("zero_grad: after a plain loss.backward()");
     return;
@@ -85,6 +89,7 @@ void Step::backward(LossScale& scale, const at::Tensor& loss, std::optional<doub
   const NoAutocast no_autocast;
   const ProfileScope profile("backward");
   check_gradients(scale, weight.has_value(), /*adds=*/true, "backward");
+  if (in_backward_) return backward_and_update(scale, loss, weight, retain_graph);
   if (phase_ == Phase::kSynced) give_up();  // the last update threw
   const std::vector<at::Tensor> parameters = all_parameters(*optimizer_);
   const std::uint64_t capture = capture_id(loss.device());
@@ -111,21 +116,22 @@ void Step::backward(LossScale& scale, const at::Tensor& loss, std::optional<doub
   if (factor == 0) return;
   // With several ranks, `GradientSync` has its own warning about edited gradients.
   gradients_.after_backward(*optimizer_, scale.enabled() && !sync_);
-  if (model_watch_) model_watch_->after_backward(parameters, loss);
+  if (model_watch_)
+    model_watch_->after_backward(parameters, loss,
+                                 [](const at::Tensor& each) { return each.grad().defined(); });
 }
 
 void Step::run_backward(LossScale& scale, const at::Tensor& scaled,
                         const std::vector<at::Tensor>& parameters, bool retain_graph) {
   const std::vector<GradientMark> before = mark_gradients(parameters);
   const GradientScale::ScaledBackward is_scaled;
-  const auto run = [&] { scaled.backward({}, retain_graph); };
   try {
     // The window's last batch sends its gradients to the other ranks as they come. A CUDA graph
-    // cannot hold an all-reduce that only the step waits for, so there the step also starts it.
+    // cannot hold a collective that only the step waits for, so there the step also starts it.
     if (sync_ && window_.next_step_updates() && !is_capturing(scaled.device())) {
-      sync_->overlap(parameters, window_.unit(), run);
+      sync_->backward(scaled, retain_graph, parameters, window_.unit());
     } else {
-      run();
+      scaled.backward({}, retain_graph);
     }
   } catch (...) {
     // What the pass has added cannot be taken out again, and a second try would add it twice.
@@ -156,6 +162,9 @@ void Step::drop_gradients(const char* cause) {
 }
 
 void Step::unscale(LossScale& scale) {
+  require<std::logic_error>(!in_backward_,
+                            "unscale_: with update_in_backward, backward() leaves no gradients to "
+                            "read or clip; step()'s result has their norm");
   // Between batches, `unscale_` can only precede flush(), unless backward() is not being used.
   const bool before_flush =
       phase_ == Phase::kIdle && window_.open() && window_.weighted().has_value();
@@ -166,18 +175,26 @@ void Step::unscale(LossScale& scale) {
       window_.length(), "-th step(), or between step() and flush()");
   const ProfileScope profile("unscale");
   check_gradients(scale, /*with_weight=*/false, /*adds=*/false, "unscale_");
-  Settings settings = sync(scale, /*with_batch=*/!before_flush);
+  Settings settings = sync(scale, /*with_batch=*/!before_flush, /*to_unscale=*/true);
   if (settings.divisor == 0) settings.divisor = 1;
   unscale_with(scale, settings);
 }
 
+void Step::require_plain(const char* call) const {
+  require<std::logic_error>(!sharded_ && !in_backward_, call, ": with ",
+                            sharded_ ? "shard_state" : "update_in_backward",
+                            ", call it on the AMPOptimizer, and not on its scaler");
+}
+
 void Step::plain_unscale(LossScale& scale) {
   if (window_.open()) return unscale(scale);
+  require_plain("unscale_");
   check_gradients(scale, /*with_weight=*/false, /*adds=*/false, "unscale_");
   unscale_with(scale, {});
 }
 
 StepResult Step::plain_step(LossScale& scale) {
+  require_plain("step");
   const NoAutocast no_autocast;
   check_gradients(scale, /*with_weight=*/false, /*adds=*/false, "step");
   return update(scale, {.stock_clipping = !scale.enabled()});
@@ -194,6 +211,7 @@ StepResult Step::step(LossScale& scale, const std::function<at::Tensor()>& closu
   };
   const at::Tensor loss = closure ? evaluate() : at::Tensor();
   check_gradients(scale, /*with_weight=*/false, /*adds=*/false, "step");
+  if (in_backward_) return {finish_update_in_backward(scale), loss};
   if (!window_.next_step_updates()) {
     require<std::logic_error>(phase_ < Phase::kUnscaled,
                               "step: the gradients of a short accumulation window were unscaled; "
@@ -213,6 +231,7 @@ StepResult Step::step(LossScale& scale, const std::function<at::Tensor()>& closu
 }
 
 StepResult Step::flush(LossScale& scale) {
+  if (in_backward_) return phase_ == Phase::kIdle ? StepResult() : step(scale, nullptr);
   if ((!window_.started() && !sync_) || is_lbfgs()) return {};
   const ProfileScope profile("step");
   if (window_.started()) check_gradients(scale, /*with_weight=*/false, /*adds=*/false, "flush");
@@ -220,8 +239,9 @@ StepResult Step::flush(LossScale& scale) {
 }
 
 // Sync: closes the accumulation window and averages over the ranks, once for each update.
-Step::Settings Step::sync(const LossScale& scale, bool with_batch) {
+Step::Settings Step::sync(const LossScale& scale, bool with_batch, bool to_unscale) {
   const NoAutocast no_autocast;
+  if (to_unscale && mean_ == Mean::kInShards) divisor_.reset();  // after a failed update
   if (!divisor_) {
     const std::uint64_t capture = capture_id(scale.device());
     window_.join_capture(capture, /*with_weight=*/false, "step");
@@ -229,15 +249,21 @@ Step::Settings Step::sync(const LossScale& scale, bool with_batch) {
                               "step: the ranks meet on the host in each step, so with several "
                               "ranks it cannot be captured in a CUDA graph; capture only forward "
                               "and backward");
+    shard("step");
+    drop_shard_gradients();
     gradients_.before_update(*optimizer_);
     // A rank with no batch left must not add its last update's gradients.
     if (!with_batch && !window_.started()) optimizer_->zero_grad();
     double divisor = window_.close(with_batch);
     if (sync_) {
-      const distributed::GradientSync::Contribution own{.factor = window_.unit(),
-                                                        .count = divisor * window_.unit(),
-                                                        .weighted = window_.weighted()};
-      divisor = sync_->average(all_parameters(*optimizer_), own, window_.length() > 1) ? 1 : 0;
+      const distributed::GradientSync::Contribution own{
+          .factor = window_.unit(),
+          .count = divisor * window_.unit(),
+          .weighted = window_.weighted(),
+          .reads = precision_ && precision_->samples_next(),
+          .unscales = to_unscale};
+      mean_ = sync_->average(all_parameters(*optimizer_), own, window_.length() > 1);
+      divisor = mean_ == Mean::kNone ? 0 : 1;
     }
     divisor_ = divisor;
     phase_ = std::max(phase_, Phase::kSynced);
@@ -254,7 +280,8 @@ Step::Settings Step::sync(const LossScale& scale, bool with_batch) {
 bool Step::scan_and_decide(ParamTable& table, StepTensors& tensors, LossScale& scale,
                            const Settings& settings, double max_grad_norm) {
   if (tensors.params.empty() && !settings.across_ranks) return false;
-  if (settings.across_ranks) tensors.share_among_ranks(parameters());
+  if (settings.across_ranks)
+    tensors.share_among_ranks(parameters(), settings.in_shards ? sync_->shard_group().size() : 1);
   table.load(tensors);
   // Once the scale is on a GPU it stays there, so that optimizers do not move it back and forth.
   const c10::Device device = scale.device().is_cuda() ? scale.device() : table.decision_device();
@@ -267,7 +294,8 @@ bool Step::scan_and_decide(ParamTable& table, StepTensors& tensors, LossScale& s
                                  .already_unscaled = phase_ >= Phase::kUnscaled,
                                  .keep_found_inf = scanned_by_unscale_};
   if (settings.scheduled) schedule_.add_to(inputs, device);
-  table.scan_and_decide(inputs, device, settings.across_ranks);
+  table.decide(with_other_ranks_totals(table.scan(), table.decision_device(), settings), inputs,
+               device);
   table.count_overflows(decision_);
   scanned_ = true;
   return true;
@@ -308,7 +336,11 @@ StepResult Step::finish(LossScale& scale, Settings settings) {
     zero_grad(/*set_to_none=*/false);
     return {};
   }
+  // The shards' sums are added up, so all ranks must have them at one scale.
+  if (sharded_ && mean_ == Mean::kToUnscale && phase_ < Phase::kUnscaled)
+    unscale_with(scale, settings);
   settings.max_norm = options_.max_norm;
+  settings.in_shards = sharded_;
   // A CUDA graph of a fused step must also follow a schedule that is set after its capture.
   settings.scheduled = schedule_.is_set() || updates_in_one_pass(*optimizer_);
   settings.stock_clipping = !options_.dtype && !scale.enabled();
@@ -317,8 +349,6 @@ StepResult Step::finish(LossScale& scale, Settings settings) {
   return result;
 }
 
-// Update: a fused optimizer applies the decision's factor as it loads each gradient, and the host
-// never learns what was decided.
 StepResult Step::update(LossScale& scale, const Settings& settings) {
   require<std::logic_error>(phase_ != Phase::kDone,
                             "step: this optimizer was already stepped; call update() first");
@@ -334,23 +364,33 @@ StepResult Step::update(LossScale& scale, const Settings& settings) {
   require_replayable(*optimizer_, parameters(), capture);
   before_unscaling(scale, settings);
   result_.reset();
-  if (average_) average_->start(parameters(), settings.masters);
+  if (sharded_ && mean_ != Mean::kInShards) cut_gradients();
+  if (average_) average_->start(held(parameters()), settings.masters);
   if (updates_in_one_pass(*optimizer_)) {
-    const c10::NoGradGuard no_grad;
-    StepTensors tensors = gather_for_update(*optimizer_, settings.masters, "step");
-    if (average_) average_->add_to(tensors, parameters());
-    if (scan_and_decide(table_, tensors, scale, settings, tensors.max_grad_norm)) {
-      table_.update(decision_);
-      tensors.finish_writing();
-      if (average_) average_->move_others(parameters(), tensors, settings.masters, decision_);
-      result_ = std::make_shared<Readback>(decision_.bytes());
-    }
+    update_fused(scale, settings);
   } else {
     update_stock(scale, settings);
   }
   phase_ = Phase::kDone;
   if (scanned_) scale.warn_if_never_used();
   return StepResult(result_);
+}
+
+// Update: a fused optimizer applies the decision's factor as it loads each gradient, and the host
+// never learns what was decided.
+void Step::update_fused(LossScale& scale, const Settings& settings) {
+  const c10::NoGradGuard no_grad;
+  StepTensors tensors = gather_for_update(*optimizer_, settings.masters, "step", sharded_);
+  const std::vector<at::Tensor> averaged =
+      average_ ? held(parameters()) : std::vector<at::Tensor>();
+  if (average_) average_->add_to(tensors, averaged);
+  if (!scan_and_decide(table_, tensors, scale, settings, tensors.max_grad_norm)) return;
+  table_.update(decision_, sharded_ ? &sync_->shard_group() : nullptr);
+  tensors.finish_writing();
+  if (average_) average_->move_others(averaged, tensors, settings.masters, decision_);
+  result_ = std::make_shared<Readback>(decision_.bytes());
+  // On a GPU one rank's host may know of a skip and another's not yet, so there all gather.
+  if (sharded_ && !(decision_.device().is_cpu() && known_to_skip())) sync_->gather_weights();
 }
 
 void Step::give_up() {
@@ -362,6 +402,7 @@ void Step::give_up() {
 void Step::clear_window() {
   window_.clear();
   divisor_.reset();
+  drop_shard_gradients();
 }
 
 void Step::reset() {

@@ -10,7 +10,9 @@
 #include "optim/masters.h"
 #include "optim/param_groups.h"
 #include "optim/param_table.h"
+#include "optim/sharded_state.h"
 #include "optim/weight_average.h"
+#include "step/backward_update.h"
 #include "step/gradient_scale.h"
 #include "step/gradient_watch.h"
 #include "step/loss_scale.h"
@@ -37,6 +39,7 @@ struct StepOptions {
   std::int64_t accumulation_steps = 1;
   DataParallelOptions data_parallel = {.enabled = false};
   bool with_masters = false;
+  bool update_in_backward = false;
 };
 
 /// One optimizer's training step: backward, average over ranks, check the gradients, decide whether
@@ -97,10 +100,22 @@ class Step {
   /// Throws while the parameters hold their averages.
   void require_own_weights(const char* call) const;
 
-  /// `scale` is the loss scale's value.
+  // In step_ranks.cpp. Without sharded state, `shard` does nothing, and a rank holds whole tensors.
+  [[nodiscard]] bool sharded() const { return sharded_; }
+  /// Follows any change of the parameters, and cuts down what is whole. Call it before `held`.
+  void shard(const char* call);
+  /// The tensor that has the parameter's master and average: its shard.
+  [[nodiscard]] at::Tensor held(const at::Tensor& parameter) const;
+  /// The same part of `values`, which have the parameter's shape and may be a stub.
+  [[nodiscard]] at::Tensor held_part(const at::Tensor& parameter, const at::Tensor& values) const;
+
+  /// `scale` is the loss scale's value. Sharded state is stubs or, if copied, gathered by all
+  /// ranks.
   [[nodiscard]] StateDict state(double scale, Copy copy, const char* call);
   /// Checks all that `from` has left, and changes nothing. The function that it returns loads it.
   [[nodiscard]] Commit prepare_load(double scale, StateReader& from);
+  /// Gives state and masters the form that the next step would, so that memory is freed now.
+  void settle(const char* call);
   /// Once the loss scale is loaded too: a loaded window's gradients are multiplied by it.
   void after_load(LossScale& scale);
 
@@ -111,6 +126,8 @@ class Step {
   [[nodiscard]] std::optional<PrecisionWatch>& precision_watch() { return precision_; }
 
  private:
+  using Mean = distributed::GradientSync::Mean;
+
   /// How one update treats the gradients.
   struct Settings {
     double divisor =
@@ -118,6 +135,7 @@ class Step {
     Masters* masters = nullptr;
     /// Other ranks hold other parts of the model, and the norm and the skip are decided with them.
     bool across_ranks = false;
+    bool in_shards = false;  ///< This rank scans and updates only its shards.
     std::optional<double> max_norm = std::nullopt;
     bool scheduled = false;
     /// A stock optimizer is clipped by LibTorch's own function, to match a hand-written loop.
@@ -134,7 +152,7 @@ class Step {
                     const std::vector<at::Tensor>& parameters, bool retain_graph);
   /// Clears the gradients, an open window's too. If there is a `cause`, it warns.
   void drop_gradients(const char* cause);
-  Settings sync(const LossScale& scale, bool with_batch);
+  Settings sync(const LossScale& scale, bool with_batch, bool to_unscale = false);
   /// Returns false if there is no gradient, and so nothing to decide.
   bool scan_and_decide(ParamTable& table, StepTensors& tensors, LossScale& scale,
                        const Settings& settings, double max_grad_norm = HUGE_VAL);
@@ -142,12 +160,37 @@ class Step {
   void unscale_with(LossScale& scale, const Settings& settings);
   StepResult finish(LossScale& scale, Settings settings);
   StepResult update(LossScale& scale, const Settings& settings);
+  void update_fused(LossScale& scale, const Settings& settings);
+  /// Throws if the options need `AMPOptimizer`'s own calls.
+  void require_plain(const char* call) const;
   void give_up();
   void clear_window();
   [[nodiscard]] bool is_lbfgs() const;
   [[nodiscard]] std::uint64_t capture_of(const LossScale& scale) const;
 
   [[nodiscard]] Commit prepare_average_load(StateReader& from);
+
+  // In step_ranks.cpp.
+  void join_ranks(const LossScale& scale, std::shared_ptr<torch::nn::Module> model,
+                  const char* call);
+  [[nodiscard]] ShardedState sharded_state();
+  /// Gathers whatever an earlier wrapper has sharded.
+  void unshard_earlier(const char* call);
+  [[nodiscard]] std::vector<at::Tensor> held(const std::vector<at::Tensor>& parameters) const;
+  /// Gives each shard its part of the parameter's gradient, where that is the whole mean.
+  void cut_gradients();
+  void drop_shard_gradients() const;
+  /// The sums that decide the step: this rank's `own`, or those of all that it concerns.
+  ParamTable::Totals with_other_ranks_totals(const ParamTable::Totals& own, c10::Device device,
+                                             const Settings& settings);
+
+  // In step_in_backward.cpp.
+  void start_updating_in_backward(const LossScale& scale, const char* call);
+  [[nodiscard]] BackwardUpdate::Parts parts_with(LossScale& scale);
+  void require_no_update_begun(const char* call) const;
+  void backward_and_update(LossScale& scale, const at::Tensor& loss, std::optional<double> weight,
+                           bool retain_graph);
+  StepResult finish_update_in_backward(LossScale& scale);
 
   // In stock_step.cpp.
   void update_stock(LossScale& scale, const Settings& settings);
@@ -164,6 +207,9 @@ class Step {
   std::optional<double> divisor_;  ///< Set by `sync`.
   bool with_other_ranks_;
   std::unique_ptr<distributed::GradientSync> sync_;  ///< Null with one data-parallel rank.
+  Mean mean_ = Mean::kNone;                          ///< Where that left the last mean.
+  bool sharded_ = false;
+  std::unique_ptr<BackwardUpdate> in_backward_;  ///< Null without `update_in_backward`.
   std::optional<Masters> masters_;
 
   ParameterList parameters_;

@@ -15,9 +15,10 @@ void Step::track_average(double decay) {
   require(decay >= 0 && decay < 1, "track_average: decay is ", decay,
           "; it must be at least 0 and below 1");
   require_own_weights("track_average");
+  shard("track_average");
   WeightAverage average = average_.value_or(WeightAverage());
   average.decay = decay;
-  average.start(all_parameters(*optimizer_), masters());
+  average.start(held(all_parameters(*optimizer_)), masters());
   average_ = std::move(average);
 }
 
@@ -27,15 +28,34 @@ Commit Step::show_average() {
         "AverageScope: no average is kept; call track_average() before training");
   }
   const c10::NoGradGuard no_grad;
+  shard("AverageScope");
+  distributed::Group* ranks =
+      sharded_ ? &distributed::World::get().group(ParallelMode::DATA) : nullptr;
+  if (sharded_) ranks->meet("AverageScope");
   std::vector<std::pair<at::Tensor, at::Tensor>> own;
   for (const at::Tensor& parameter : all_parameters(*optimizer_)) {
-    if (average_->of(parameter).defined()) own.emplace_back(parameter, parameter.detach().clone());
+    if (average_->of(held(parameter)).defined())
+      own.emplace_back(parameter, parameter.detach().clone());
   }
-  for (const auto& [parameter, values] : own) parameter.copy_(average_->of(parameter));
-  ++average_scopes_;
-  return [this, own] {
+  const auto put_back = [own] {
     const c10::NoGradGuard in_place;
     for (const auto& [parameter, values] : own) parameter.copy_(values);
+  };
+  try {
+    for (const auto& [parameter, values] : own) {
+      const at::Tensor average = average_->of(held(parameter));
+      parameter.copy_(sharded_ ? gathered({.sharding = distributed::shard_of(parameter)->sharding,
+                                           .values = average.to(parameter.scalar_type())},
+                                          *ranks, "AverageScope")
+                               : average);
+    }
+  } catch (...) {
+    put_back();
+    throw;
+  }
+  ++average_scopes_;
+  return [this, put_back] {
+    put_back();
     --average_scopes_;
   };
 }
@@ -58,6 +78,9 @@ void Step::change_rows(const at::Tensor& parameter, const std::function<RowChang
     for (at::Tensor* tensor : {&change.kept, &change.added})
       *tensor = distributed::GradientSync::agreed(parameter, *tensor, call);
   }
+  // All shards move when rows do. Should the rest throw, the next step cuts the state again.
+  shard(call);
+  if (sharded_) sharded_state().unshard({parameter}, call);
   const Commit change_parameter = prepare_rows(*optimizer_, parameter, change, call);
   const Commit change_master = masters_ ? masters_->prepare_rows(parameter, change) : [] {};
   at::Tensor average = average_ ? average_->of(parameter) : at::Tensor();
@@ -66,6 +89,7 @@ void Step::change_rows(const at::Tensor& parameter, const std::function<RowChang
   change_parameter();
   change_master();
   if (average_) average_->set(parameter, average);
+  shard(call);
 }
 
 }  // namespace ampengine::detail

@@ -139,8 +139,7 @@ Window::Saved Window::read(double scale, StateReader& from) const {
     const std::size_t index = saved.gradients.size();
     at::Tensor& grad = saved.gradients.emplace_back();
     if (!from.has_tensor(gradient_name(index))) continue;
-    const c10::ScalarType type = is_narrow(parameter) ? at::kFloat : parameter.scalar_type();
-    grad = from.copy_for(gradient_name(index), parameter, type);
+    grad = from.copy_for(gradient_name(index), parameter, wide_type(parameter));
     if (scale != saved_scale) grad.mul_(scale / saved_scale);
     if (!from.has_scalar(sparse_name(index))) continue;
     std::int64_t dims = 0;

@@ -224,6 +224,22 @@ TEST_P(DataRanks, AnEditThatAutogradDoesNotSeeIsKeptAndWarnedOf) {
   }
 }
 
+// There are more buckets than may be on their way at once.
+TEST_P(DataRanks, BackwardNeverWaitsForARankThatHasNothingToSend) {
+  if (on_stand_in()) GTEST_SKIP() << "the stand-in's collectives block the host";
+  const auto net = std::make_shared<Parameters>(copies(tensor({0, 0, 0, 0, 0, 0}).split(1)));
+  AMPOptimizer optimizer(descent(net->p), std::nullopt, {.data_parallel = {.bucket_bytes = 1}},
+                         net);
+  for (int step = 0; step < 2; ++step) {
+    optimizer.zero_grad();
+    const Tensor loss = torch::cat(net->p).sum();
+    optimizer.backward(loss, rank_ == 0 ? 1 : 0);
+    EXPECT_EQ(loss.item<double>(), -6 * step);
+    barrier();
+    optimizer.step();
+  }
+}
+
 TEST_P(DataRanks, FlushTakesWhatEachRankHas) {
   AMPOptimizer optimizer = two_weights({.accumulation_steps = 3});
   for (int batch = 0; batch < 3 + (rank_ == 0 ? 2 : 0); ++batch) {

@@ -45,13 +45,15 @@ TEST_P(ModelRanks, ASplitLayerClipsAsTheWholeOneDoes) {
     if (split) mark_split(values[0]);
     return std::make_shared<Parameters>(values);
   };
-  for (const bool fused : {true, false}) {
+  for (const std::string kind : {"fused", "sharded", "stock"}) {
     const auto step = [&](bool split) {
       const auto net = make(split);
       const std::shared_ptr<torch::optim::Optimizer> inner =
-          fused ? get_optimizer("adam", net->p, 1, {.eps = 1}) : descent(net->p);
-      AMPOptimizer optimizer(inner, std::nullopt,
-                             {.max_norm = 0.5, .data_parallel = {.enabled = split}}, net);
+          kind != "stock" ? get_optimizer("adam", net->p, 1, {.eps = 1}) : descent(net->p);
+      AMPOptimizer optimizer(
+          inner, std::nullopt,
+          {.max_norm = 0.5, .data_parallel = {.enabled = split, .shard_state = kind == "sharded"}},
+          net);
       return std::pair(optimizer.step().grad_norm(), net);
     };
     const auto [whole_norm, whole] = step(false);

@@ -1,6 +1,6 @@
 """Runs the tests that need several ranks, as processes on loopback.
 
-Usage: ranks_test.py TESTS OnCpu|OnGpu
+Usage: ranks_test.py TESTS OnCpu|Sharded|OnGpu
 """
 
 import os
@@ -65,6 +65,12 @@ class OnCpu(RanksTest):
         self.run_ranks("ModelRanks.*", 4, TEST_TENSOR="2", TEST_PIPELINE="2")
 
 
+class Sharded(RanksTest):
+    def test_two_and_then_three_and_four_ranks(self):
+        for size in (2, 3, 4):
+            self.run_ranks("ShardedRanks.*/ranks", size)
+
+
 class OnGpu(RanksTest):
     def run_on_one_gpu(self, tests, **more):
         nccl = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_DEBUG": "WARN"}
@@ -72,6 +78,9 @@ class OnGpu(RanksTest):
 
     def test_two_data_ranks(self):
         self.run_on_one_gpu("DataRanks.*/cuda_ranks:GpuRanks.*")
+
+    def test_two_shards(self):
+        self.run_on_one_gpu("ShardedRanks.*/cuda_ranks")
 
     def test_a_time_out(self):
         # By default c10d's watchdog waits a minute between the time-out and giving up.

@@ -1,6 +1,7 @@
 """What the tests of the GPT example share. Their first argument is the path to the program."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -13,6 +14,7 @@ TEXT = "".join(f"Line {i % 7}: the naïve fox jumps over 犬 \U0001f415.\n" for 
 BRIEF = ["--batch=2", "--eval-batches=1", "--device=cpu", "--sample-length=20"]
 QUICK = ["--steps=2", *BRIEF]
 RANK_FLAGS = [*BRIEF, "--steps=6", "--batch=6", "--context=16", "--dtype=fp32"]
+FIRST_HOST = "192.0.2.1"
 
 
 def read_until(process, start):
@@ -58,6 +60,26 @@ class GptCase(unittest.TestCase):
         self.addCleanup(process.communicate)
         self.addCleanup(process.kill)
         return process
+
+    def two_hosts(self):
+        """Makes two network namespaces with a wire between, and gives the command to enter each."""
+        hosts = [f"ampengine-{os.getpid()}-{rank}" for rank in (0, 1)]
+
+        def ip(words):
+            subprocess.run(["ip", *words.split()], check=True, capture_output=True)
+
+        try:
+            for host in hosts:
+                ip(f"netns add {host}")
+                self.addCleanup(ip, f"netns delete {host}")
+            ip(f"-n {hosts[0]} link add wire type veth peer wire netns {hosts[1]}")
+        except (OSError, subprocess.CalledProcessError):
+            self.skipTest("network namespaces cannot be made here")
+        for host, address in zip(hosts, (FIRST_HOST, "192.0.2.2"), strict=True):
+            ip(f"-n {host} address add {address}/24 dev wire")
+            for device in ("lo", "wire"):
+                ip(f"-n {host} link set {device} up")
+        return [["ip", "netns", "exec", host] for host in hosts]
 
     def metrics(self, out):
         lines = (self.folder / out / "metrics.jsonl").read_text().splitlines()

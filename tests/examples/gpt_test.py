@@ -8,6 +8,8 @@ from html.parser import HTMLParser
 
 from gpt_case import QUICK, TEXT, GptCase
 
+IN_BACKWARD = ["--weights=bf16", "--update-in-backward"]
+
 
 class GptTest(GptCase):
     def test_learns_in_every_precision_and_with_every_optimizer(self):
@@ -55,6 +57,16 @@ class GptTest(GptCase):
         for key in ("loss", "grad_norm", "val_loss"):
             self.assertEqual(recomputed[key], plain[key])
             self.assertAlmostEqual(split[key], plain[key], delta=1e-5)
+
+    def test_learns_when_updated_in_backward(self):
+        flags = ["--data", self.file(TEXT.encode()), *QUICK, *IN_BACKWARD, "--steps=30"]
+        for more in (["--optimizer=lamb"], ["--states=8bit"]):
+            output, plain = self.train(*flags, *more, "--log-every=1")
+            self.assertIn("not clipped", output)
+            self.assertLess(plain[-1]["loss"], plain[0]["loss"] - 0.3)
+        recomputed = self.train(*flags, "--states=8bit", "--recompute")[1]
+        # A recomputed block rounds the bf16 residual stream at another place.
+        self.assertAlmostEqual(recomputed[-1]["val_loss"], plain[-1]["val_loss"], delta=2**-8)
 
     def test_the_report_stands_alone_and_names_stay_text(self):
         out = "<img src=x> & 'so'"
@@ -128,6 +140,9 @@ class GptTest(GptCase):
             "raise --batch": lambda: ["--accumulate", "13"],
             "not in --dtype": lambda: ["--weights", "fp16", "--dtype", "bf16"],
             "is for Adam": lambda: ["--states", "8bit", "--optimizer", "lamb"],
+            "needs --weights bf16": lambda: ["--update-in-backward"],
+            "for --accumulate": lambda: [*IN_BACKWARD, "--accumulate=2"],
+            "use --shard": lambda: [*IN_BACKWARD, "--nproc=2"],
             "--device": lambda: ["--device", "cuda:99"],
             "cannot write": lambda: ["--out", self.file(b"a file, not a folder")],
         }

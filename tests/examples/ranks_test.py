@@ -1,11 +1,12 @@
 """The GPT example on several ranks. Usage: ranks_test.py PATH_TO_GPT [unittest flags]"""
 
 import os
+import shutil
 import signal
 import subprocess
 import time
 
-from gpt_case import GPT, RANK_FLAGS, TEXT, GptCase, free_port, main, read_until
+from gpt_case import FIRST_HOST, GPT, RANK_FLAGS, TEXT, GptCase, free_port, main, read_until
 
 os.environ["OMP_NUM_THREADS"] = "1"
 
@@ -57,6 +58,21 @@ class Loopback(RanksCase):
         self.assertEqual(self.weights("broken"), self.weights("whole"))
         self.assertIn("at step 70", self.train(*self.flags, *flags, "--steps=71")[0])
 
+    def test_a_sharded_run_survives_a_kill_and_resumes_on_any_number_of_ranks(self):
+        flags = ["--steps=60", "--save-every=2", "--log-every=5", "--timeout=20", "--shard"]
+        whole = self.train(*self.flags, *flags, "--nproc=3", "--out=whole")[1][-1]
+        ranks = [self.start_rank(rank, 3, *flags, "--out=broken") for rank in range(3)]
+        read_until(ranks[0], "step")
+        ranks.pop(1).kill()
+        self.assert_ends_saying("rank 1 stopped answering", ranks, within=20)
+
+        for out, more in {"3": ["--nproc=3"], "2": ["--nproc=2"], "1": []}.items():
+            shutil.copytree(self.folder / "broken", self.folder / out)
+            output, metrics = self.train(*self.flags, *flags, *more, f"--out={out}", "--resume")
+            self.assertIn("resumed  at step", output)
+            self.assertAlmostEqual(metrics[-1]["val_loss"], whole["val_loss"], delta=1e-4)
+        self.assertEqual(self.weights("3"), self.weights("whole"))
+
     def test_nproc_starts_its_ranks_where_the_environment_says_rank_0_of_1(self):
         launcher = self.start_gpt(*self.flags, "--nproc=2", "--out=two", env=self.environment(0, 1))
         self.assertEqual(launcher.wait(), 0)
@@ -77,40 +93,15 @@ class Loopback(RanksCase):
 
 class TwoHosts(RanksCase):
     def test_ranks_in_two_network_namespaces(self):
-        hosts = [f"ampengine-{os.getpid()}-{rank}" for rank in (0, 1)]
-
-        def ip(*words):
-            subprocess.run(["ip", *words], check=True, capture_output=True)
-
-        try:
-            for host in hosts:
-                ip("netns", "add", host)
-                self.addCleanup(ip, "netns", "delete", host)
-            ip(
-                "-n",
-                hosts[0],
-                "link",
-                "add",
-                "wire",
-                "type",
-                "veth",
-                "peer",
-                "wire",
-                "netns",
-                hosts[1],
+        ranks = [
+            subprocess.Popen(
+                [*on_host, GPT, *self.flags, "--out=hosts", "--timeout=60"],
+                cwd=self.folder,
+                env=self.environment(rank, 2, FIRST_HOST),
+                stdout=subprocess.DEVNULL,
             )
-        except (OSError, subprocess.CalledProcessError):
-            self.skipTest("network namespaces cannot be made here")
-        ranks = []
-        for rank, host in enumerate(hosts):
-            ip("-n", host, "address", "add", f"192.0.2.{rank + 1}/24", "dev", "wire")
-            for device in ("lo", "wire"):
-                ip("-n", host, "link", "set", device, "up")
-            command = ["ip", "netns", "exec", host, GPT, *self.flags, "--out=hosts", "--timeout=60"]
-            env = self.environment(rank, 2, "192.0.2.1")
-            ranks.append(
-                subprocess.Popen(command, cwd=self.folder, env=env, stdout=subprocess.DEVNULL)
-            )
+            for rank, on_host in enumerate(self.two_hosts())
+        ]
         self.assertEqual([rank.wait() for rank in ranks], [0, 0])
         self.train(*self.flags, "--nproc=2", "--out=loopback")
         self.assertEqual(self.weights("hosts"), self.weights("loopback"))

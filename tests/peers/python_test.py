@@ -18,7 +18,7 @@ from scripted_cases import ScriptedTest  # noqa: F401
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
 
 # isort: split
-from gpt_case import GPT, RANK_FLAGS, GptCase, free_port
+from gpt_case import FIRST_HOST, GPT, RANK_FLAGS, GptCase, free_port
 
 MODEL = "distilbert/distilgpt2"
 
@@ -103,6 +103,21 @@ class TorchrunTest(GptCase):
         )
         self.train(*flags, "--nproc=2", "--out=ours", env=env)
         self.assertEqual(self.weights("theirs"), self.weights("ours"))
+
+    def test_two_shards_train_in_two_network_namespaces(self):
+        flags = [*RANK_FLAGS, "--data", self.file(PROSE.encode()), "--shard", "--timeout=60"]
+        env = os.environ | {"OMP_NUM_THREADS": "1"}
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--no-python", "--nnodes=2"]
+        torchrun += [f"--master-addr={FIRST_HOST}", "--master-port=29500"]
+        agents = []
+        for rank, on_host in enumerate(self.two_hosts()):
+            command = [*on_host, *torchrun, f"--node-rank={rank}", GPT, *flags, "--out=hosts"]
+            agents.append(subprocess.Popen(command, cwd=self.folder, env=env))
+            self.addCleanup(agents[-1].wait)
+            self.addCleanup(agents[-1].terminate)
+        self.assertEqual([agent.wait(120) for agent in agents], [0, 0])
+        self.train(*flags, "--nproc=2", "--out=loopback", env=env)
+        self.assertEqual(self.weights("hosts"), self.weights("loopback"))
 
 
 class Gpt2Test(PeerCase):

@@ -42,6 +42,8 @@ RunFolder::Identity identity_of(const Settings& settings, const Inputs& inputs) 
       {"--lr", fmt::format("{}", preset.lr)},
       {"--dropout", fmt::format("{}", inputs.shape.dropout)},
       {"--seed", std::to_string(settings.seed)}};
+  // It changes the recipe, which then has no clipping.
+  if (settings.update_in_backward) identity["--update-in-backward"] = "given";
   if (settings.revision) identity["--revision"] = *settings.revision;
   if (inputs.lora && inputs.start) {
     identity["--lora"] = std::to_string(inputs.lora->rank);

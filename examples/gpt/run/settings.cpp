@@ -87,6 +87,10 @@ void add_flags(CLI::App& app, Settings& settings, Raw& raw) {
                "Run each block again in backward, to save memory");
   count("--accumulate", settings.accumulate,
         "Work through each batch in this many pieces, to save memory");
+  app.add_flag("--shard", settings.shard,
+               "Divide the optimizer's state among the ranks, to save memory");
+  app.add_flag("--update-in-backward", settings.update_in_backward,
+               "Keep no gradients, to save memory; needs --weights bf16, and does not clip");
   app.add_option("--optimizer", settings.optimizer, "The fused optimizer [adamw]")
       ->transform(CLI::IsMember(optimizers(), CLI::ignore_case));
   count("--steps", raw.steps, "The length of the run and of its schedule");
@@ -141,12 +145,15 @@ void choose_recipe(Settings& settings, const Raw& raw) {
     throw std::invalid_argument("--lora-alpha must be above 0");
   const bool is_probability = recipe.shape.dropout >= 0 && recipe.shape.dropout < 1;
   if (!is_probability) throw std::invalid_argument("--dropout must be at least 0 and below 1");
-  require_enough_sequences(settings, settings.nproc);
+  require_fit_for_ranks(settings, settings.nproc);
 }
 
 }  // namespace
 
-void require_enough_sequences(const Settings& settings, int ranks) {
+void require_fit_for_ranks(const Settings& settings, int ranks) {
+  if (settings.update_in_backward && ranks > 1)
+    throw std::invalid_argument(
+        "--update-in-backward is for one process; with several, use --shard");
   if (settings.accumulate * ranks <= settings.preset.batch) return;
   throw std::invalid_argument("a batch of " + std::to_string(settings.preset.batch) +
                               " sequences cannot be cut into " +
@@ -178,6 +185,13 @@ std::optional<Settings> parse_flags(int argc, const char* const* argv) {
   if (settings.states == "8bit" && !optimizers().at(settings.optimizer).has_8_bit_state)
     throw std::invalid_argument("--states 8bit is for Adam, not for --optimizer " +
                                 settings.optimizer);
+  if (settings.update_in_backward && settings.weights != "bf16")
+    throw std::invalid_argument(
+        "--update-in-backward needs --weights bf16, which takes no loss scale");
+  if (settings.update_in_backward && settings.accumulate > 1)
+    throw std::invalid_argument(
+        "--update-in-backward keeps no gradients for --accumulate to add up; leave one of them "
+        "out");
   settings.by_bytes = raw.tokens == "bytes";
   settings.seed = static_cast<std::uint64_t>(raw.seed);
   return settings;

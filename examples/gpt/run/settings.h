@@ -24,6 +24,8 @@ struct Settings {
   std::string weights = "fp32";
   std::string states = "fp32";
   bool recompute = false;
+  bool shard = false;
+  bool update_in_backward = false;
   std::int64_t accumulate = 1;  ///< The pieces that a batch is cut into.
   std::string optimizer = "adamw";
   std::string device = "auto";
@@ -43,8 +45,8 @@ struct Settings {
   std::optional<std::int64_t> sample_length;
 };
 
-/// Throws unless every rank gets a sequence for each piece of a batch.
-void require_enough_sequences(const Settings& settings, int ranks);
+/// Throws unless this many ranks can run it. Each must get a sequence for each piece of a batch.
+void require_fit_for_ranks(const Settings& settings, int ranks);
 
 /// Returns nothing after printing `--help`. Throws `std::invalid_argument` for a bad flag.
 std::optional<Settings> parse_flags(int argc, const char* const* argv);

@@ -33,6 +33,9 @@ struct NaiveAMPOptions {
   DataParallelOptions data_parallel = {};
   /// Off, fp32 arguments reach the module as they are, and autocast casts them where it must.
   bool cast_inputs = true;
+  /// `backward` updates each weight as soon as its gradient is whole, and frees the gradient. It
+  /// needs a fused optimizer, and excludes clipping, loss scaling, accumulation and several ranks.
+  bool update_in_backward = false;
 };
 
 /// An `AMPOptimizer` that keeps an fp32 master copy of each 16-bit weight, updates that, and rounds
@@ -52,7 +55,7 @@ namespace detail {
 /// Throws whatever `narrow_weights` would throw.
 void check_narrowing(const torch::nn::Module& model, const NaiveAMPOptions& options);
 void narrow_weights(torch::nn::Module& model, const NaiveAMPOptions& options);
-/// Replaces masters by remainders where that is wanted, without waiting for the first step.
+/// Replaces masters by remainders or shards where that is wanted, before the first step.
 void settle_masters(const NaiveAMPOptimizer& optimizer);
 
 class ArgumentWatch;

@@ -17,8 +17,12 @@ struct DataParallelOptions {
   bool bf16_gradients = false;
   /// Gives every rank the first rank's buffers at each update.
   bool broadcast_buffers = true;
-  /// Gradients travel in buckets of about this size, each as soon as backward has filled it.
+  /// Gradients travel in buckets of at most about this size, each as soon as backward has filled
+  /// it.
   std::int64_t bucket_bytes = std::int64_t{25} << 20U;
+  /// Each rank holds and updates only its shard of a fused optimizer's state, masters and weight
+  /// average. All ranks must then call `state_dict` and `AverageScope` together.
+  bool shard_state = false;
 };
 
 /// Says that each rank of the TENSOR group holds another part of this parameter, so that a gradient

@@ -24,6 +24,7 @@ class StepResult {
   /// Whether the weights were updated.
   [[nodiscard]] bool stepped() const;
   /// Whether a gradient was not finite, so that weights and optimizer state stayed as they were.
+  /// With `update_in_backward` only those of that parameter did, and the others were updated.
   [[nodiscard]] bool skipped() const;
   /// The L2 norm of all gradients: unscaled, before clipping.
   [[nodiscard]] double grad_norm() const;

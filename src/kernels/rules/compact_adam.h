@@ -38,7 +38,8 @@ class CompactPass {
         adam_(adam),
         grad_factor_(decision.grad_factor),
         root_decay_(static_cast<float>(factors.root_decay)),
-        key_(dither_key(factors.step) + static_cast<std::uint32_t>(offset / kGroupSize)),
+        key_(dither_key(factors.step) +
+             static_cast<std::uint32_t>((row.first_element + offset) / kGroupSize)),
         scale_dither_(scale_dither(factors.step)) {}
 
   [[nodiscard]] AMPENGINE_INLINE bool aligned() const {

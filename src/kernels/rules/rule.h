@@ -64,19 +64,25 @@ struct RuleDefaults {
   static const char* conflict_in(const auto& /*options*/) { return nullptr; }
 };
 
-/// A pass that calls `Rule::use_sums(options, sums, factors)` for each parameter, with what the
-/// pass before it has summed over that parameter.
-template <class Rule>
-struct UseSums : PassOver<Over::kSums> {
-  using Owner = Rule;
+/// The base of a pass that gets, for each parameter, what the pass before it has summed over it.
+struct PassOverRowSums : PassOver<Over::kSums> {
   static AMPENGINE_INLINE std::int64_t count(const DeviceTable& table) { return table.row_count; }
   static AMPENGINE_INLINE Span chunks(const DeviceTable& table, std::int64_t index) {
     return {.offset = table.rows[index].first_chunk, .length = chunks_in(table.rows[index].size)};
   }
+};
+
+/// A pass that calls `Rule::use_sums(options, sums, factors)` with those sums or, for a shard, with
+/// those over the whole parameter.
+template <class Rule>
+struct UseSums : PassOverRowSums {
+  using Owner = Rule;
   static AMPENGINE_INLINE void finish(const PassInputs& in, std::int64_t index, const Sums& sums) {
     const ParamRow& row = in.table.rows[index];
     if (row.rule != in.rule) return;
-    Rule::use_sums(in.table.groups[row.group].template as<typename Rule::Options>(), sums,
+    Sums whole = sums;  // a choice between two references would put `sums` into local memory
+    if (in.table.row_sums != nullptr) whole = in.table.row_sums[index];
+    Rule::use_sums(in.table.groups[row.group].template as<typename Rule::Options>(), whole,
                    in.table.factors[index].template as<typename Rule::Factors>());
   }
 };
