@@ -91,10 +91,11 @@ class Worker:
         self.greeting = self.ask(spec)
 
     def ask(self, message: Spec | int) -> Spec:
-        """The slowest rank's answer."""
+        """The answer of the rank that held the most memory, if they count it, or the slowest."""
         for process in self.processes:
             print(json.dumps(message), file=process.stdin, flush=True)
-        return max(map(self.answer, self.processes), key=lambda answer: answer.get("ms", 0))
+        answers = map(self.answer, self.processes)
+        return max(answers, key=lambda answer: (answer.get("peak_bytes", 0), answer.get("ms", 0)))
 
     def answer(self, process: "subprocess.Popen[str]") -> Spec:
         assert process.stdout

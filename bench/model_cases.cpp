@@ -50,20 +50,25 @@ Work train(const Json& spec, const std::shared_ptr<Module>& net,
                                {.compact_state = spec.value("compact", false)});
   // A scale that does not overflow, as a skipped step would be a cheaper one.
   const ampengine::GradScalerOptions scaler{.init_scale = 1024};
+  const ampengine::DataParallelOptions data_parallel{.shard_state = spec.value("shard", false)};
+  const bool in_backward = spec.value("update_in_backward", false);
   if (spec.value("narrow_weights", false)) {
     const auto [model, optimizer] =
         ampengine::convert_to_naive_amp(net, fused,
                                         {.dtype = dtype,
-                                         .clip_grad_norm = 1,
+                                         .clip_grad_norm = in_backward ? 0.0 : 1.0,
                                          .accumulation_steps = std::ssize(batches),
-                                         .scaler = scaler});
+                                         .scaler = scaler,
+                                         .data_parallel = data_parallel,
+                                         .update_in_backward = in_backward});
     return loop(model, optimizer, ampengine::AMPCriterion(our_loss, dtype, net));
   }
   return std::apply(loop, ampengine::initialize(net, fused, our_loss, dtype,
                                                 {.max_norm = 1,
                                                  .accumulation_steps = std::ssize(batches),
                                                  .scaler = scaler,
-                                                 .fast_cpu_matmul = true}));
+                                                 .fast_cpu_matmul = true,
+                                                 .data_parallel = data_parallel}));
 }
 
 /// The model in a folder or of a name, with adapters as the example's `--lora` gives it.

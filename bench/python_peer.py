@@ -136,11 +136,18 @@ def training_step(spec: Spec, device: torch.device) -> Callable[[], Tensor]:
         {"params": [p for p in parameters if p.dim() >= 2], "weight_decay": 0.1},
         {"params": [p for p in parameters if p.dim() < 2], "weight_decay": 0.0},
     ]
-    optimizer = torch.optim.AdamW(groups, lr=1e-5, fused=True)
     model = torch.compile(net) if spec["compiled"] else net
     if spec.get("ranks", 1) > 1:
         torch.distributed.init_process_group("gloo")
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    if spec.get("shard"):
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        optimizer = ZeroRedundancyOptimizer(
+            groups, torch.optim.AdamW, parameters_as_bucket_view=True, lr=1e-5, fused=True
+        )
+    else:
+        optimizer = torch.optim.AdamW(groups, lr=1e-5, fused=True)
 
     def step() -> Tensor:
         optimizer.zero_grad()

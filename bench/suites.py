@@ -8,6 +8,7 @@ from harness import Harness, Spec
 from layers_suite import layers
 from lora_suite import lora
 from python_suite import has_bf16_unit, python
+from ranks_suite import ranks, room
 from results import Result
 from scripted_suite import scripted
 from specs import SHAPES, count, gpt, gpt2_tensors, step
@@ -289,22 +290,6 @@ def files(harness: Harness) -> Iterator[Result]:
             yield result
 
 
-def ranks(harness: Harness) -> Iterator[Result]:
-    if harness.device != "cpu":
-        harness.missing["ranks"] = "this suite runs on the CPU"
-        return
-    half = gpt("small", 4, "fp32") | {"ranks": 2}
-    specs = {
-        "ampengine": half,
-        "PyTorch DDP": half | {"python": True, "compiled": False},
-        "one rank": gpt("small", 8, "fp32") | {"ranks": 1},
-    }
-    result = Result("GPT step, small, batch 8, 2 ranks of 1 thread", harness.race(specs))
-    result.beats("PyTorch DDP", 1)
-    result.beats("one rank", 1.6, in_chart=False)
-    yield result
-
-
 def diagnostics(harness: Harness) -> Iterator[Result]:
     preset, batch = ("tiny", 12) if harness.device == "cpu" else ("gpt2", 16)
     plain = gpt(preset, batch, "bf16")
@@ -341,6 +326,7 @@ SUITES: dict[str, Callable[[Harness], Iterator[Result]]] = {
         modes,
         files,
         ranks,
+        room,
         diagnostics,
     )
 }
