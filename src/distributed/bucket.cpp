@@ -4,6 +4,7 @@
 #include <ATen/ops/mul.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
 
@@ -147,6 +148,9 @@ void Bucket::finish() {
 void Bucket::take_sum(double factor, const Vectors& shards) {
   const c10::NoGradGuard no_grad;
   const at::Tensor sum = std::exchange(sum_, {});
+  // It was allocated on the stream that sent it.
+  if (sum.is_cuda())
+    sum.record_stream(c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(sum.device()));
   // A mean that travels in 16 bits is rounded to them here, so that all ranks get the same.
   if (c10::isReducedFloatingType(sum.scalar_type())) sum.mul_(std::exchange(factor, 1));
   for (const Block& block : layout_.blocks) {

@@ -172,7 +172,10 @@ void Buckets::send(std::size_t bucket, std::optional<double> factor) {
       return detail::in_memory_order(grad.tensor_data());
     if (!member.gradient.defined()) {
       // A later backward pass frees a sparse gradient's indices, which must outlast this read.
-      if (grad.is_cuda() && grad.is_sparse()) grad.record_stream(current_stream_of(grad.device()));
+      if (grad.is_cuda() && grad.is_sparse()) {
+        for (const at::Tensor& part : {grad._indices(), grad._values()})
+          part.record_stream(current_stream_of(grad.device()));
+      }
       // A sparse gradient's repeated indices are added up in the sum's type, not in 16 bits.
       member.gradient = detail::in_memory_order(member.sharding.laid_out(
           grad.layout() == at::kStrided ? grad : grad.to(buckets_[bucket].sum_type()).to_dense()));

@@ -34,6 +34,18 @@ double count_in(const Group& group, const double* counts) {
   return sum;
 }
 
+/// For work that overwrites gradients or weights piece by piece. After an error, such as a lack of
+/// memory, they are neither the old nor the new ones, and a second try must not take them for
+/// either.
+void or_end_the_run(const std::function<void()>& work) {
+  try {
+    work();
+  } catch (const std::exception& error) {
+    if (World::get().failed()) throw;
+    World::get().fail(kStep, message_of(error));
+  }
+}
+
 }  // namespace
 
 GradientSync::GradientSync(const std::vector<at::Tensor>& parameters,
@@ -109,6 +121,10 @@ void GradientSync::plan(const std::vector<at::Tensor>& parameters, const std::st
   buckets_ = std::make_unique<Buckets>(order, options_, groups_, call);
 }
 
+void GradientSync::gather_weights() {
+  or_end_the_run([&] { buckets_->gather_weights(); });
+}
+
 Group& GradientSync::shard_group() {
   std::shared_ptr<Group>& group = groups_[data_group().ranks()];
   if (!group) group = std::make_shared<Group>(data_group().ranks());
@@ -121,6 +137,11 @@ void GradientSync::backward(const at::Tensor& loss, bool retain_graph,
   const bool more_expected =
       ++passes_ < passes_last_update_ && std::ranges::none_of(parameters, &at::Tensor::is_cuda);
   if (more_expected || !is_planned(parameters)) return loss.backward({}, retain_graph);
+  // A bucket follows one stream, and autograd joins several only at the end of the pass.
+  if (std::ranges::any_of(parameters, &at::Tensor::is_cuda) && !detail::runs_on_one_stream(loss)) {
+    loss.backward({}, retain_graph);
+    return send_gpu_buckets(factor);
+  }
   awaited_.assign(buckets_->size(), 0);
   for (std::size_t i = 0; i < buckets_->parameter_count(); ++i) {
     if (!is_trained(buckets_->parameter(i))) continue;
@@ -216,7 +237,8 @@ GradientSync::Mean GradientSync::average(const std::vector<at::Tensor>& paramete
   };
   const Buckets::Means means{.used = std::move(used), .factor = factor, .wide = wide};
   const bool whole = !options_.shard_state || fields[kReads] + fields[kUnscales] > 0;
-  if (wanted) whole ? buckets.store_whole(means) : buckets.store_shards(means);
+  if (wanted)
+    or_end_the_run([&] { whole ? buckets.store_whole(means) : buckets.store_shards(means); });
   buckets.drop_sums();
   require<std::logic_error>(
       !mixed,

@@ -56,7 +56,7 @@ class GradientSync {
     return place && buckets_->still_fits(*place);
   }
   /// Gives each parameter whose shard has a gradient the other ranks' shards of it.
-  void gather_weights() { buckets_->gather_weights(); }
+  void gather_weights();
   /// The connection for what the ranks exchange between `average` and `gather_weights`.
   [[nodiscard]] Group& shard_group();
 

@@ -1,6 +1,8 @@
 #include "distributed/sharding.h"
 
+#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
+#include <ATen/ops/zeros.h>
 #include <c10/util/strides.h>
 
 #include <algorithm>
@@ -103,7 +105,20 @@ void gather_in_place(const std::vector<InPlace>& tensors, Group& group, const ch
       volume += static_cast<double>(own.nbytes());
     }
   }
-  if (!messages.empty()) messages.back().counted_as("all_gather", volume);
+  if (messages.empty()) return;
+  messages.back().counted_as("all_gather", volume);
+  // When a rank dies, Gloo fails the messages that have not started, but waits out the time-out for
+  // those on their way. So this waits for single bytes that come after them: the first from each
+  // rank says that its shards are here, and the second that it has ours.
+  for (int round = 0; round < 2; ++round) {
+    std::vector<Pending> bytes;
+    for (int other = 0; other < group.size(); ++other) {
+      if (other == group.rank()) continue;
+      bytes.push_back(group.receive(at::empty({1}, at::kByte), other, call));
+      messages.push_back(group.send(at::zeros({1}, at::kByte), other, call));
+    }
+    for (Pending& byte : bytes) byte.wait(/*listen=*/false);
+  }
   for (Pending& message : messages) message.wait(/*listen=*/false);
 }
 

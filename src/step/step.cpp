@@ -127,8 +127,10 @@ void Step::run_backward(LossScale& scale, const at::Tensor& scaled,
   const GradientScale::ScaledBackward is_scaled;
   try {
     // The window's last batch sends its gradients to the other ranks as they come. A CUDA graph
-    // cannot hold a collective that only the step waits for, so there the step also starts it.
-    if (sync_ && window_.next_step_updates() && !is_capturing(scaled.device())) {
+    // cannot hold a collective that only the step waits for, and its replays write to gradients
+    // unseen, so once there is one, it is the step that sends them.
+    backward_captured_ = backward_captured_ || is_capturing(scaled.device());
+    if (sync_ && window_.next_step_updates() && !backward_captured_) {
       sync_->backward(scaled, retain_graph, parameters, window_.unit());
     } else {
       scaled.backward({}, retain_graph);

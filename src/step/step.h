@@ -220,6 +220,7 @@ class Step {
   bool scanned_ = false;
   bool scanned_by_unscale_ = false;
   bool captured_ = false;
+  bool backward_captured_ = false;
   std::uint64_t unscale_capture_ = 0;  ///< The CUDA graph capture that `unscale` was called in.
 
   StepSchedule schedule_;

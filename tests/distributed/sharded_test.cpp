@@ -183,6 +183,19 @@ TEST_P(ShardedRanks, ClippingAndLambsRatiosUseTheNormsOverAllShards) {
   }
 }
 
+TEST_P(ShardedRanks, ASparseGradientBecomesItsDenseMean) {
+  for (const bool sharded : {false, true}) {
+    const auto net = std::make_shared<Parameters>(std::vector{tensor({0, 0, 0}).view({3, 1})});
+    AMPOptimizer optimizer(get_optimizer("sgd", net->p, 1), std::nullopt,
+                           {.data_parallel = {.shard_state = sharded}}, net);
+    const Tensor rows = torch::tensor({0, rank_ == 0 ? 0 : 2}).to(device());
+    optimizer.backward(torch::embedding(net->p[0], rows, -1, false, /*sparse=*/true).sum());
+    const StepMayWait to_coalesce;
+    optimizer.step();
+    EXPECT_TRUE(close(net->p[0].flatten(), {-1 - 1.0 / size_, 0, 1.0 / size_ - 1}));
+  }
+}
+
 TEST_P(ShardedRanks, SumsMayTravelInBf16) {
   const auto train = [&](bool sharded) {
     ShardedRun run({.narrow = false}, {.bf16_gradients = true, .shard_state = sharded}, device());
