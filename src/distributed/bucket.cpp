@@ -98,7 +98,7 @@ void Bucket::start_sum(const Vectors& values, double factor) {
   if (group_->size() == 1 || !sums_.device().is_cpu()) {
     const at::Tensor rows = buffer(group_->size());
     pack({{.first = 0, .values = rows}});
-    const at::Tensor sum = group_->size() == 1 ? rows[0] : at::empty({layout_.width}, sums_);
+    at::Tensor sum = group_->size() == 1 ? rows[0] : at::empty({layout_.width}, sums_);
     if (group_->size() > 1) pending_ = group_->reduce_scatter_into(sum, rows, kAveraging);
     on_arrival_ = [sum, rows] { return sum; };
     return;

@@ -27,6 +27,7 @@ Commit Step::show_average() {
     throw std::logic_error(
         "AverageScope: no average is kept; call track_average() before training");
   }
+  const WeightAverage& averages = *average_;
   const c10::NoGradGuard no_grad;
   shard("AverageScope");
   distributed::Group* ranks =
@@ -34,7 +35,7 @@ Commit Step::show_average() {
   if (sharded_) ranks->meet("AverageScope");
   std::vector<std::pair<at::Tensor, at::Tensor>> own;
   for (const at::Tensor& parameter : all_parameters(*optimizer_)) {
-    if (average_->of(held(parameter)).defined())
+    if (averages.of(held(parameter)).defined())
       own.emplace_back(parameter, parameter.detach().clone());
   }
   const auto put_back = [own] {
@@ -43,7 +44,7 @@ Commit Step::show_average() {
   };
   try {
     for (const auto& [parameter, values] : own) {
-      const at::Tensor average = average_->of(held(parameter));
+      const at::Tensor average = averages.of(held(parameter));
       parameter.copy_(sharded_ ? gathered({.sharding = distributed::shard_of(parameter)->sharding,
                                            .values = average.to(parameter.scalar_type())},
                                           *ranks, "AverageScope")

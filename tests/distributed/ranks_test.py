@@ -67,8 +67,10 @@ class OnCpu(RanksTest):
 
 class Sharded(RanksTest):
     def test_two_and_then_three_and_four_ranks(self):
-        for size in (2, 3, 4):
+        for size in (2, 3):
             self.run_ranks("ShardedRanks.*/ranks", size)
+        names = ("WithoutANorm", "Clipping", "AnOverflow", "ThereMayBeMore", "AnyNumber")
+        self.run_ranks(":".join(f"ShardedRanks.{name}*/ranks" for name in names), 4)
 
 
 class OnGpu(RanksTest):

@@ -43,6 +43,7 @@ struct Recipe {
   double clip = 0;
   std::int64_t accumulation = 1;
   torch::Dtype dtype = torch::kBFloat16;
+  std::int64_t bucket_bytes = 4000;
 };
 
 struct ShardedRun {
@@ -62,7 +63,7 @@ struct ShardedRun {
     if (recipe.optimizer == "sgd") config.momentum = 0.9;
     if (recipe.optimizer == "muon") groups[0].config.use_muon = true;
     const auto fused = get_optimizer(recipe.optimizer, groups, 1e-2, config);
-    parallel.bucket_bytes = 4000;
+    parallel.bucket_bytes = recipe.bucket_bytes;
     if (!recipe.narrow) {
       return AMPOptimizer(fused, std::nullopt,
                           {.max_norm = recipe.clip > 0 ? std::optional(recipe.clip) : std::nullopt,
@@ -114,6 +115,11 @@ class ShardedRanks : public OnRanks {
   static ShardedRun start(const Recipe& recipe, bool sharded, int seed = 1) {
     return {recipe, {.shard_state = sharded}, device(), seed};
   }
+  /// With few buckets, since ranks that share cores spend most of a long run waking each other.
+  static ShardedRun start_long(Recipe recipe, bool sharded, int seed = 1) {
+    recipe.bucket_bytes = 1 << 20;
+    return start(recipe, sharded, seed);
+  }
   /// The stand-in for a GPU is slow.
   static int steps() { return on_stand_in() ? 3 : 50; }
 
@@ -152,7 +158,7 @@ TEST_P(ShardedRanks, WithoutANormEveryBitIsThatOfTheUnshardedRun) {
                                                   {.optimizer = "lion"},
                                                   {.optimizer = "muon", .compact = true}}) {
     const auto train = [&](bool sharded) {
-      ShardedRun run = start(recipe, sharded, 1 + rank_);
+      ShardedRun run = start_long(recipe, sharded, 1 + rank_);
       run.optimizer.track_average(0.9);
       run.train(0, steps() * static_cast<int>(recipe.accumulation));
       check_equal_weights(run.net);
@@ -165,7 +171,7 @@ TEST_P(ShardedRanks, WithoutANormEveryBitIsThatOfTheUnshardedRun) {
 TEST_P(ShardedRanks, ClippingAndLambsRatiosUseTheNormsOverAllShards) {
   for (const std::string name : {"lamb", "adamw", "sgd"}) {
     const auto train = [&](bool sharded, std::vector<double>& norms) {
-      ShardedRun run = start({.optimizer = name, .narrow = false, .clip = 0.5}, sharded);
+      ShardedRun run = start_long({.optimizer = name, .narrow = false, .clip = 0.5}, sharded);
       for (int batch = 0; batch < steps(); ++batch) {
         run.optimizer.zero_grad();
         run.optimizer.backward(run.loss(batch));
@@ -218,7 +224,7 @@ TEST_P(ShardedRanks, ADeviceWithoutKernelsAddsLambsNormsUpToo) {
 
 TEST_P(ShardedRanks, LambWithMastersFollowsTheUnshardedRun) {
   const auto train = [&](bool sharded) {
-    ShardedRun run = start({.optimizer = "lamb"}, sharded);
+    ShardedRun run = start_long({.optimizer = "lamb"}, sharded);
     torch::manual_seed(rank_);
     for (int step = 0; step < steps(); ++step) {
       // These gradients do not depend on the weights, whose rounding to 16 bits could differ.
@@ -478,11 +484,14 @@ TEST_P(ShardedRanks, AFailedSaveOrLoadReachesEveryRankAndChangesNothing) {
   std::string file = saved(run);
   run.train(1, 2);
   const StateDict before = run.all();
-  struct Full : std::streambuf {
+  class Full : public std::streambuf {
+   protected:
     std::streamsize xsputn(const char* /*bytes*/, std::streamsize count) override {
-      return (room -= count) > 0 ? count : 0;
+      return (room_ -= count) > 0 ? count : 0;
     }
-    std::streamsize room = 400'000;
+
+   private:
+    std::streamsize room_ = 400'000;
   } full;
   std::ostream small_disk(&full);
   EXPECT_TRUE(throws<std::runtime_error>(
