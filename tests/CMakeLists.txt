@@ -42,6 +42,7 @@ add_executable(ampengine_tests
   distributed/loader_test.cpp
   distributed/model_parallel_test.cpp
   distributed/one_process_test.cpp
+  distributed/sharded_files_test.cpp
   distributed/sharded_test.cpp
   io/checkpoint_file_test.cpp
   io/compact_file_test.cpp

@@ -4,9 +4,10 @@
 #include <ATen/ops/mul.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
+
+#include "runtime/streams.h"
 
 namespace ampengine::distributed {
 namespace {
@@ -149,17 +150,14 @@ void Bucket::take_sum(double factor, const Vectors& shards) {
   const c10::NoGradGuard no_grad;
   const at::Tensor sum = std::exchange(sum_, {});
   // It was allocated on the stream that sent it.
-  if (sum.is_cuda())
-    sum.record_stream(c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(sum.device()));
+  if (sum.is_cuda()) sum.record_stream(detail::stream_of(sum.device()));
   // A mean that travels in 16 bits is rounded to them here, so that all ranks get the same.
   if (c10::isReducedFloatingType(sum.scalar_type())) sum.mul_(std::exchange(factor, 1));
   for (const Block& block : layout_.blocks) {
     const at::Tensor shard = shards(block.tensor);
     if (!shard.defined() || !has_own_row(block)) continue;
-    const at::Tensor to = shard.narrow(0, block.offset % block.stride, block.length);
-    const at::Tensor from = sum.narrow(0, block.column, block.length);
-    to.dtype() == from.dtype() || factor == 1 ? scale_into(to, from, factor)
-                                              : scale_into(to, from.mul_(factor), 1);
+    scale_into(shard.narrow(0, block.offset % block.stride, block.length),
+               sum.narrow(0, block.column, block.length), factor);
   }
 }
 

@@ -12,6 +12,7 @@
 
 #include "distributed/placement.h"
 #include "runtime/layout.h"
+#include "runtime/streams.h"
 
 namespace ampengine::distributed {
 namespace {
@@ -48,10 +49,6 @@ bool is_reusable(const at::Tensor& grad, const Sharding& sharding, c10::ScalarTy
   return grad.defined() && grad.layout() == at::kStrided && grad.scalar_type() == type &&
          detail::is_plain(grad) && !grad.is_conj() && sharding.fits(grad) &&
          !grad.requires_grad() && grad.use_count() == 1 && grad.storage().use_count() == 1;
-}
-
-c10::Stream current_stream_of(c10::Device gpu) {
-  return c10::impl::VirtualGuardImpl(gpu.type()).getStream(gpu);
 }
 
 void make_wait(c10::Stream later, c10::Stream earlier) {
@@ -155,7 +152,7 @@ std::optional<c10::Stream> Buckets::sending_stream(c10::Device device) {
     found = streams_.emplace(device, gpus.getStreamFromGlobalPool(device, /*isHighPriority=*/true))
                 .first;
   }
-  make_wait(found->second, current_stream_of(device));
+  make_wait(found->second, detail::stream_of(device));
   return found->second;
 }
 
@@ -174,7 +171,7 @@ void Buckets::send(std::size_t bucket, std::optional<double> factor) {
       // A later backward pass frees a sparse gradient's indices, which must outlast this read.
       if (grad.is_cuda() && grad.is_sparse()) {
         for (const at::Tensor& part : {grad._indices(), grad._values()})
-          part.record_stream(current_stream_of(grad.device()));
+          part.record_stream(detail::stream_of(grad.device()));
       }
       // A sparse gradient's repeated indices are added up in the sum's type, not in 16 bits.
       member.gradient = detail::in_memory_order(member.sharding.laid_out(
@@ -214,7 +211,7 @@ void Buckets::finish() {
       const c10::StreamGuard on_own_stream(stream);
       for (const std::size_t bucket : std::exchange(queues_[device], {})) buckets_[bucket].finish();
     }
-    make_wait(current_stream_of(device), stream);
+    make_wait(detail::stream_of(device), stream);
   }
   finish_all();
 }

@@ -3,10 +3,11 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/autograd/engine.h>
 
 #include <mutex>
+
+#include "runtime/streams.h"
 
 namespace ampengine::detail {
 namespace {
@@ -51,10 +52,6 @@ void install_engine() {
   torch::autograd::set_default_engine_stub([]() -> Engine& { return *ours; });
 }
 
-c10::Stream current_stream_of(c10::Device device) {
-  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
-}
-
 class KeepOnDevice final : public SavedTensorHooks {
  public:
   void call_pack_hook(const at::Tensor& tensor) override { tensor_ = tensor.tensor_data(); }
@@ -85,12 +82,12 @@ class OffloadToHost final : public SavedTensorHooks {
     const c10::DeviceGuard guard(device_);
     kept_ = at::empty({span}, at::TensorOptions(tensor.dtype()).pinned_memory(true));
     kept_.copy_(tensor.tensor_data().as_strided({span}, {1}), /*non_blocking=*/true);
-    copied_.emplace(device_.type()).record(current_stream_of(device_));
+    copied_.emplace(device_.type()).record(stream_of(device_));
   }
 
   at::Tensor call_unpack_hook() override {
     if (!copied_) return kept_;
-    copied_->block(current_stream_of(device_));
+    copied_->block(stream_of(device_));
     return kept_.to(device_, kept_.scalar_type(), /*non_blocking=*/true)
         .as_strided(sizes_, strides_);
   }

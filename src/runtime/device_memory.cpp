@@ -2,13 +2,13 @@
 
 #include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <mutex>
 #include <utility>
 
 #include "base/require.h"
 #include "runtime/devices.h"
+#include "runtime/streams.h"
 
 namespace ampengine::detail {
 namespace {
@@ -16,10 +16,6 @@ namespace {
 // LibTorch's pinned allocator reuses a block only once the copies made with it have finished.
 at::Tensor pinned_bytes(std::int64_t size) {
   return at::empty({size}, at::TensorOptions(at::kByte).pinned_memory(true));
-}
-
-c10::Stream stream_of(c10::Device device) {
-  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
 }
 
 void require_no_capture(c10::Device device) {
