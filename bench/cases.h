@@ -41,4 +41,7 @@ Work checkpoint_file(const Json& spec, torch::Device device);
 /// All that a step runs of the diagnostics while they are off, and its allocations too.
 Work idle_diagnostics(const Json& spec, torch::Device device);
 
+/// Times many products itself, as a process for each would take too long, and returns the times.
+Json matmul_sweep(const Json& spec);
+
 }  // namespace bench

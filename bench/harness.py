@@ -149,6 +149,11 @@ class Harness:
                         timings[name].samples.append(worker.ask(repeats[name])["ms"])
             return timings
 
+    def report(self, spec: Spec) -> Spec:
+        """The answer of a contender that takes its own times."""
+        with ExitStack() as stack:
+            return self.start(spec, stack).ask(1)
+
     def memory(self, spec: Spec) -> Spec:
         """The second step's "peak_bytes" and "allocations", and the "live_bytes" after it."""
         with ExitStack() as stack:

@@ -80,7 +80,9 @@ Layer make_layer(const Json& spec, torch::Device device) {
     const std::int64_t count = spec.at("documents");
     documents = (torch::arange(time, device) * count).floor_divide(time).repeat({batch, 1});
   }
-  return {{by_heads(heads), by_heads(key_heads), by_heads(key_heads)}, [=](const Tensors& x) {
+  // The scores of standard normal queries and keys have a standard deviation of 1.
+  return {{by_heads(heads) * spec.value("spread", 1), by_heads(key_heads), by_heads(key_heads)},
+          [=](const Tensors& x) {
             return Tensors{ampengine::causal_attention(x[0], x[1], x[2], 0, documents)};
           }};
 }

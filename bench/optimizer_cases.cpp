@@ -11,12 +11,19 @@ constexpr double kLr = 1e-4;
 constexpr double kDecay = 0.1;
 constexpr double kMaxNorm = 1;
 
-Work ours(const std::string& name, const Tensors& parameters) {
-  ampengine::AMPOptimizer optimizer(
-      ampengine::get_optimizer(name, parameters, kLr,
-                               {.weight_decay = kDecay, .use_muon = name == "muon"}),
-      torch::kFloat16, {.max_norm = kMaxNorm, .scaler = {.init_scale = 2}});
+/// With `idle_steps`, the gradients are 0 after the first step, and that many steps come before the
+/// timed ones.
+Work ours(const std::string& name, const Tensors& parameters, int idle_steps) {
+  ampengine::OptimizerConfig config{.weight_decay = kDecay, .use_muon = name == "muon"};
+  if (name == "sgd") config = {.momentum = 0.9};  // weight decay would keep its momentum alive
+  ampengine::AMPOptimizer optimizer(ampengine::get_optimizer(name, parameters, kLr, config),
+                                    torch::kFloat16,
+                                    {.max_norm = kMaxNorm, .scaler = {.init_scale = 2}});
   static_cast<void>(optimizer.scaler().scale(parameters[0].new_zeros({})));
+  for (int step = 0; step < idle_steps; ++step) {
+    optimizer.step();
+    for (const torch::Tensor& parameter : parameters) parameter.grad().zero_();
+  }
   return [optimizer]() mutable {
     optimizer.step();
     return torch::Tensor();
@@ -143,7 +150,8 @@ Work optimizer_step(const Json& spec, torch::Device device) {
       return torch::Tensor();
     };
   }
-  if (method == "adamw" || method == "lamb" || method == "muon") return ours(method, parameters);
+  if (method == "adamw" || method == "lamb" || method == "muon" || method == "sgd")
+    return ours(method, parameters, spec.value("idle_steps", 0));
   if (method == "libtorch") return stock_libtorch(parameters);
   TORCH_CHECK(method == "pytorch" || method == "folded_norm" || method == "folded_dot",
               "unknown method ", method);

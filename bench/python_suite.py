@@ -60,17 +60,17 @@ def on_cpu(harness: Harness) -> Iterator[Result]:
     more = {"stock LibTorch": stock}
     if not unit:
         more["PyTorch eager bf16"] = python_peers(spec)["PyTorch eager"] | {"rounds": 3}
-    result = cpu_step(harness, "GPT tiny, batch 12", spec, 3 if unit else 1.7, more)
+    result = cpu_step(harness, "GPT tiny, batch 12", spec, 3 if unit else 1.8, more)
     result.beats("ampengine fp32", 1.25 if unit else None, in_chart=False)
     result.beats("stock LibTorch")
     result.beats("PyTorch eager bf16", in_chart=False)
     yield result
 
-    yield cpu_step(harness, "GPT small, batch 8", gpt("small", 8, "bf16"), 2.5 if unit else 1.6, {})
+    yield cpu_step(harness, "GPT small, batch 8", gpt("small", 8, "bf16"), 2.5 if unit else 2.7, {})
 
     spec = gpt("gpt2, context 256", 4, "bf16")
     more = {"multiply-add peak": {"kind": "peak", "flops": PEAK_FLOPS, "optional": True}}
-    result = cpu_step(harness, "GPT-2 124M, 4 x 256", spec, 1.5, more)
+    result = cpu_step(harness, "GPT-2 124M, 4 x 256", spec, 1.5 if unit else 1.7, more)
     if peak := result.timings.get("multiply-add peak"):
         result.add("multiply-add peak", PEAK_FLOPS / peak.median / 1e6, " GFLOP/s")
         share = peak.over(result.timings["ampengine"]) * gpt_flops(spec) / PEAK_FLOPS

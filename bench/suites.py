@@ -7,6 +7,7 @@ from pathlib import Path
 from harness import Harness, Spec
 from layers_suite import layers
 from lora_suite import lora
+from matmul_suite import subnormals, sweep
 from python_suite import has_bf16_unit, python
 from ranks_suite import ranks, room
 from results import Result
@@ -123,6 +124,8 @@ def precision(harness: Harness) -> Iterator[Result]:
                 )
             error = abs(times[dtype].first_loss / times["fp32"].first_loss - 1)
             result.add(f"{dtype} loss off fp32's by", 100 * error, "%", most=2)
+        if on_cpu and not has_bf16_unit():
+            result.add("fp16 time over bf16", times["fp16"].over(times["bf16"]), most=1.25)
         yield result
 
 
@@ -314,6 +317,8 @@ SUITES: dict[str, Callable[[Harness], Iterator[Result]]] = {
         scaling,
         python,
         precision,
+        sweep,
+        subnormals,
         batches,
         layers,
         lora,

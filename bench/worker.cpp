@@ -7,6 +7,7 @@
 #include <torch/version.h>
 
 #include <chrono>
+#include <cstdio>
 #include <iostream>
 #include <map>
 
@@ -15,9 +16,13 @@
 
 namespace {
 
-void reply(const bench::Json& answer) { std::cout << answer.dump() << '\n' << std::flush; }
+void reply(const bench::Json& answer) {
+  std::puts(answer.dump().c_str());
+  std::fflush(stdout);
+}
 
 void serve() {
+  std::cout.rdbuf(std::cerr.rdbuf());  // the notice of a model's download is no answer
   std::string line;
   std::getline(std::cin, line);
   const bench::Json spec = bench::Json::parse(line);
@@ -35,14 +40,19 @@ void serve() {
       {"file", bench::checkpoint_file},     {"loss", bench::output_loss},
       {"stock", bench::stock_gpt_step},     {"peak", bench::multiply_adds},
       {"layer", bench::fused_layer}};
-  const bench::Work work = kinds.at(spec.at("kind"))(spec, device);
-  {
-    const torch::Tensor loss = work();
+  const auto greet = [&](const torch::Tensor& loss) {
     reply({{"first_loss", loss.defined() ? loss.item<double>() : 0},
            {"libtorch", TORCH_VERSION},
            {"threads", torch::get_num_threads()},
            {"kernels", ampengine::describe_kernels(device, torch::kBFloat16)}});
+  };
+  if (spec.at("kind") == "sweep") {
+    greet({});
+    std::getline(std::cin, line);
+    return reply(bench::matmul_sweep(spec));
   }
+  const bench::Work work = kinds.at(spec.at("kind"))(spec, device);
+  greet(work());
   const auto now = [&] {
     if (device.is_cuda()) torch::cuda::synchronize();
     return std::chrono::steady_clock::now();

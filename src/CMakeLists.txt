@@ -1,7 +1,12 @@
 # The kernels: raw pointers, no LibTorch. They are optimised whatever the build type.
 add_library(ampengine_kernels OBJECT
+  kernels/gemm/gemm.cpp
+  kernels/gemm/guard.cpp
+  kernels/gemm/packed_gemm.cpp
+  kernels/gemm/packed_operand.cpp
+  kernels/gemm/panel.cpp
+  kernels/gemm/thin_gemm.cpp
   kernels/layers/attention.cpp
-  kernels/layers/matmul.cpp
   kernels/cpu/portable.cpp)
 target_include_directories(ampengine_kernels PUBLIC .)
 target_compile_options(ampengine_kernels PRIVATE
@@ -11,8 +16,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx512_sources kernels/cpu/avx512.cpp kernels/cpu/avx512_bf16.cpp)
   target_sources(ampengine_kernels PRIVATE kernels/cpu/avx2.cpp ${avx512_sources})
   set_source_files_properties(kernels/cpu/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c")
-  set_source_files_properties(${avx512_sources} PROPERTIES COMPILE_OPTIONS "-mavx512f;-mfma")
-  set_property(SOURCE kernels/cpu/avx512_bf16.cpp APPEND PROPERTY COMPILE_OPTIONS -mavx512bw -mavx512bf16)
+  set_source_files_properties(${avx512_sources} PROPERTIES COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mfma")
+  set_property(SOURCE kernels/cpu/avx512_bf16.cpp APPEND PROPERTY COMPILE_OPTIONS -mavx512bf16)
   # GCC before 12.3 warns about the inside of its own AVX-512 intrinsics.
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
     set_property(SOURCE ${avx512_sources} APPEND PROPERTY COMPILE_OPTIONS

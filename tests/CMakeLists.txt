@@ -51,9 +51,11 @@ add_executable(ampengine_tests
   io/trainable_only_test.cpp
   io/unusual_files_test.cpp
   io/weights_test.cpp
-  kernels/matmul_test.cpp
+  kernels/gemm_test.cpp
+  kernels/int16_test.cpp
   kernels/number_formats_test.cpp
   kernels/rows_test.cpp
+  kernels/subnormals_test.cpp
   ops/attention_test.cpp
   ops/dropout_test.cpp
   ops/gelu_test.cpp
@@ -104,7 +106,7 @@ function(add_suite name filter mode)
 endfunction()
 # Each suite runs in the processor's own way with 16 bits, and what multiplies matrices also in both
 # forced ones.
-set(cpu_kernels avx512_bf16 wide_bf16 avx512 wide avx2 portable aten)
+set(cpu_kernels avx512_bf16 wide_bf16 avx512_vnni avx512 wide avx_vnni avx2 portable aten)
 list(JOIN cpu_kernels ":*/" named_kernels)
 set(on_own_kernels "-*/${named_kernels}:*/grid:*/cuda:*/ranks:*/cuda_ranks")
 add_suite(cpu "${on_own_kernels}" "")

@@ -15,7 +15,9 @@
 #include "ampengine/ops/gelu.h"
 #include "hooks/dispatch.h"
 #include "hooks/scripts.h"
+#include "ops/casts.h"
 #include "ops/kernel_op.h"
+#include "ops/linear.h"
 #include "ops/stock_layers.h"
 #include "runtime/devices.h"
 
@@ -36,23 +38,24 @@ bool is_absent_or(const MaybeTensor& tensor, at::IntArrayRef sizes) {
 // Each `serve` function takes autocast's type and the operator's arguments. It returns an undefined
 // tensor for a call that it leaves to LibTorch.
 
-at::Tensor serve_gemm(c10::ScalarType type, const at::Tensor& input, const at::Tensor& matrix,
-                      const MaybeTensor& bias) {
-  if (!is_served(input) || !is_served(matrix) || input.dim() < 1 || matrix.dim() != 2 ||
-      input.size(-1) != matrix.size(0) || !is_absent_or(bias, matrix.size(1))) {
+at::Tensor serve_layer(const LinearCall& call) {
+  const std::int64_t in_dim = call.weight_is_transposed ? 0 : 1;
+  if (!is_served(call.input) || !is_served(call.weight) || call.input.dim() < 1 ||
+      call.weight.dim() != 2 || call.input.size(-1) != call.weight.size(in_dim) ||
+      !is_absent_or(call.bias, call.weight.size(1 - in_dim))) {
     return {};
   }
-  return cast_and_multiply(input, matrix, bias.value_or(at::Tensor()), type);
+  return own_linear(call);
 }
 
 at::Tensor serve_linear(c10::ScalarType type, const at::Tensor& input, const at::Tensor& weight,
                         const MaybeTensor& bias) {
-  if (!is_served(weight) || weight.dim() != 2) return {};
-  return serve_gemm(type, input, weight.t(), bias);
+  return serve_layer(
+      {.input = input, .weight = weight, .bias = bias.value_or(at::Tensor()), .dtype = type});
 }
 
 at::Tensor serve_matmul(c10::ScalarType type, const at::Tensor& a, const at::Tensor& b) {
-  return serve_gemm(type, a, b, std::nullopt);
+  return serve_layer({.input = a, .weight = b, .dtype = type, .weight_is_transposed = true});
 }
 
 at::Tensor serve_mm(c10::ScalarType type, const at::Tensor& a, const at::Tensor& b) {
@@ -63,7 +66,9 @@ at::Tensor serve_addmm(c10::ScalarType type, const at::Tensor& bias, const at::T
                        const at::Tensor& b, const at::Scalar& beta, const at::Scalar& alpha) {
   const bool plain =
       is_served(bias) && is_served(a) && a.dim() == 2 && beta.equal(1) && alpha.equal(1);
-  return plain ? serve_gemm(type, a, b, bias) : at::Tensor();
+  if (!plain) return {};
+  return serve_layer(
+      {.input = a, .weight = b, .bias = bias, .dtype = type, .weight_is_transposed = true});
 }
 
 at::Tensor serve_embedding(c10::ScalarType /*type*/, const at::Tensor& weight,

@@ -1,14 +1,15 @@
 // The CPU operators that an `Autocast` scope runs in fp32 or on our kernel. First the matmuls and
 // convolutions, for speed: without a 16-bit unit, LibTorch's 16-bit code is up to 100 times slower
 // than its fp32 code. It would also add up sparse matmuls, and some convolutions, in 16 bits.
+#include <ATen/ExpandUtils.h>
 #include <ATen/native/ConvUtils.h>
-#include <ATen/ops/empty.h>
 
 #include <algorithm>
 
 #include "hooks/dispatch.h"
 #include "hooks/gradient_hooks.h"
 #include "hooks/widening.h"
+#include "ops/kernel_op.h"
 #include "runtime/gemm.h"
 
 namespace ampengine::detail::widening {
@@ -27,25 +28,52 @@ template <int Dimensions>
 struct MatmulRule : Always {
   static bool applies(const Operands& operands, const auto&... arguments) {
     if (!operands.have_one_type()) return false;
-    if (operands.has_sparse) return operands.narrow.has_value();
-    return choose_gemm(operands_of(arguments...), Dimensions) != Gemm::kLibTorch;
+    if (operands.has_sparse || !fits_gemm(arguments...)) return operands.narrow.has_value();
+    return kernel_for(product_of(arguments...)) != GemmKernel::kLibTorch;
   }
 
   static at::Tensor shortcut(const auto&... arguments) {
-    const GemmOperands gemm = operands_of(arguments...);
-    if (choose_gemm(gemm, Dimensions) != Gemm::kOwn) return {};
-    at::Tensor out = at::empty(gemm.out_shape(), gemm.a.options());
-    cpu_gemm(gemm, out);
+    if (!fits_gemm(arguments...)) return {};
+    const Gemm product = product_of(arguments...);
+    if (!is_own(kernel_for(product))) return {};
+    at::Tensor out = empty_output(out_shape(product.a.base(), product.b.base()), product.dtype);
+    gemm(product, out);
     return out;
   }
 
-  static GemmOperands operands_of(const at::Tensor& a, const at::Tensor& b) {
-    return {.a = a, .b = b};
+ private:
+  static GemmKernel kernel_for(const Gemm& product) {
+    return choose_kernel(at::kCPU, product.dtype, product.dtype,
+                         {product.a.rows(), product.b.columns(), product.a.columns()});
   }
-  static GemmOperands operands_of(const at::Tensor& addend, const at::Tensor& a,
-                                  const at::Tensor& b, const at::Scalar& beta,
-                                  const at::Scalar& alpha) {
-    return {.a = a, .b = b, .addend = addend, .alpha = alpha.toDouble(), .beta = beta.toDouble()};
+  static at::DimVector out_shape(const at::Tensor& a, const at::Tensor& b) {
+    at::DimVector shape(a.sizes());
+    shape.back() = b.size(-1);
+    return shape;
+  }
+
+  // These two come in the form of `mm` and in that of `addmm`.
+  static bool fits_gemm(const at::Tensor& a, const at::Tensor& b) {
+    return a.dim() == Dimensions && b.dim() == Dimensions && a.size(-1) == b.size(-2) &&
+           (Dimensions == 2 || a.size(0) == b.size(0)) && is_readable(a) && is_readable(b);
+  }
+  static bool fits_gemm(const at::Tensor& addend, const at::Tensor& a, const at::Tensor& b,
+                        const at::Scalar& /*beta*/, const at::Scalar& alpha) {
+    // With an alpha of 0, BLAS does not read a and b, and so ignores their NaNs.
+    return fits_gemm(a, b) && alpha.toDouble() != 0 && is_readable(addend) &&
+           at::is_expandable_to(addend.sizes(), out_shape(a, b));
+  }
+  static Gemm product_of(const at::Tensor& a, const at::Tensor& b) {
+    return {.a = a, .b = b, .dtype = a.scalar_type()};
+  }
+  static Gemm product_of(const at::Tensor& addend, const at::Tensor& a, const at::Tensor& b,
+                         const at::Scalar& beta, const at::Scalar& alpha) {
+    return {.a = a,
+            .b = b,
+            .dtype = a.scalar_type(),
+            .addend = addend,
+            .alpha = alpha.toDouble(),
+            .beta = beta.toDouble()};
   }
 };
 

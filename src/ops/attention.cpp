@@ -7,7 +7,6 @@
 #include "ops/arguments.h"
 #include "ops/kernel_op.h"
 #include "ops/stock_layers.h"
-#include "runtime/gemm.h"
 
 namespace ampengine::detail {
 namespace {
@@ -16,10 +15,13 @@ using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
 kernels::cpu::Heads heads_of(const at::Tensor& tensor, std::int64_t shared_by = 1) {
-  kernels::cpu::Heads heads{
-      .matrix = matrix_of(tensor), .head_stride = tensor.stride(1), .shared_by = shared_by};
-  heads.matrix.batch_stride = tensor.stride(0);
-  return heads;
+  return {.matrix = {.data = address_of(tensor),
+                     .dtype = dtype_of(tensor),
+                     .row_stride = tensor.stride(2),
+                     .column_stride = tensor.stride(3),
+                     .batch_stride = tensor.stride(0)},
+          .head_stride = tensor.stride(1),
+          .shared_by = shared_by};
 }
 
 /// With time outside the heads in memory, so that joining the heads afterwards copies nothing.

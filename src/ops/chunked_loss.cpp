@@ -6,8 +6,9 @@
 #include <cmath>
 
 #include "hooks/dispatch.h"
+#include "ops/casts.h"
 #include "ops/kernel_op.h"
-#include "runtime/gemm.h"
+#include "ops/linear.h"
 
 namespace ampengine::detail {
 namespace {
@@ -24,28 +25,6 @@ std::int64_t chunk_tokens(std::int64_t tokens) {
   const std::int64_t most = std::clamp<std::int64_t>((tokens + 7) / 8, 512, 2048);
   const std::int64_t chunks = std::max<std::int64_t>(1, (tokens + most - 1) / most);
   return ((tokens + chunks - 1) / chunks + 7) / 8 * 8;
-}
-
-/// out = a b + addend. `out` has the operands' type or is fp32, and may be the addend.
-void multiply(at::Tensor out, const at::Tensor& a, const at::Tensor& b, const at::Tensor& addend,
-              bool on_cpu) {
-  const c10::ScalarType type = a.scalar_type();
-  const bool wider = out.scalar_type() != type;
-  const GemmOperands operands{.a = a, .b = b, .addend = addend};
-  // On the CPU only our kernel gives fp16 operands an fp32 result without widened copies.
-  if (on_cpu && (choose_gemm(operands) == Gemm::kOwn ||
-                 (wider && type == at::kHalf && operands.fit_kernel(2)))) {
-    cpu_gemm(operands, out);
-  } else if (!wider) {
-    addend.defined() ? at::addmm_out(out, addend, a, b) : at::mm_out(out, a, b);
-  } else {
-    // A scaled sum would overflow fp16. bf16 has the range, and is rounded once a chunk.
-    const bool has_wide_gemm = a.is_cuda() && !at::globalContext().allowFP16AccumulationCuBLAS();
-    const at::Tensor gemm = type == at::kBFloat16 ? at::mm(a, b)
-                            : has_wide_gemm       ? at::mm(a, b, at::kFloat)
-                                                  : at::mm(a.to(at::kFloat), b.to(at::kFloat));
-    addend.defined() ? at::add_out(out, addend, gemm) : out.copy_(gemm);
-  }
 }
 
 /// Unless `scale` is 0, the logits are overwritten with their gradients times it.
@@ -131,8 +110,18 @@ LossAndGradients chunked_loss(const LossProblem& problem) {
   const auto cast = [&](const at::Tensor& tensor) {
     return on_cpu && is_ordinary_cpu_tensor(tensor) ? cast_operand(tensor, type) : tensor.to(type);
   };
-  const at::Tensor weight = pads ? padded(problem.weight, columns, type) : cast(problem.weight);
-  const at::Tensor bias = padded(problem.bias, columns, type);
+  const std::int64_t step = chunk_tokens(tokens);
+  // Our kernels round the weight as they read it. Others would need a cast of it for each chunk.
+  const bool reads_in_place =
+      on_cpu && is_ordinary_cpu_tensor(problem.weight) &&
+      is_own(choose_kernel(at::kCPU, type, type, {step, vocab_size, problem.weight.size(1)}));
+  const at::Tensor weight = pads             ? padded(problem.weight, columns, type)
+                            : reads_in_place ? problem.weight
+                                             : cast(problem.weight);
+  at::Tensor bias = padded(problem.bias, columns, type);
+  if (bias.defined() && !is_plain(bias)) bias = plain_copy(bias, type);
+  // The logits' gradients are scaled to fill fp16's range, so their sums may well pass it.
+  const LinearProducts head{.weight = weight, .dtype = type, .gradients_overflow = false};
 
   const at::TensorOptions wide = weight.options().dtype(moment_type(type));
   const auto empty = [&](at::IntArrayRef sizes, const at::TensorOptions& options) {
@@ -151,8 +140,7 @@ LossAndGradients chunked_loss(const LossProblem& problem) {
     if (tokens == 0) part.zero_();
   }
 
-  const std::int64_t step = chunk_tokens(tokens);
-  const at::Tensor all_logits = empty({std::min(step, tokens), columns}, weight.options());
+  const at::Tensor all_logits = empty({std::min(step, tokens), columns}, wide.dtype(type));
   const at::Tensor losses = at::empty({tokens}, wide);
   for (std::int64_t first = 0; first < tokens; first += step) {
     const auto chunk = [&](const at::Tensor& tensor) {
@@ -167,18 +155,20 @@ LossAndGradients chunked_loss(const LossProblem& problem) {
                      .ignore_index = problem.ignore_index,
                      .smoothing = problem.smoothing,
                      .scale = wants_input || wants_weight || wants_bias ? kLogitGradientScale : 0};
-    multiply(rows.logits, input, weight.t(), bias, on_cpu);
+    gemm(head.forward(input, bias), rows.logits);
     is_ordinary_tensor(rows.logits) ? softmax_by_kernel(rows) : softmax_by_aten(rows);
 
-    if (wants_input) multiply(chunk(grad_input), rows.logits, weight, {}, on_cpu);
+    if (wants_input) gemm(head.input_gradient(rows.logits), chunk(grad_input));
     for (std::int64_t column = 0; const at::Tensor& part : grad_weight) {
-      multiply(part, rows.logits.narrow(1, column, part.size(0)).t(), input,
-               first > 0 ? part : at::Tensor(), on_cpu);
+      gemm(head.weight_gradient(rows.logits.narrow(1, column, part.size(0)), input,
+                                first > 0 ? part : at::Tensor()),
+           part);
       column += part.size(0);
     }
     if (wants_bias) {
-      const at::Tensor sums = grad_bias.unsqueeze(0);
-      multiply(sums, input.new_ones({1, input.size(0)}), rows.logits, sums, on_cpu);
+      // A bias is a weight whose input is always 1.
+      const at::Tensor sums = grad_bias.unsqueeze(1);
+      gemm(head.weight_gradient(rows.logits, input.new_ones({input.size(0), 1}), sums), sums);
     }
   }
   if (wants_weight && pads)

@@ -2,6 +2,7 @@
 
 #include "base/require.h"
 #include "ops/kernel_op.h"
+#include "ops/stock_layers.h"
 
 namespace ampengine {
 namespace detail {
@@ -11,8 +12,11 @@ using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
 struct GeluTanh {
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& input) {
+  /// `known` is null, or the result. As a pointer, it is no input to autograd.
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& input,
+                            const at::Tensor* known) {
     context->save_for_backward({input});
+    if (known != nullptr) return *known;
     const at::Tensor x = dense(input);
     at::Tensor y = at::empty(x.sizes(), x.options());
     const auto& set = cpu_instruction_set();
@@ -39,12 +43,18 @@ struct GeluTanh {
 };
 
 }  // namespace
+
+at::Tensor record_gelu_tanh(const at::Tensor& input, const at::Tensor& output) {
+  return LikeBuiltIn<GeluTanh>::apply(input, &output);
+}
+
 }  // namespace detail
 
 at::Tensor gelu_tanh(const at::Tensor& x) {
   detail::require(x.defined(), "gelu_tanh: the input is an undefined tensor");
-  return detail::is_ordinary_cpu_tensor(x) ? detail::LikeBuiltIn<detail::GeluTanh>::apply(x)
-                                           : at::gelu(x, "tanh");
+  return detail::is_ordinary_cpu_tensor(x)
+             ? detail::LikeBuiltIn<detail::GeluTanh>::apply(x, nullptr)
+             : at::gelu(x, "tanh");
 }
 
 }  // namespace ampengine

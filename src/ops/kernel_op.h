@@ -10,6 +10,7 @@
 #include <optional>
 #include <vector>
 
+#include "hooks/replay_reads.h"
 #include "runtime/devices.h"
 #include "runtime/layout.h"
 
@@ -56,6 +57,19 @@ T* address_of(const at::Tensor& tensor) {
   return tensor.defined() ? static_cast<T*>(const_cast<void*>(tensor.const_data_ptr())) : nullptr;
 }
 
+/// Tells an activation checkpoint about the tensors among these. It sees what LibTorch's operators
+/// read, but not what our kernels do.
+void note_reads(const auto&... arguments) {
+  const auto note = []<class T>(const T& argument) {
+    if constexpr (std::is_same_v<T, at::Tensor>) {
+      ReplayReads::Recording::add(argument);
+    } else if constexpr (std::is_same_v<T, std::optional<at::Tensor>>) {
+      if (argument) ReplayReads::Recording::add(*argument);
+    }
+  };
+  (note(arguments), ...);
+}
+
 /// The autograd function of a `Kernel` that has a `forward`, with one result, and a `backward`.
 /// Like LibTorch's own nodes, and unlike custom functions, it passes an undefined gradient on as
 /// one, so that a parameter behind a stopped gradient gets no `.grad` and is not updated.
@@ -65,6 +79,7 @@ struct LikeBuiltIn : torch::autograd::Function<LikeBuiltIn<Kernel>> {
   static at::Tensor forward(torch::autograd::AutogradContext* context, Args&&... args) {
     static_assert(sizeof...(Args) <= kMostInputs);
     context->set_materialize_grads(false);
+    note_reads(args...);
     return Kernel::forward(context, std::forward<Args>(args)...);
   }
 
@@ -77,7 +92,7 @@ struct LikeBuiltIn : torch::autograd::Function<LikeBuiltIn<Kernel>> {
     return result;
   }
 
-  static constexpr std::size_t kMostInputs = 6;
+  static constexpr std::size_t kMostInputs = 7;
 };
 
 /// Uninitialised CPU tensors, for a kernel to fill.
@@ -122,14 +137,5 @@ void over_pieces(const at::Tensor& x, const auto& body) {
         }
       });
 }
-
-/// An ordinary CPU tensor as `type`; the tensor itself if it has that type.
-///
-/// The uses of one fp32 weight share one cast for as long as any of them holds it, which in
-/// training is from the first use in forward to the end of backward. Do not write to the result.
-at::Tensor cast_operand(const at::Tensor& tensor, c10::ScalarType type);
-
-/// Whether this is an fp32 leaf of the autograd graph or a view of one, such as `weight.t()`.
-bool is_fp32_weight(const at::Tensor& tensor);
 
 }  // namespace ampengine::detail

@@ -8,14 +8,9 @@
 
 namespace ampengine::detail {
 
-/// `input` [..., k] times `matrix` [k, n], plus `bias` [n] if that is defined, with operands and
-/// result in `type`. Each gradient is written in its own tensor's type, never rounded on the way.
-at::Tensor cast_and_multiply(const at::Tensor& input, const at::Tensor& matrix,
-                             const at::Tensor& bias, c10::ScalarType type);
-
-/// `weight.to(type)`, in memory that all uses of the weight share. Each use has a node of its own,
-/// so their gradients are added up in fp32.
-at::Tensor shared_cast(const at::Tensor& weight, c10::ScalarType type);
+/// Gives `output`, which a matmul has worked out as `gelu_tanh(input)`, that call's history. This
+/// one also takes tensors on a GPU.
+at::Tensor record_gelu_tanh(const at::Tensor& input, const at::Tensor& output);
 
 /// Past this width, the plain fp32 sums of the norms' kernels lose digits.
 inline constexpr std::int64_t kWidestNorm = 1 << 16;

@@ -109,11 +109,11 @@ void apply_to_lists(const std::vector<ApplyList>& lists, const ApplyKernels& use
   const ApplyTable table{.rows = buffer.upload(rows),
                          .chunk_count = std::ssize(rows) / (1 + std::ssize(lists))};
   if (device.is_cpu()) {
-    kernels::cpu::share_out(libtorch_threads(), table.chunk_count, 4,
-                            [&](std::int64_t begin, std::int64_t end) {
-                              for (std::int64_t chunk = begin; chunk < end; ++chunk)
-                                user.on_cpu(table, chunk);
-                            });
+    kernels::cpu::share_out_in_own_mode(libtorch_threads(), table.chunk_count, 4,
+                                        [&](std::int64_t begin, std::int64_t end) {
+                                          for (std::int64_t chunk = begin; chunk < end; ++chunk)
+                                            user.on_cpu(table, chunk);
+                                        });
   } else if (const char* error = user.on_cuda(table, current_stream(device))) {
     throw std::runtime_error(c10::str(kApplyCall, ": CUDA refused the launch: ", error));
   }

@@ -1,6 +1,3 @@
-#include <ATen/ops/baddbmm.h>
-#include <ATen/ops/bmm.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/stack.h>
 
@@ -19,19 +16,13 @@ namespace {
 /// Matrices of one shape are worked on together, up to this many elements.
 constexpr std::int64_t kStackElements = std::int64_t{1} << 24;
 
-/// For stacks of bf16 matrices. It sums in fp32 and rounds once.
-at::Tensor batched_gemm(const GemmOperands& in) {
-  const Gemm gemm = in.a.is_cpu() ? choose_gemm(in, 3) : Gemm::kLibTorch;
-  if (gemm == Gemm::kOwn) {
-    at::Tensor out = at::empty(in.out_shape(), in.a.options());
-    cpu_gemm(in, out);
-    return out;
-  }
-  const auto type = gemm == Gemm::kLibTorchInFp32 ? at::kFloat : at::kBFloat16;
-  return (in.addend.defined()
-              ? at::baddbmm(in.addend.to(type), in.a.to(type), in.b.to(type), in.beta, in.alpha)
-              : at::bmm(in.a.to(type), in.b.to(type)))
-      .to(at::kBFloat16);
+/// alpha a b + beta addend, for stacks of bf16 matrices. The addend may be undefined.
+at::Tensor multiply_stacks(const at::Tensor& a, const at::Tensor& b, const at::Tensor& addend = {},
+                           double beta = 1, double alpha = 1) {
+  at::Tensor out = a.new_empty({a.size(0), a.size(1), b.size(2)});
+  gemm({.a = a, .b = b, .dtype = at::kBFloat16, .addend = addend, .alpha = alpha, .beta = beta},
+       out);
+  return out;
 }
 
 /// The matrices of `x` have no more rows than columns.
@@ -42,11 +33,9 @@ at::Tensor newton_schulz(at::Tensor x, const kernels::Muon::Options& options) {
   // Also with eps 0, a direction of zeros must stay one.
   x.div_(norms.clamp_min_(std::max(options.eps, 0x1p-126)).to(at::kBFloat16));
   for (std::int64_t step = 0; step < options.ns_steps; ++step) {
-    const at::Tensor transposed = x.transpose(1, 2);
-    const at::Tensor gram = batched_gemm({.a = x, .b = transposed});
-    const at::Tensor polynomial = batched_gemm(
-        {.a = gram, .b = gram, .addend = gram, .alpha = options.ns_c, .beta = options.ns_b});
-    x = batched_gemm({.a = polynomial, .b = x, .addend = x, .beta = options.ns_a});
+    const at::Tensor gram = multiply_stacks(x, x.transpose(1, 2));
+    const at::Tensor polynomial = multiply_stacks(gram, gram, gram, options.ns_b, options.ns_c);
+    x = multiply_stacks(polynomial, x, x, options.ns_a);
   }
   return x;
 }

@@ -20,7 +20,7 @@ const kernels::cpu::InstructionSet& choose_instruction_set() {
   const std::string wanted = c10::utils::get_env("AMPENGINE_CPU_KERNELS").value_or("");
   std::string names;
   for (const auto* set : kernels::cpu::supported_instruction_sets()) {
-    const bool shunned = set->has_bf16_unit && forced_16_bit_mode() == Forced16Bit::kWiden;
+    const bool shunned = set->bf16 != nullptr && forced_16_bit_mode() == Forced16Bit::kWiden;
     if (wanted.empty() ? !shunned : wanted == set->name) return *set;
     names += c10::str(names.empty() ? "" : ", ", set->name);
   }

@@ -1,13 +1,15 @@
 #include "runtime/gemm.h"
 
-#include <ATen/ExpandUtils.h>
 #include <ATen/cpu/Utils.h>
 
 #include <algorithm>
 
 #include "ampengine/diagnostics/kernel_info.h"
+#include "kernels/gemm/blocking.h"
+#include "kernels/gemm/gemm.h"
 #include "runtime/devices.h"
 #include "runtime/layout.h"
+#include "runtime/libtorch_gemm.h"
 
 namespace ampengine::detail {
 namespace {
@@ -32,12 +34,66 @@ const Processor& processor() {
   return found;
 }
 
+/// The format of one of our own kernels, or null if this processor lacks it.
+const kernels::cpu::GemmFormat* format_of(GemmKernel kernel, c10::ScalarType dtype) {
+  const kernels::cpu::InstructionSet& set = cpu_instruction_set();
+  if (kernel == GemmKernel::kFp32) return set.fp32;
+  if (kernel == GemmKernel::kBf16) return dtype == at::kBFloat16 ? set.bf16 : nullptr;
+  return dtype == at::kBFloat16 ? set.int16_for_bf16
+         : dtype == at::kHalf   ? set.int16_for_fp16
+                                : nullptr;
+}
+
+GemmKernel choose_format(c10::ScalarType dtype, GemmShape shape) {
+  if (format_of(GemmKernel::kBf16, dtype) != nullptr) return GemmKernel::kBf16;
+  if (format_of(GemmKernel::kInt16, dtype) == nullptr ||
+      forced_16_bit_mode() == Forced16Bit::kWiden) {
+    return GemmKernel::kFp32;
+  }
+  // int16 saves time on each of the M N K multiply-adds, and spends some on each of the M K + K N
+  // operands and M N results. Measured, the saving of 48 pays for one.
+  constexpr double kCostOfValue = 48;
+  const auto inverse = [](std::int64_t size) { return 1 / static_cast<double>(size); };
+  return kCostOfValue * (inverse(shape.m) + inverse(shape.n) + inverse(shape.k)) < 1
+             ? GemmKernel::kInt16
+             : GemmKernel::kFp32;
+}
+
+}  // namespace
+
+void gemm_in(const kernels::cpu::GemmFormat& format, const Gemm& product, const MatrixRef& out) {
+  using kernels::cpu::StridedSource;
+  // Like any output, it may not share its memory with a lazy copy.
+  static_cast<void>(out.base().mutable_data_ptr());
+  const StridedSource sources[] = {
+      StridedSource(product.a.for_kernel()), StridedSource(product.b.for_kernel().t()),
+      StridedSource(product.a2.for_kernel()), StridedSource(product.b2.for_kernel().t())};
+  const auto term = [](const MatrixRef& a, const MatrixRef& b, const StridedSource* pair) {
+    return kernels::cpu::Term{.a = {.source = pair, .cast = a.cast_for_kernel()},
+                              .b = {.source = pair + 1, .cast = b.cast_for_kernel().t()},
+                              .k = a.defined() ? a.columns() : 0};
+  };
+  kernels::cpu::gemm(
+      cpu_instruction_set(), libtorch_threads(), format,
+      {.m = out.rows(),
+       .n = out.columns(),
+       .batches = out.batches(),
+       .terms = {term(product.a, product.b, sources), term(product.a2, product.b2, sources + 2)},
+       .dtype = kernel_dtype(product.dtype).value_or(kernels::Dtype::kF32),
+       .epilogue = {
+           .out = out.for_kernel(),
+           .addend = product.beta != 0 ? product.addend.for_kernel() : kernels::cpu::Matrix(),
+           .alpha = static_cast<float>(product.alpha),
+           .beta = static_cast<float>(product.beta),
+           .overflows_as_fp16 = product.overflows_as_fp16,
+           .gelu = product.gelu,
+           .before_gelu = product.before_gelu.for_kernel()}});
+}
+
 bool is_readable(const at::Tensor& tensor) {
   return tensor.layout() == at::kStrided && tensor.numel() > 0 && !tensor.is_neg() &&
          !tensor._is_zerotensor();
 }
-
-}  // namespace
 
 bool cpu_needs_widening(c10::ScalarType dtype) {
   if (dtype != at::kHalf && dtype != at::kBFloat16) return false;
@@ -45,68 +101,42 @@ bool cpu_needs_widening(c10::ScalarType dtype) {
   return !(dtype == at::kHalf ? processor().has_fp16_unit : processor().has_bf16_unit);
 }
 
-Gemm choose_gemm(c10::ScalarType dtype, std::int64_t rows, std::int64_t depth,
-                 std::int64_t columns) {
-  const kernels::cpu::InstructionSet& set = cpu_instruction_set();
-  const bool has_wide_vectors = &set != &kernels::cpu::kPortable;
-  // Without 16-bit instructions, LibTorch's 16-bit matmuls are up to 100 times slower than fp32.
-  if (cpu_needs_widening(dtype)) return has_wide_vectors ? Gemm::kOwn : Gemm::kLibTorchInFp32;
-  // MKL, and oneDNN with AMX, are tuned for Intel's processors. On AMD's our kernel is faster.
-  const bool contested = forced_16_bit_mode() == Forced16Bit::kNo
-                             ? processor().is_amd
-                             : forced_16_bit_mode() == Forced16Bit::kWiden;
-  if (!contested || !has_wide_vectors) return Gemm::kLibTorch;
-  constexpr std::int64_t kShortestSide = 16;  // below this, a register block is mostly padding
-  if (std::min(depth, columns) < kShortestSide) return Gemm::kLibTorch;
-  const bool on_unit = dtype == at::kBFloat16 && set.has_bf16_unit && rows >= kShortestSide;
-  return dtype == at::kFloat || on_unit ? Gemm::kOwn : Gemm::kLibTorch;
-}
-
-Gemm choose_gemm(const GemmOperands& operands, std::int64_t dimensions) {
-  const at::Tensor& a = operands.a;
-  if (operands.fit_kernel(dimensions))
-    return choose_gemm(a.scalar_type(), a.size(-2), a.size(-1), operands.b.size(-1));
-  return c10::isReducedFloatingType(a.scalar_type()) ? Gemm::kLibTorchInFp32 : Gemm::kLibTorch;
-}
-
-kernels::cpu::Matrix matrix_of(const at::Tensor& tensor) {
-  return {.data = const_cast<void*>(tensor.const_data_ptr()),  // only `out` is written
-          .dtype = dtype_of(tensor),
-          .row_stride = tensor.stride(-2),
-          .column_stride = tensor.stride(-1),
-          .batch_stride = tensor.dim() == 3 ? tensor.stride(0) : 0};
-}
-
-at::DimVector GemmOperands::out_shape() const {
-  at::DimVector shape(a.sizes());
-  shape.back() = b.size(-1);
-  return shape;
-}
-
-bool GemmOperands::fit_kernel(std::int64_t dimensions) const {
-  return a.dim() == dimensions && b.dim() == dimensions && a.size(-1) == b.size(-2) &&
-         (dimensions == 2 || a.size(0) == b.size(0)) && is_readable(a) && is_readable(b) &&
-         alpha != 0 &&  // then BLAS does not read a and b, and so ignores their NaNs
-         (!addend.defined() ||
-          (is_readable(addend) && at::is_expandable_to(addend.sizes(), out_shape())));
-}
-
-void cpu_gemm(const GemmOperands& operands, const at::Tensor& out) {
-  kernels::cpu::GemmProblem gemm{.a = matrix_of(operands.a),
-                                 .b = matrix_of(operands.b),
-                                 .out = matrix_of(out),
-                                 .rows = out.size(-2),
-                                 .columns = out.size(-1),
-                                 .depth = operands.a.size(-1),
-                                 .batches = out.dim() == 3 ? out.size(0) : 1,
-                                 .alpha = static_cast<float>(operands.alpha),
-                                 .beta = static_cast<float>(operands.beta),
-                                 .overflows_as_fp16 = operands.overflows_as_fp16};
-  gemm.out.data = out.mutable_data_ptr();
-  if (operands.addend.defined() && operands.beta != 0) {
-    gemm.addend = matrix_of(operands.addend.expand(out.sizes()));
+GemmKernel choose_kernel(c10::Device device, c10::ScalarType dtype, c10::ScalarType out_dtype,
+                         GemmShape shape) {
+  const bool is_16_bit = c10::isReducedFloatingType(dtype);
+  const Forced16Bit mode = forced_16_bit_mode();
+  if (!device.is_cpu() || !(is_16_bit || dtype == at::kFloat) || mode == Forced16Bit::kNative ||
+      std::min({shape.m, shape.n, shape.k}) == 0) {
+    return GemmKernel::kLibTorch;
   }
-  kernels::cpu::matmul(cpu_instruction_set(), libtorch_threads(), gemm);
+  const kernels::cpu::InstructionSet& set = cpu_instruction_set();
+  if (&set == &kernels::cpu::kPortable)  // it is no match for a tuned library
+    return cpu_needs_widening(dtype) ? GemmKernel::kLibTorchInFp32 : GemmKernel::kLibTorch;
+
+  // MKL, and oneDNN with AMX, are tuned for Intel's processors. On AMD's our kernels are faster.
+  const bool is_libtorch_tuned = !processor().is_amd && mode == Forced16Bit::kNo;
+  if (!is_16_bit) {
+    constexpr std::int64_t kShortestSide = 16;  // below this, a register tile is mostly padding
+    return is_libtorch_tuned || std::min(shape.k, shape.n) < kShortestSide ? GemmKernel::kLibTorch
+                                                                           : GemmKernel::kFp32;
+  }
+  // Without 16-bit instructions, LibTorch's 16-bit matmuls are up to 100 times slower than fp32. A
+  // set without them, on a processor that has them, was asked for by name.
+  const bool has_tuned_unit =
+      is_libtorch_tuned && !cpu_needs_widening(dtype) && set.bf16 != nullptr;
+  // LibTorch would need a cast of the weight, which takes longer than a thin product.
+  const bool is_thin = std::min(shape.m, shape.n) <= kernels::cpu::kMostThinRows;
+  const bool would_round = out_dtype != dtype && !(dtype == at::kBFloat16 && has_mkl_bf16_gemm());
+  return has_tuned_unit && !is_thin && !would_round ? GemmKernel::kLibTorch
+                                                    : choose_format(dtype, shape);
+}
+
+void gemm(const Gemm& product, const MatrixRef& out) {
+  const GemmKernel kernel = choose_kernel(out.base().device(), product.dtype, out.dtype(),
+                                          {out.rows(), out.columns(), product.a.columns()});
+  if (is_own(kernel) && is_readable(product.a.base()) && is_readable(product.b.base()))
+    return gemm_in(*format_of(kernel, product.dtype), product, out);
+  libtorch_gemm(product, out, /*in_fp32=*/kernel != GemmKernel::kLibTorch);
 }
 
 }  // namespace ampengine::detail
@@ -114,18 +144,22 @@ void cpu_gemm(const GemmOperands& operands, const at::Tensor& out) {
 namespace ampengine {
 
 std::string describe_kernels(c10::Device device, c10::ScalarType dtype) {
+  using detail::GemmKernel;
   const kernels::Backend* backend = detail::backend_for(device);
   const std::string optimizer = backend != nullptr ? backend->name() : "plain ATen";
   if (!device.is_cpu()) return "optimizer " + optimizer + ", matmuls LibTorch's";
 
-  const kernels::cpu::InstructionSet& set = detail::cpu_instruction_set();
-  constexpr std::int64_t kTypicalSize = 512;
-  const detail::Gemm gemm = detail::choose_gemm(dtype, kTypicalSize, kTypicalSize, kTypicalSize);
-  std::string matmuls = gemm == detail::Gemm::kOwn ? set.name : "LibTorch's";
-  if (gemm == detail::Gemm::kOwn)
-    matmuls += dtype == c10::kFloat ? " (with fast_cpu_matmul)" : " (16-bit operands, fp32 sums)";
-  if (gemm == detail::Gemm::kLibTorchInFp32) matmuls += " (widened to fp32)";
-  return "optimizer " + optimizer + ", matmuls " + matmuls + ", attention " + set.name;
+  const std::string set = detail::cpu_instruction_set().name;
+  constexpr detail::GemmShape kTypical = {512, 512, 512};
+  const GemmKernel kernel = detail::choose_kernel(device, dtype, dtype, kTypical);
+  std::string matmuls =
+      kernel == GemmKernel::kLibTorch ? "LibTorch's" : "LibTorch's (widened to fp32)";
+  if (detail::is_own(kernel)) {
+    matmuls = dtype == c10::kFloat ? set + " (with fast_cpu_matmul)"
+                                   : set + " (16-bit operands, " +
+                                         detail::format_of(kernel, dtype)->name + " arithmetic)";
+  }
+  return "optimizer " + optimizer + ", matmuls " + matmuls + ", attention " + set;
 }
 
 }  // namespace ampengine

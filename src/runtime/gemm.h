@@ -1,46 +1,59 @@
-// Matrix multiplication (GEMM) on the CPU: which kernel serves one, and ours on tensors.
+// Matrix multiplication (GEMM) on tensors. `gemm` is the only caller of a matmul kernel, ours or a
+// library's, and `choose_kernel` the only place that picks one.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 
-#include "kernels/layers/matmul.h"
+#include "kernels/gemm/format.h"
+#include "runtime/matrix_ref.h"
 
 namespace ampengine::detail {
 
-/// A tensor's last two dimensions and, if it has three, its first.
-kernels::cpu::Matrix matrix_of(const at::Tensor& tensor);
-
-/// out = alpha a b + beta addend, for matrices or for batches of them.
-struct GemmOperands {
-  const at::Tensor& a;
-  const at::Tensor& b;
-  at::Tensor addend = {};  ///< Optional, and broadcast. It may be the output.
+/// activation(alpha (a b + a2 b2) + beta addend), for matrices or for batches of them. The sums are
+/// in fp32, and are rounded once, to the output's type: that of the product, or fp32.
+struct Gemm {
+  MatrixRef a;  ///< (M, K)
+  MatrixRef b;  ///< (K, N)
+  /// The operands are rounded to this type as they are read, so an fp32 weight needs no cast.
+  c10::ScalarType dtype;
+  MatrixRef a2 = {};  ///< An optional second product, with a K of its own.
+  MatrixRef b2 = {};
+  MatrixRef addend = {};  ///< Optional, and broadcast. It may be the output.
   double alpha = 1;
   double beta = 1;
-  bool overflows_as_fp16 = false;  ///< See `GemmProblem`.
-
-  /// Whether the shapes agree, nothing is empty, and the memory holds the values as they are.
-  [[nodiscard]] bool fit_kernel(std::int64_t dimensions) const;
-  [[nodiscard]] at::DimVector out_shape() const;
+  bool overflows_as_fp16 = false;  ///< These three are as in kernels/gemm/epilogue.h.
+  bool gelu = false;
+  MatrixRef before_gelu = {};
 };
 
-enum class Gemm : std::uint8_t {
-  kOwn,
-  kLibTorch,
-  kLibTorchInFp32,  ///< On widened copies of 16-bit operands.
+/// The shapes must agree. All tensors but `a` and `b` must be `is_readable`, or empty. It records
+/// no autograd history, and the caller must keep autocast away from it.
+void gemm(const Gemm& product, const MatrixRef& out);
+
+/// `gemm` on our CPU kernel in this format, whatever the shape. Tests call it.
+void gemm_in(const kernels::cpu::GemmFormat& format, const Gemm& product, const MatrixRef& out);
+
+/// Whether the tensor has values, and its memory holds them as they are.
+bool is_readable(const at::Tensor& tensor);
+
+enum class GemmKernel : std::uint8_t {
+  kInt16,  ///< The first three are our own, by their operand format.
+  kBf16,
+  kFp32,
+  kLibTorch,        ///< MKL, oneDNN or cuBLAS, in the product's type.
+  kLibTorchInFp32,  ///< The same libraries on fp32 copies of 16-bit operands.
+};
+inline bool is_own(GemmKernel kernel) { return kernel < GemmKernel::kLibTorch; }
+
+struct GemmShape {
+  std::int64_t m, n, k;
 };
 
-/// The one place that picks the kernel for a type, a shape and this processor. It decides nothing
-/// else: our other kernels, and the fp32 sums of gradients, serve every processor.
-Gemm choose_gemm(c10::ScalarType dtype, std::int64_t rows, std::int64_t depth,
-                 std::int64_t columns);
-/// The same; never `kOwn` for operands that our kernel cannot take.
-Gemm choose_gemm(const GemmOperands& operands, std::int64_t dimensions = 2);
+/// It looks at its arguments, the processor and the environment alone, so that a run repeats.
+GemmKernel choose_kernel(c10::Device device, c10::ScalarType dtype, c10::ScalarType out_dtype,
+                         GemmShape shape);
 
 /// Whether the CPU lacks instructions for 16-bit `dtype`, so that LibTorch is faster in fp32.
 bool cpu_needs_widening(c10::ScalarType dtype);
-
-/// The operands must fit. Each tensor may be fp32, fp16 or bf16; `out` has dense rows.
-void cpu_gemm(const GemmOperands& operands, const at::Tensor& out);
 
 }  // namespace ampengine::detail

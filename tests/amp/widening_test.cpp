@@ -138,8 +138,9 @@ TEST_P(Widening, Fp32TakesOurKernelOnlyWhenAsked) {
   const Tensors fast = wrapped(true);
   EXPECT_TRUE(close(fast[0], stock[0], 0, 1e-5));
   EXPECT_TRUE(close(fast[1], stock[1], 0, 1e-4));
-  EXPECT_EQ(torch::equal(fast[0], stock[0]),
-            detail::choose_gemm(torch::kFloat32, 50, 600, 40) != detail::Gemm::kOwn);
+  EXPECT_EQ(
+      torch::equal(fast[0], stock[0]),
+      !is_own(detail::choose_kernel(torch::kCPU, torch::kFloat32, torch::kFloat32, {50, 40, 600})));
 }
 
 TEST_P(Widening, AZeroFactorHidesNan) {

@@ -9,6 +9,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "bench"))
 
 import chart
 import layers_suite
+import matmul_suite
 import specs
 from harness import Harness, Timing, WorkerError, shrunk
 from results import Figure, Result
@@ -52,6 +53,12 @@ class BenchTest(unittest.TestCase):
         for name, spec in layers_suite.LAYERS.items():
             times = HARNESS.race({name: shrunk(spec | {"kind": "layer", "dtype": "bf16"})}, 1)
             self.assertTrue(0 < abs(times[name].first_loss) < 100, name)
+
+    def test_the_sweep_times_each_product_twice(self):
+        products = matmul_suite.sweep_products((1, 9), 64)
+        self.assertEqual(len({matmul_suite.name_of(product) for product in products}), 64)
+        times = HARNESS.report({"kind": "sweep", "products": products, "rounds": 1})["microseconds"]
+        self.assertEqual([sorted(time) for time in times], [["bf16", "fp32"]] * 64)
 
     def test_only_an_optional_peer_may_fail(self):
         broken = specs.step("no such method", [[1]])

@@ -63,7 +63,7 @@ class Attention : public OnKernels {
         grad_sizes.matmul(shared(k).abs()), summed(grad_sizes.mT().matmul(q.abs())),
         summed(weights.mT().matmul(wide(upstream).abs())), weights.matmul(shared(v).abs())};
     const double rounding = epsilon(dtype) / 2;
-    const bool on_unit = dtype == torch::kBFloat16 && detail::cpu_instruction_set().has_bf16_unit;
+    const bool on_unit = dtype == torch::kBFloat16 && detail::cpu_instruction_set().bf16 != nullptr;
     for (std::size_t i = 0; i < got.size(); ++i) {
       const torch::Tensor bound = rounding * want[i].abs() + (i == 3 ? 5e-6 : 1e-5) +
                                   (on_unit ? rounding * (1 + rounding) : 0) * term_sizes[i];

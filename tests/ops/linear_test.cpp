@@ -2,7 +2,7 @@
 #include <thread>
 
 #include "hooks/allocations.h"
-#include "runtime/gemm.h"
+#include "runtime/libtorch_gemm.h"
 #include "support/fixtures.h"
 
 namespace ampengine::test {
@@ -28,21 +28,40 @@ TEST_P(LinearKernel, MatchesFp64OnTheRoundedOperands) {
       const Tensor want = torch::linear(exact[0], exact[1], exact[2]);
       want.backward(upstream.to(torch::kFloat64));
       SCOPED_TRACE(c10::str(dtype, " ", rows, " x ", in, " x ", out));
-      // LibTorch's kernel rounds each gradient to 16 bits, and ours does not.
-      const bool ours = detail::choose_gemm(dtype, 2L * rows, out, in) == detail::Gemm::kOwn &&
-                        detail::choose_gemm(dtype, out, 2L * rows, in) == detail::Gemm::kOwn;
       for (const int pass : {1, 2}) {  // the second adds to the gradients of the first
         const Autocast scope(torch::kCPU, dtype);
         const Tensor y = torch::linear(leaves[0], leaves[1], leaves[2]);
         EXPECT_TRUE(close(y, want, epsilon(dtype) / 2, 2e-5));
         y.backward(upstream);
         for (std::size_t i = 0; i < leaves.size(); ++i)
-          EXPECT_TRUE(close(leaves[i].grad(), pass * exact[i].grad(),
-                            ours && i < 2 ? 0 : epsilon(dtype) / 2, 2e-4))
+          EXPECT_TRUE(
+              close(leaves[i].grad(), pass * exact[i].grad(), i < 2 ? 0 : epsilon(dtype) / 2, 2e-4))
               << i;
       }
     }
   }
+}
+
+TEST_P(LinearKernel, TakesOneTensorAsInputAndWeight) {
+  const Tensor both = torch::randint(-3, 4, {40, 50}, torch::kFloat32).requires_grad_();
+  const Autocast scope(torch::kCPU, torch::kFloat16);
+  const Tensor y = torch::linear(both, both);
+  y.sum().backward();
+  EXPECT_TRUE(close(y, in_fp64(both).mm(in_fp64(both).t()), 0));
+  EXPECT_TRUE(close(both.grad(), 2 * in_fp64(both).sum(0).expand({40, 50}), 0));
+}
+
+TEST_P(LinearKernel, GeluBehindAFrozenWeightKeepsNoInput) {
+  const Tensor leaf = torch::randn({20, 24}).requires_grad_();
+  const Tensor weight = torch::randn({24, 24}) / 5;
+  const Autocast scope(torch::kCPU, torch::kBFloat16);
+  const auto gradient = [&](const auto& layer) {
+    const Tensor x = leaf.to(torch::kBFloat16);
+    return torch::autograd::grad({x.add_(layer(x)).sum()}, {leaf})[0];
+  };
+  EXPECT_TRUE(
+      identical(gradient([&](const Tensor& x) { return linear_gelu(x, weight); }),
+                gradient([&](const Tensor& x) { return gelu_tanh(torch::linear(x, weight)); })));
 }
 
 class WeightCasts : public OnKernels {};
@@ -69,6 +88,17 @@ TEST_P(WeightCasts, AnUnrolledCellHoldsOneCast) {
     state.reset();
     EXPECT_EQ(large_blocks(), 0);
   }
+}
+
+TEST_P(WeightCasts, NoneIsMadeUnlessBackwardNeedsIt) {
+  if (!is_own(
+          detail::choose_kernel(torch::kCPU, torch::kBFloat16, torch::kBFloat16, {20, 512, 512})))
+    GTEST_SKIP() << "LibTorch's product needs a cast";
+  torch::nn::Linear layer(512, 512);
+  const Autocast scope(torch::kCPU, torch::kBFloat16);
+  const detail::AllocationWatch watch(torch::kCPU);
+  for (const std::int64_t rows : {1, 20}) layer(torch::ones({rows, 512}));
+  EXPECT_LT(watch.peak(), layer->weight.nbytes() / 4);
 }
 
 TEST_P(WeightCasts, NeverGoStale) {
@@ -119,8 +149,11 @@ TEST_P(DirectGradients, AreAddedInPlaceAndCanBeZeroed) {
 }
 
 TEST_P(DirectGradients, AllocateNoGradientWhenAccumulating) {
-  if (detail::choose_gemm(torch::kBFloat16, 512, 16, 512) != detail::Gemm::kOwn)
+  if (!is_own(
+          detail::choose_kernel(torch::kCPU, torch::kBFloat16, torch::kFloat32, {512, 512, 16})) &&
+      !detail::has_mkl_bf16_gemm()) {
     GTEST_SKIP() << "LibTorch's product cannot add to an fp32 tensor";
+  }
   torch::nn::Linear layer(512, 512);
   const AMPModel model(layer, torch::kBFloat16);
   model(torch::ones({16, 512})).sum().backward();

@@ -122,6 +122,32 @@ TEST_P(InBackward, ABlockThatIsReplayedTwiceOrOwnsTheHeadSeesTheOldWeights) {
   EXPECT_TRUE(identical(train(true), train(false)));
 }
 
+TEST_P(InBackward, WaitsForAReplayWhoseFusedLayersReadAWeightWithoutAGradient) {
+  using Layer = Tensor (*)(const Tensor&, const Tensor&);
+  for (const Layer layer : std::initializer_list<Layer>{
+           [](const Tensor& x, const Tensor& w) { return linear_gelu(x, w); },
+           [](const Tensor& x, const Tensor& w) { return lora_linear(x, w, {}, w, w, 1); },
+           [](const Tensor& x, const Tensor& w) { return swiglu(x, w); }}) {
+    const auto train = [&](bool in_backward) {
+      torch::manual_seed(3);
+      const auto draw = [&] { return torch::randn({4, 4}).to(device(), torch::kBFloat16); };
+      const std::vector<Tensor> all = {draw().requires_grad_(), draw().requires_grad_()};
+      NaiveAMPOptimizer optimizer(get_optimizer("sgd", all, 1), options_with(in_backward));
+      const auto block = [&](const Tensor& x) {
+        const Tensor gate = [&] {
+          const torch::NoGradGuard no_grad;
+          return layer(x, all[1]);
+        }();
+        return (x * gate).tanh();
+      };
+      optimizer.backward((checkpoint(block, false, all[0] * 0.5) * all[1]).sum());
+      optimizer.step();
+      return copies(all);
+    };
+    EXPECT_TRUE(identical(train(true), train(false)));
+  }
+}
+
 TEST_P(InBackward, AGradientIsFreedBeforeTheNextLayersComes) {
   for (const bool recompute : {false, true}) {
     torch::nn::Sequential net;

@@ -19,8 +19,10 @@ void OnKernels::SetUp() {
   });
   const std::map<std::string, std::string> simd = {{"avx512_bf16", "AVX-512 BF16"},
                                                    {"wide_bf16", "wide bf16"},
+                                                   {"avx512_vnni", "AVX-512 VNNI"},
                                                    {"avx512", "AVX-512"},
                                                    {"wide", "wide"},
+                                                   {"avx_vnni", "AVX-VNNI"},
                                                    {"avx2", "AVX2"},
                                                    {"portable", "portable"}};
   const std::string& name = GetParam();

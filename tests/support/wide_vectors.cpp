@@ -9,12 +9,12 @@ namespace {
 using kernels::BF16;
 using kernels::same_bits;
 
-template <int BlockRows>
+template <int Mr>
 struct Types {
   using Floats = float __attribute__((vector_size(64)));
   using Words = std::uint32_t __attribute__((vector_size(64)));
   using Doubles = double __attribute__((vector_size(64)));
-  static constexpr int kBlockRows = BlockRows;
+  static constexpr int kMr = Mr;
 };
 
 /// The instructions of avx512_bf16.cpp, lane by lane. They take subnormal numbers for 0.
@@ -45,6 +45,25 @@ struct WithBf16Unit : kernels::cpu::GenericVectors<Types<8>> {
   }
 };
 
+/// `vpdpwssd`, lane by lane.
+struct Int16Unit {
+  using Floats = Types<1>::Floats;
+  using Integers = std::int32_t __attribute__((vector_size(64)));
+  using Words = Types<1>::Words;
+
+  __attribute__((noinline)) static void dot_int16(Floats& first, Floats& second, Floats a,
+                                                  Floats left, Floats right) {
+    const auto low = [](Floats x) { return same_bits<Integers>(same_bits<Words>(x) << 16U) >> 16; };
+    const auto high = [](Floats x) { return same_bits<Integers>(x) >> 16; };
+    const auto add = [&](Floats sums, Floats b) {
+      return same_bits<Floats>(same_bits<Words>(sums) + same_bits<Words>(low(a) * low(b)) +
+                               same_bits<Words>(high(a) * high(b)));
+    };
+    first = add(first, left);
+    second = add(second, right);
+  }
+};
+
 void run_wide_pass(int pass, const kernels::PassInputs& in, std::int64_t begin, std::int64_t end) {
   kWideVectors.run_pass(pass, in, begin, end);
 }
@@ -52,8 +71,8 @@ void run_wide_pass(int pass, const kernels::PassInputs& in, std::int64_t begin, 
 }  // namespace
 
 constinit const kernels::cpu::InstructionSet kWideVectors =
-    kernels::cpu::make_instruction_set<kernels::cpu::GenericVectors<Types<12>>>("wide");
+    kernels::cpu::make_instruction_set<kernels::cpu::GenericVectors<Types<12>>, Int16Unit>("wide");
 constinit const kernels::cpu::InstructionSet kWideBf16 =
-    kernels::cpu::make_instruction_set<WithBf16Unit>("wide bf16", run_wide_pass);
+    kernels::cpu::make_instruction_set<WithBf16Unit, Int16Unit>("wide bf16", run_wide_pass);
 
 }  // namespace ampengine::test

@@ -8,7 +8,7 @@
 namespace ampengine {
 
 /// A line for people, naming the code that training on `device` in `dtype` will run, such as
-/// "optimizer AVX2, matmuls AVX2 (16-bit operands, fp32 sums), attention AVX2".
+/// "optimizer AVX2, matmuls AVX2 (16-bit operands, int16 arithmetic), attention AVX2".
 std::string describe_kernels(c10::Device device, c10::ScalarType dtype = c10::kFloat);
 
 }  // namespace ampengine

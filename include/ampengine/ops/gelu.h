@@ -8,8 +8,8 @@ namespace ampengine {
 /// forward and backward. Other devices, and fp64, get LibTorch's.
 at::Tensor gelu_tanh(const at::Tensor& x);
 
-/// `gelu_tanh(linear(x, weight, bias))`. In 16 bits on a GPU, cuBLASLt adds the bias and applies
-/// GELU as it writes the result. It follows autocast.
+/// `gelu_tanh(linear(x, weight, bias))`. In 16 bits, the matmul adds the bias and applies GELU as
+/// it writes the result. It follows autocast.
 at::Tensor linear_gelu(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias = {});
 
 }  // namespace ampengine

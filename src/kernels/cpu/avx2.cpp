@@ -9,7 +9,7 @@ struct Avx2 {
   using Floats = float __attribute__((vector_size(32)));
   using Words = std::uint32_t __attribute__((vector_size(32)));
   using Doubles = double __attribute__((vector_size(32)));
-  static constexpr int kBlockRows = 6;
+  static constexpr int kMr = 6;
 
   static __m128i load_half(const void* from) {
     return _mm_loadu_si128(static_cast<const __m128i*>(from));
@@ -18,18 +18,20 @@ struct Avx2 {
     _mm_storeu_si128(static_cast<__m128i*>(to), bits);
   }
 
+  static __m128i to_halfwords(Words words) {
+    const auto bits = same_bits<__m256i>(words);
+    return _mm_packus_epi32(_mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1));
+  }
+
   static Floats load_f16(const F16* from) { return _mm256_cvtph_ps(load_half(from)); }
   static void store_f16(F16* to, Floats values) {
     store_half(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
   }
+  static Floats widen_f16(Words words) { return _mm256_cvtph_ps(to_halfwords(words)); }
   static Words load_halfwords(const BF16* from) {
     return same_bits<Words>(_mm256_cvtepu16_epi32(load_half(from)));
   }
-  static void store_halfwords(BF16* to, Words words) {
-    const auto bits = same_bits<__m256i>(words);
-    store_half(to,
-               _mm_packus_epi32(_mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1)));
-  }
+  static void store_halfwords(BF16* to, Words words) { store_half(to, to_halfwords(words)); }
   static Words load_bytes(const std::int8_t* from) {
     return same_bits<Words>(_mm256_cvtepi8_epi32(_mm_loadu_si64(from)));
   }
@@ -74,10 +76,28 @@ struct Avx2 {
   static Floats root(Floats x) { return _mm256_sqrt_ps(x); }
   static Doubles low_half(Floats x) { return _mm256_cvtps_pd(_mm256_castps256_ps128(x)); }
   static Doubles high_half(Floats x) { return _mm256_cvtps_pd(_mm256_extractf128_ps(x, 1)); }
+
+  /// These two are in assembly, as compilers regroup integer sums and then run out of registers.
+  static void dot_int16(Floats& first, Floats& second, Floats a, Floats left, Floats right) {
+    Floats products;
+    asm("vpmaddwd %[left], %[a], %[products]\n\t"
+        "vpmaddwd %[right], %[a], %[a]\n\t"
+        "vpaddd %[products], %0, %0\n\t"
+        "vpaddd %[a], %1, %1"
+        : "+x"(first), "+x"(second), [a] "+x"(a), [products] "=&x"(products)
+        : [left] "x"(left), [right] "x"(right));
+  }
+  struct Vnni {
+    static void dot_int16(Floats& first, Floats& second, Floats a, Floats left, Floats right) {
+      asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(first) : "x"(a), "x"(left));
+      asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(second) : "x"(a), "x"(right));
+    }
+  };
 };
 
 }  // namespace
 
 constinit const InstructionSet kAvx2 = make_instruction_set<Avx2>("AVX2");
+constinit const InstructionSet kAvxVnni = make_instruction_set<Avx2, Avx2::Vnni>("AVX-VNNI");
 
 }  // namespace ampengine::kernels::cpu

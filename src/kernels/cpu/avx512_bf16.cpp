@@ -4,9 +4,9 @@
 namespace ampengine::kernels::cpu {
 namespace {
 
-/// Needs AVX-512 F, BW and BF16.
+/// Needs AVX-512 F, BW, VNNI and BF16.
 struct Avx512Bf16 : Avx512Vectors<Avx512Bf16> {
-  static constexpr int kBlockRows = 8;
+  static constexpr int kMr = 8;
 
   /// Adds to each lane the products of its two pairs of bf16 values.
   static Floats dot_bf16(Floats sums, Words a, Words b) {
@@ -24,8 +24,8 @@ struct Avx512Bf16 : Avx512Vectors<Avx512Bf16> {
   }
 };
 
-/// The bf16 instructions flush subnormal numbers to 0. The optimizers do not use them, so that they
-/// give the same bits on every processor with AVX-512.
+/// The optimizers do not use the bf16 instructions, so that they give the same bits on every
+/// processor with AVX-512.
 void run_avx512_pass(int pass, const PassInputs& in, std::int64_t begin, std::int64_t end) {
   kAvx512.run_pass(pass, in, begin, end);
 }
@@ -33,6 +33,6 @@ void run_avx512_pass(int pass, const PassInputs& in, std::int64_t begin, std::in
 }  // namespace
 
 constinit const InstructionSet kAvx512Bf16 =
-    make_instruction_set<Avx512Bf16>("AVX-512 BF16", run_avx512_pass);
+    make_instruction_set<Avx512Bf16, Avx512Bf16::Vnni>("AVX-512 BF16", run_avx512_pass);
 
 }  // namespace ampengine::kernels::cpu

@@ -201,9 +201,11 @@ class CpuBackend final : public Backend {
       if (!Pass::is_due(in)) return;
       if constexpr (Pass::kOver == Over::kChunks) {
         constexpr std::int64_t kGrain = 4;  // fewer chunks are not worth waking a thread for
-        share_out(
-            threads_, in.table.chunk_count, kGrain,
-            [&](std::int64_t begin, std::int64_t end) { set_->run_pass(pass, in, begin, end); });
+        const auto work = [&](std::int64_t begin, std::int64_t end) {
+          set_->run_pass(pass, in, begin, end);
+        };
+        needs_subnormals(in) ? share_out_in_own_mode(threads_, in.table.chunk_count, kGrain, work)
+                             : share_out(threads_, in.table.chunk_count, kGrain, work);
       } else if constexpr (Pass::kOver == Over::kRows) {
         constexpr std::int64_t kGrain = 512;
         share_out(threads_, in.table.row_count, kGrain, [&](std::int64_t begin, std::int64_t end) {
@@ -230,6 +232,24 @@ class CpuBackend final : public Backend {
   }
 
  private:
+  /// The square of a gradient below 3e-18 is subnormal. Taking it for 0 is harmless only if `eps`
+  /// is far larger than that gradient; otherwise Adam would divide by next to nothing.
+  static bool needs_subnormals(const PassInputs& in) {
+    constexpr double kSmallestSafeEps = 1e-15;
+    if (in.decision == nullptr || in.table.groups == nullptr) return false;
+    bool found = false;
+    Rules::visit(in.rule, [&]<class Rule>() {
+      if constexpr (requires(typename Rule::Options options) { options.eps; }) {
+        for (const ParamRow& row : std::span(in.table.rows, in.table.row_count)) {
+          found = found || (row.rule == in.rule &&
+                            in.table.groups[row.group].template as<typename Rule::Options>().eps <
+                                kSmallestSafeEps);
+        }
+      }
+    });
+    return found;
+  }
+
   const InstructionSet* set_;
   Threads threads_;
 };

@@ -3,9 +3,9 @@
 #include <cstdint>
 #include <vector>
 
+#include "kernels/gemm/format.h"
 #include "kernels/layers/attention.h"
 #include "kernels/layers/dropout_mask.h"
-#include "kernels/layers/matmul.h"
 #include "kernels/rows/all.h"
 #include "kernels/tables.h"
 
@@ -20,15 +20,17 @@ struct Array {
 /// The kernels of one instruction set. Each runs on the calling thread.
 struct InstructionSet {
   const char* name;
-  /// Whether bf16 operands are multiplied as they are, at twice fp32's rate, and not widened.
-  bool has_bf16_unit;
   /// Runs one of the optimizer's passes over the chunks from `begin` up to `end`.
   void (*run_pass)(int pass, const PassInputs& in, std::int64_t begin, std::int64_t end);
 
-  /// The matmul works fastest on multiples of these.
-  int block_rows;
-  int block_columns;
-  void (*multiply_tile)(const GemmProblem& gemm, const Tile& tile, TileScratch& scratch);
+  /// The matmul's operand formats. Those for which the set lacks instructions are null.
+  const GemmFormat* fp32;
+  const GemmFormat* bf16;
+  const GemmFormat* int16_for_bf16;
+  const GemmFormat* int16_for_fp16;
+  /// See gemm/simd_thin.h and gemm/simd_epilogue.h.
+  void (*multiply_thin)(const float* a, const Matrix& b, Dtype dtype, int kc, const TileSums& sums);
+  void (*run_epilogue)(const Epilogue& epilogue, const TileSums& sums, const SquaredNorms& norms);
 
   /// One head, counted over the batches too; forward for its queries from `begin` up to `end`.
   /// Backward takes a head of the keys, with all the query heads that share it.
@@ -42,6 +44,8 @@ struct InstructionSet {
   void (*run_rows)(const AnyRowKernel& any, std::int64_t begin, std::int64_t end);
 
   void (*cast)(Array from, Array to, std::int64_t size);
+  /// Copies between any types and strides.
+  void (*copy_matrix)(const Matrix& from, const Matrix& to, int rows, int columns);
   /// Whether `cast` would write the bits that are there.
   bool (*is_cast_of)(const float* wide, Array cast, std::int64_t size);
   /// Adds `count` rows, `stride` elements apart, to `width` sums.
@@ -57,7 +61,9 @@ struct InstructionSet {
 extern const InstructionSet kPortable;
 #ifdef __x86_64__
 extern const InstructionSet kAvx2;
+extern const InstructionSet kAvxVnni;
 extern const InstructionSet kAvx512;
+extern const InstructionSet kAvx512Vnni;
 extern const InstructionSet kAvx512Bf16;
 #endif
 

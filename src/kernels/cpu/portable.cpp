@@ -2,6 +2,10 @@
 #include "kernels/cpu/simd_kernels.h"
 #include "kernels/simd/generic_vectors.h"
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 namespace ampengine::kernels::cpu {
 namespace {
 
@@ -10,8 +14,16 @@ struct Portable {
   using Floats = float __attribute__((vector_size(16)));
   using Words = std::uint32_t __attribute__((vector_size(16)));
   using Doubles = double __attribute__((vector_size(16)));
-  static constexpr int kBlockRows = 4;
+  static constexpr int kMr = 4;
 };
+
+#ifdef __x86_64__
+/// Not every compiler's `__builtin_cpu_supports` knows it.
+bool has_avx_vnni() {
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  return __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) != 0 && (eax & bit_AVXVNNI) != 0;
+}
+#endif
 
 }  // namespace
 
@@ -24,9 +36,14 @@ std::vector<const InstructionSet*> supported_instruction_sets() {
   __builtin_cpu_init();
   // Every processor with AVX2 and FMA also has F16C, which not every compiler can ask about.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw"))
-      sets.push_back(&kAvx512Bf16);
-    if (__builtin_cpu_supports("avx512f")) sets.push_back(&kAvx512);
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) {
+      if (__builtin_cpu_supports("avx512vnni")) {
+        if (__builtin_cpu_supports("avx512bf16")) sets.push_back(&kAvx512Bf16);
+        sets.push_back(&kAvx512Vnni);
+      }
+      sets.push_back(&kAvx512);
+    }
+    if (has_avx_vnni()) sets.push_back(&kAvxVnni);
     sets.push_back(&kAvx2);
   }
 #endif

@@ -3,33 +3,47 @@
 #include "kernels/cpu/backend.h"
 #include "kernels/cpu/instruction_set.h"
 #include "kernels/cpu/simd_team.h"
+#include "kernels/gemm/bf16_format.h"
+#include "kernels/gemm/fp32_format.h"
+#include "kernels/gemm/int16_format.h"
+#include "kernels/gemm/simd_epilogue.h"
+#include "kernels/gemm/simd_thin.h"
 #include "kernels/layers/simd_activations.h"
 #include "kernels/layers/simd_arrays.h"
 #include "kernels/layers/simd_attention.h"
-#include "kernels/layers/simd_matmul.h"
 
 namespace ampengine::kernels::cpu {
 
 /// `Isa` must be local to its file, so that what is instantiated for it is local too.
-template <class Isa>
+/// `Int16Unit` has `dot_int16`, if the set does. Sets that differ in it alone share all other code.
+template <class Isa, class Int16Unit = Isa>
 constexpr InstructionSet make_instruction_set(
     const char* name,
     decltype(InstructionSet::run_pass) optimizer_passes = run_pass<Isa>) noexcept {
-  return {.name = name,
-          .has_bf16_unit = HasBf16Unit<Isa>,
-          .run_pass = optimizer_passes,
-          .block_rows = kStripRows<Isa>,
-          .block_columns = 2 * SimdLanes<Isa>::kWidth,
-          .multiply_tile = multiply_tile<Isa>,
-          .attend_head = attend_head<Isa>,
-          .attend_head_backward = attend_head_backward<Isa>,
-          .run_rows = run_rows<Isa>,
-          .cast = Arrays<Isa>::cast,
-          .is_cast_of = Arrays<Isa>::is_cast_of,
-          .add_rows = Arrays<Isa>::add_rows,
-          .gelu = Activations<Isa>::gelu,
-          .gelu_backward = Activations<Isa>::gelu_backward,
-          .dropout = Activations<Isa>::dropout};
+  InstructionSet set = {.name = name,
+                        .run_pass = optimizer_passes,
+                        .fp32 = &kFp32Format<Isa>,
+                        .bf16 = nullptr,
+                        .int16_for_bf16 = nullptr,
+                        .int16_for_fp16 = nullptr,
+                        .multiply_thin = SimdThin<Isa>::multiply,
+                        .run_epilogue = SimdEpilogue<Isa>::run,
+                        .attend_head = attend_head<Isa>,
+                        .attend_head_backward = attend_head_backward<Isa>,
+                        .run_rows = run_rows<Isa>,
+                        .cast = Arrays<Isa>::cast,
+                        .copy_matrix = Arrays<Isa>::copy_matrix,
+                        .is_cast_of = Arrays<Isa>::is_cast_of,
+                        .add_rows = Arrays<Isa>::add_rows,
+                        .gelu = Activations<Isa>::gelu,
+                        .gelu_backward = Activations<Isa>::gelu_backward,
+                        .dropout = Activations<Isa>::dropout};
+  if constexpr (HasBf16Unit<Isa>) set.bf16 = &kBf16Format<Isa>;
+  if constexpr (HasInt16Unit<Int16Unit>) {
+    if constexpr (!HasBf16Unit<Isa>) set.int16_for_bf16 = &kInt16Format<Isa, Int16Unit, BF16>;
+    set.int16_for_fp16 = &kInt16Format<Isa, Int16Unit, F16>;
+  }
+  return set;
 }
 
 }  // namespace ampengine::kernels::cpu

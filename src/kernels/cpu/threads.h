@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "kernels/cpu/subnormals.h"
+
 namespace ampengine::kernels::cpu {
 
 /// The threads that kernels may use. The library passes LibTorch's, so there is one pool.
@@ -13,6 +15,9 @@ struct Threads {
   /// Calls `work(context, copy)` for each copy, side by side where it can, and waits for them.
   void (*run)(int copies, void (*work)(const void*, int), const void* context);
 };
+
+/// For work inside what is already one thread's share.
+inline constexpr Threads kThisThread = {.count = [] { return 1; }, .run = nullptr};
 
 /// Hands out `[0, size)` in pieces. Each thread starts on an even share of its own, as in
 /// `at::parallel_for`, so that it finds in its cache the rows that it wrote for the last operator.
@@ -59,8 +64,34 @@ void run_on(const Threads& threads, int count, const Work& work) {
       &work);
 }
 
-/// Calls `body(begin, end)` on pieces of `[0, size)`, none but the last shorter than `grain`.
-void share_out(const Threads& threads, std::int64_t size, std::int64_t grain, const auto& body) {
+/// `run_on` for our own kernels, which run with subnormal numbers flushed to 0.
+void run_kernel_on(const Threads& threads, int count, const auto& work) {
+  run_on(threads, count, [&](int thread) {
+    const FlushSubnormals flush;
+    work(thread);
+  });
+}
+
+/// Calls one of our kernels, `body(i)`, for each i in `[0, size)` on `count` threads. With
+/// `may_steal`, threads help with each other's shares. Short work is faster without: what a thread
+/// takes over lies in another core's cache.
+void for_each_on(const Threads& threads, int count, std::int64_t size, bool may_steal,
+                 const auto& body) {
+  if (count == 1 || !may_steal) {
+    return run_kernel_on(threads, count, [&](int thread) {
+      for (std::int64_t i = size * thread / count; i < size * (thread + 1) / count; ++i) body(i);
+    });
+  }
+  WorkQueue queue(size, 1, count);
+  run_kernel_on(threads, count, [&](int thread) {
+    queue.drain(thread, [&](std::int64_t i, std::int64_t /*end*/) { body(i); });
+  });
+}
+
+/// Calls `body(begin, end)` on pieces of `[0, size)`, none but the last shorter than `grain`. It
+/// leaves the floating-point mode alone, so `body` may be the user's.
+void share_out_in_own_mode(const Threads& threads, std::int64_t size, std::int64_t grain,
+                           const auto& body) {
   const auto count =
       static_cast<int>(std::min<std::int64_t>(threads.count(), (size + grain - 1) / grain));
   if (count <= 1) {
@@ -70,6 +101,14 @@ void share_out(const Threads& threads, std::int64_t size, std::int64_t grain, co
   constexpr std::int64_t kPiecesPerThread = 32;
   WorkQueue queue(size, std::max(grain, size / (count * kPiecesPerThread)), count);
   run_on(threads, count, [&](int thread) { queue.drain(thread, body); });
+}
+
+/// `share_out_in_own_mode` for our own kernels, which run with subnormal numbers flushed to 0.
+void share_out(const Threads& threads, std::int64_t size, std::int64_t grain, const auto& body) {
+  share_out_in_own_mode(threads, size, grain, [&](std::int64_t begin, std::int64_t end) {
+    const FlushSubnormals flush;
+    body(begin, end);
+  });
 }
 
 }  // namespace ampengine::kernels::cpu

@@ -24,7 +24,7 @@ void with_scratch(const Threads& threads, const Attention& attention, bool backw
       block_rows + (backward ? 3 : 1) * score_rows + (backward ? 5 : 2) * key_rows;
   const auto workers = static_cast<int>(std::clamp<std::int64_t>(items, 1, threads.count()));
   WorkQueue queue(items, 1, workers);
-  run_on(threads, workers, [&](int thread) {
+  run_kernel_on(threads, workers, [&](int thread) {
     const auto memory = std::make_unique_for_overwrite<Row[]>(static_cast<std::size_t>(rows));
     Row* unused = memory.get();
     const auto take = [&](std::int64_t count) {

@@ -5,9 +5,12 @@
 
 #include <cstdint>
 
-#include "kernels/layers/matmul.h"
+#include "kernels/cpu/threads.h"
+#include "kernels/gemm/matrix.h"
 
 namespace ampengine::kernels::cpu {
+
+struct InstructionSet;
 
 /// A [batch, head, time, width] array. `Matrix::batch_stride` steps over batches.
 struct Heads {

@@ -12,11 +12,14 @@ namespace ampengine::kernels::cpu {
 template <class Isa>
 class Activations {
  public:
+  static AMPENGINE_INLINE typename Isa::Floats gelu_of(typename Isa::Floats x) {
+    return x * gate(x).value;
+  }
+
   __attribute__((flatten)) static void gelu(Dtype dtype, void* x, void* y, std::int64_t size) {
     with_type(x, dtype, [&]<class S>(const S* in) {
       Lanes::over_vectors(size, [&](std::int64_t i, auto count) {
-        const Floats value = Lanes::load(in + i, count, 0);
-        Lanes::store(static_cast<S*>(y) + i, count, value * gate(value).value);
+        Lanes::store(static_cast<S*>(y) + i, count, gelu_of(Lanes::load(in + i, count, 0)));
       });
     });
   }

@@ -21,6 +21,31 @@ class Arrays {
     });
   }
 
+  static void copy_matrix(const Matrix& from, const Matrix& to, int rows, int columns) {
+    const auto is_dense = [](const Matrix& x, int length) {
+      return x.column_stride == 1 && x.row_stride == length;
+    };
+    if ((is_dense(from, columns) && is_dense(to, columns)) ||
+        (is_dense(from.t(), rows) && is_dense(to.t(), rows))) {
+      return cast({from.data, from.dtype}, {to.data, to.dtype}, std::int64_t{rows} * columns);
+    }
+    // Vectors run along the rows, unless they would be fuller or denser along the columns.
+    const auto cost = [](const Matrix& x, const Matrix& y, int length) {
+      if (length < Lanes::kWidth) return 2 * Lanes::kWidth - length;
+      return x.column_stride == 1 && y.column_stride == 1 ? 0 : 1;
+    };
+    if (cost(from.t(), to.t(), rows) < cost(from, to, columns))
+      return copy_matrix(from.t(), to.t(), /*rows=*/columns, /*columns=*/rows);
+    with_type(from.data, from.dtype, [&](const auto* source) {
+      with_type(to.data, to.dtype, [&](auto* target) {
+        for (int i = 0; i < rows; ++i) {
+          Lanes::copy(source + i * from.row_stride, from.column_stride, target + i * to.row_stride,
+                      to.column_stride, columns, from.row_stride);
+        }
+      });
+    });
+  }
+
   __attribute__((flatten)) static bool is_cast_of(const float* wide, Array cast,
                                                   std::int64_t size) {
     typename Isa::Words differences = {};

@@ -7,9 +7,10 @@
 
 #include <cmath>
 
+#include "kernels/gemm/bf16_format.h"
+#include "kernels/gemm/fp32_format.h"
 #include "kernels/layers/attention.h"
 #include "kernels/layers/dropout_mask.h"
-#include "kernels/layers/simd_packing.h"
 #include "kernels/simd/simd_lanes.h"
 
 namespace ampengine::kernels::cpu {
@@ -83,8 +84,8 @@ class HeadAttention {
   static constexpr int kPerWord = Format::kPerWord;
   /// Divides the usual widths and lengths, which the matmul's 6 or 12 would not.
   static constexpr int kRows = kWidth > 8 ? 8 : 4;
-  using Registers = RegisterBlock<Format, kRows>;
-  static constexpr int kQueries = Registers::kColumns;
+  using Registers = RegisterTile<Format, kRows>;
+  static constexpr int kQueries = Registers::kNr;
   static_assert(kAttentionBlock % kQueries == 0 && kQueries % kRows == 0);
 
   static int round_up(int size, int unit) { return (size + unit - 1) / unit * unit; }
@@ -115,31 +116,26 @@ class HeadAttention {
            head_ % in_.heads / heads.shared_by * heads.head_stride + time * heads.matrix.row_stride;
   }
 
+  [[nodiscard]] Matrix rows_from(const Heads& heads, std::int64_t time) const {
+    Matrix rows = heads.matrix;
+    with_type(rows.data, rows.dtype, [&](auto* data) { rows.data = data + offset(heads, time); });
+    return rows;
+  }
+
   /// Packs all keys or values, for a matmul that sums over the features.
   void pack_as_rows(const Heads& heads, float* to) const {
-    Format::with_operand(heads.matrix, [&]<class S>(const S* data) {
-      Pack::template along_lines<kRows>(
-          Lines<S>{data + offset(heads, 0), heads.matrix.row_stride, 1, seen_keys_, width_}, to,
-          width_words_);
-    });
+    Pack::template pack_rows<kRows>(rows_from(heads, 0), seen_keys_, width_, to);
   }
 
   /// Packs `count` rows, for a matmul that sums over them.
   void pack_by_feature(const Heads& heads, std::int64_t first, int count, float* to) const {
-    Format::with_operand(heads.matrix, [&]<class S>(const S* data) {
-      Pack::template across_lines<kQueries>(
-          Lines<S>{data + offset(heads, first), 1, heads.matrix.row_stride, width_, count}, to);
-    });
+    Pack::template pack_strips<kQueries>(rows_from(heads, first).t(), width_, count, to);
   }
 
   /// Multiplies packed keys or values by the block's rows of `by_query`: `use(first key, sums)`.
   void against_keys(const float* key_rows, const Heads& by_query, const auto& use) const {
-    Format::with_operand(by_query.matrix, [&]<class S>(const S* data) {
-      Pack::template across_lines<kQueries>(
-          Lines<S>{data + offset(by_query, first_), by_query.matrix.row_stride, 1, queries_,
-                   width_},
-          scratch_.block);
-    });
+    Pack::template pack_strips<kQueries>(rows_from(by_query, first_), queries_, width_,
+                                         scratch_.block);
     for (int key = first_key_; key < keys_; key += kRows) {
       Registers block(key_rows + std::ptrdiff_t{key} * width_words_, width_words_, 1,
                       scratch_.block, width_words_);
@@ -183,13 +179,8 @@ class HeadAttention {
 
   /// Puts the block's part of the additive mask where its scores will be.
   void load_mask() const {
-    const Matrix& mask = in_.mask.matrix;
-    with_type(mask.data, mask.dtype, [&]<class S>(const S* data) {
-      Packing<Fp32Format<Isa>>::template across_lines<kQueries>(
-          Lines<S>{data + offset(in_.mask, first_), mask.row_stride, mask.column_stride, queries_,
-                   keys_},
-          scratch_.scores);
-    });
+    Packing<Fp32Format<Isa>>::template pack_strips<kQueries>(rows_from(in_.mask, first_), queries_,
+                                                             keys_, scratch_.scores);
     memset(row(scratch_.scores, keys_), 0,
            sizeof(float) * kQueries * (round_up(keys_, kRows) - keys_));
   }
@@ -281,8 +272,8 @@ class HeadAttention {
           const Floats term = Lanes::load(scores + lane);
           const Floats product = Lanes::load(products_then_grads + lane);
           grads[i] = (product - Lanes::magnitude(term) * means[half]) * to_grad[half];
-          Format::store_along(products_then_grads, lane, grads[i]);
-          Format::store_along(scores, lane, Lanes::at_least(term, 0) * to_weight[half]);
+          Format::store_along_k(products_then_grads, lane, grads[i]);
+          Format::store_along_k(scores, lane, Lanes::at_least(term, 0) * to_weight[half]);
         }
         if (kPerWord > 1)
           Lanes::store(row(scratch_.grad_pairs, key / kPerWord) + lane, Format::join(grads));
@@ -371,11 +362,21 @@ class HeadAttention {
   int keys_ = 0;
 };
 
+/// Calls `use(format)` with the fastest format for this type. int16 is not among them: with a K of
+/// 64 and blocks of 32 queries, these products are below the size at which the matmul gains from
+/// it.
+template <class Isa>
+AMPENGINE_INLINE void with_format(Dtype dtype, const auto& use) {
+  if constexpr (HasBf16Unit<Isa>) {
+    if (dtype == Dtype::kBF16) return use(Bf16Format<Isa>{});
+  }
+  return use(Fp32Format<Isa>{});
+}
+
 template <class Isa>
 void attend_head(const Attention& attention, std::int64_t head, std::int64_t begin,
                  std::int64_t end, const Heads& out, const AttentionScratch& scratch) {
-  const Dtype dtype = attention.query.matrix.dtype;
-  with_format<Isa>(dtype, dtype, [&]<class Format>(Format) {
+  with_format<Isa>(attention.query.matrix.dtype, [&]<class Format>(Format) {
     HeadAttention<Format>(attention, head, scratch).forward(begin, end, out);
   });
 }
@@ -383,8 +384,7 @@ void attend_head(const Attention& attention, std::int64_t head, std::int64_t beg
 template <class Isa>
 void attend_head_backward(const Attention& attention, std::int64_t head, const Heads& grad_out,
                           const AttentionGradients& gradients, const AttentionScratch& scratch) {
-  const Dtype dtype = attention.query.matrix.dtype;
-  with_format<Isa>(dtype, dtype, [&]<class Format>(Format) {
+  with_format<Isa>(attention.query.matrix.dtype, [&]<class Format>(Format) {
     HeadAttention<Format>(attention, head * attention.key.shared_by, scratch)
         .backward(grad_out, gradients);
   });

@@ -8,8 +8,8 @@
 
 namespace ampengine::kernels::cpu {
 
-/// Needs AVX-512F alone. `Local` is a type of the file that uses it, so that files built with other
-/// compiler flags share no function.
+/// Needs AVX-512 F and BW. `Local` is a type of the file that uses it, so that files built with
+/// other compiler flags share no function.
 template <class Local>
 struct Avx512Vectors {  // NOLINT(bugprone-crtp-constructor-accessibility): never an object
   using Floats = float __attribute__((vector_size(64)));
@@ -26,6 +26,9 @@ struct Avx512Vectors {  // NOLINT(bugprone-crtp-constructor-accessibility): neve
   static Floats load_f16(const F16* from) { return _mm512_cvtph_ps(load_half(from)); }
   static void store_f16(F16* to, Floats values) {
     store_half(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+  }
+  static Floats widen_f16(Words words) {
+    return _mm512_cvtph_ps(_mm512_cvtepi32_epi16(same_bits<__m512i>(words)));
   }
   static Words load_halfwords(const BF16* from) {
     return same_bits<Words>(_mm512_cvtepu16_epi32(load_half(from)));
@@ -64,6 +67,23 @@ struct Avx512Vectors {  // NOLINT(bugprone-crtp-constructor-accessibility): neve
   static Doubles high_half(Floats x) {
     return _mm512_cvtps_pd(_mm256_castpd_ps(_mm512_extractf64x4_pd(_mm512_castps_pd(x), 1)));
   }
+
+  /// These two are in assembly, as compilers regroup integer sums and then run out of registers.
+  static void dot_int16(Floats& first, Floats& second, Floats a, Floats left, Floats right) {
+    Floats products;
+    asm("vpmaddwd %[left], %[a], %[products]\n\t"
+        "vpmaddwd %[right], %[a], %[a]\n\t"
+        "vpaddd %[products], %0, %0\n\t"
+        "vpaddd %[a], %1, %1"
+        : "+v"(first), "+v"(second), [a] "+v"(a), [products] "=&v"(products)
+        : [left] "v"(left), [right] "v"(right));
+  }
+  struct Vnni {
+    static void dot_int16(Floats& first, Floats& second, Floats a, Floats left, Floats right) {
+      asm("vpdpwssd %2, %1, %0" : "+v"(first) : "v"(a), "v"(left));
+      asm("vpdpwssd %2, %1, %0" : "+v"(second) : "v"(a), "v"(right));
+    }
+  };
 };
 
 }  // namespace ampengine::kernels::cpu

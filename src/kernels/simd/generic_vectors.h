@@ -20,6 +20,10 @@ struct GenericVectors : Types {
   static void store_f16(F16* to, Floats values) {
     for (int i = 0; i < kWidth; ++i) narrow(values[i], to[i]);
   }
+  /// Each word holds the bits of one fp16 value.
+  static Floats widen_f16(Words words) {
+    return each<Floats>([&](int i) { return widen(F16{static_cast<std::uint16_t>(words[i])}); });
+  }
   static Words load_halfwords(const BF16* from) {
     return each<Words>([&](int i) { return from[i].bits; });
   }

@@ -92,6 +92,89 @@ class SimdLanes {
     memcpy(to, all, sizeof(S) * static_cast<std::size_t>(count));
   }
 
+  /// `over_vectors` for values `stride` apart: `body(index, count, stride)`. The stride is `Dense`
+  /// if it is 1, so that `gather` is then a plain load.
+  using Dense = std::integral_constant<int, 1>;
+  static AMPENGINE_INLINE void over_strided(std::int64_t size, std::int64_t stride,
+                                            const auto& body) {
+    std::int64_t i = 0;
+    if (stride == 1) {
+      for (; i + kWidth <= size; i += kWidth) body(i, Whole{}, Dense{});
+    }
+    for (; i < size; i += kWidth)
+      body(i, static_cast<int>(size - i < kWidth ? size - i : kWidth), stride);
+  }
+  /// Lanes past `count` are 0.
+  static AMPENGINE_INLINE Floats gather(const auto* from, Dense /*stride*/, Whole /*count*/) {
+    return load(from);
+  }
+  template <class S>
+  __attribute__((noinline)) static Floats gather(const S* from, std::int64_t stride, int count) {
+    if (stride == 0 && count == kWidth) return Floats{} + widen(*from);
+    const auto lanes = [&]<std::size_t... I>(std::index_sequence<I...>) {
+      if constexpr (std::is_same_v<S, float>) {
+        return Floats{(static_cast<int>(I) < count ? from[I * stride] : 0.0F)...};
+      } else {
+        const Words words{(static_cast<int>(I) < count ? from[I * stride].bits : 0U)...};
+        return std::is_same_v<S, F16> ? Isa::widen_f16(words) : from_bits(words << 16U);
+      }
+    };
+    return lanes(std::make_index_sequence<kWidth>());
+  }
+
+  /// Copies `size` values, and rounds them to the type of `to`. The caller will go on with values
+  /// `next` further on, if that is not 0.
+  template <class S, class T>
+  static AMPENGINE_INLINE void copy(const S* from, std::int64_t from_stride, T* to,
+                                    std::int64_t to_stride, std::int64_t size,
+                                    std::int64_t next = 0) {
+    if (from_stride == 1 && to_stride == 1 && size >= kWidth) {
+      for (std::int64_t i = 0; i + kWidth <= size; i += kWidth) {
+        if (next != 0) __builtin_prefetch(from + 4 * next + i);
+        store(to + i, load(from + i));
+      }
+      if (size % kWidth != 0) store(to + size - kWidth, load(from + size - kWidth));
+      return;
+    }
+    for (std::int64_t i = 0; i < size; i += kWidth) {
+      const auto count = static_cast<int>(size - i < kWidth ? size - i : kWidth);
+      T some[kWidth];
+      store(some, from_stride == 1 && count == kWidth
+                      ? load(from + i)
+                      : gather(from + i * from_stride, from_stride, count));
+      if (to_stride == 1 && count == kWidth) {
+        memcpy(to + i, some, sizeof(some));
+      } else {
+        for (int lane = 0; lane < count; ++lane) to[(i + lane) * to_stride] = some[lane];
+      }
+    }
+  }
+
+  /// The values that storing as `Stored` would keep.
+  template <class Stored>
+  static AMPENGINE_INLINE Floats rounded_to(Floats values) {
+    if constexpr (std::is_same_v<Stored, BF16> && !HasBf16Unit<Isa>) {
+      // Adding 1.5 x 2^16 times a value's power of two leaves just bf16's bits of it in the sum.
+      // Past 2^100 that could overflow, so those values, inf and NaN keep more.
+      const Words power = bits(values) & 0x7f800000U;
+      const Words capped = power < 0x71800000U ? power : Words{} + 0x71800000U;
+      const Floats shift = from_bits(capped + 0x08400000U);
+      return (values + shift) - shift;
+    } else {
+      Stored rounded[kWidth];
+      store(rounded, values);
+      return load(rounded);
+    }
+  }
+
+  /// The 32 bits at `from` in every lane. They need not be a float's, and are not touched.
+  static AMPENGINE_INLINE Floats broadcast_word(const float* from) {
+    const auto fill = [word = *from]<std::size_t... I>(std::index_sequence<I...>) {
+      return Floats{(static_cast<void>(I), word)...};
+    };
+    return fill(std::make_index_sequence<kWidth>());
+  }
+
   static AMPENGINE_INLINE void transpose(Floats (&square)[kWidth]) {
     swap_blocks<kWidth / 2>(square, std::make_index_sequence<kWidth>());
   }
