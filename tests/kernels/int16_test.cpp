@@ -60,6 +60,11 @@ const std::vector<std::pair<const char*, Twist>>& twists() {
        }},
       {"a large mean that cancels",
        [](Factors& f, double span) { f = {f.a + std::pow(10, span / 8), f.b - f.b.mean(0)}; }},
+      {"a band of rows with a huge feature that is ignored",
+       [](Factors& f, double span) {
+         f.a.slice(0, f.a.size(0) * 3 / 4).select(1, 9).fill_(std::pow(10, span * 0.7));
+         f.b[9].zero_();
+       }},
       {"the operands change places", [](Factors& f, double) { f = {f.b.t(), f.a.t()}; }}};
   return all;
 }
@@ -148,6 +153,19 @@ TEST_P(Int16, KeepsOrdinaryOperandsAndRepeatsOnlyWhatFails) {
     const Tensor as_in_fp32 = multiply(format(dtype), dtype, f).eq(multiply(fp32(), dtype, f));
     EXPECT_TRUE(identical(as_in_fp32.all(0).nonzero().flatten(), torch::tensor({77})));
     EXPECT_FALSE(as_in_fp32.all(1).any().item<bool>());
+  }
+}
+
+TEST_P(Int16, BadRowsThatSpoilEveryColumnAreRepeatedAlone) {
+  for (const auto dtype : dtypes()) {
+    Factors f = ordinary(400, 100, 200);
+    f.a.slice(0, 380).select(1, 9).fill_(6e4);
+    f.b[9].zero_();
+    const Tensor as_in_fp32 =
+        multiply(format(dtype), dtype, f).eq(multiply(fp32(), dtype, f)).all(1);
+    EXPECT_TRUE(as_in_fp32.slice(0, 380).all().item<bool>());
+    EXPECT_FALSE(as_in_fp32.slice(0, 0, 280).any().item<bool>());
+    EXPECT_LE(worst_error(dtype, f), 1);
   }
 }
 

@@ -64,13 +64,41 @@ double Guard::judge(Tile tile, float alpha) {
   return share;
 }
 
-std::vector<int> Guard::failing(int axis, float alpha) const {
+double Guard::share_of(const Repeats& repeats) const {
+  return static_cast<double>(repeats[0].size()) / static_cast<double>(parts_[0].length) +
+         static_cast<double>(repeats[1].size()) / static_cast<double>(parts_[1].length);
+}
+
+Guard::Repeats Guard::repeats(float alpha) const {
+  const Repeats all_that_fail = {failing(0, alpha, {}), failing(1, alpha, {})};
+  Repeats best = all_that_fail;
+  // A few bad rows can make every column fail. It is then cheaper to repeat the whole parts that
+  // hold those rows, and to judge the columns by the other parts alone. So too with the axes
+  // swapped.
+  for (int axis = 0; axis < 2 && !best[0].empty() && !best[1].empty(); ++axis) {
+    Repeats other;
+    Parts repeated;
+    for (std::int64_t part = 0; part < parts_[axis].count; ++part) {
+      const auto begin = static_cast<int>(parts_[axis].start(part));
+      const int end = begin + parts_[axis].size(part);
+      const auto first_bad = std::ranges::lower_bound(all_that_fail[axis], begin);
+      repeated[part] = first_bad != all_that_fail[axis].end() && *first_bad < end;
+      for (int i = begin; repeated[part] && i < end; ++i) other[axis].push_back(i);
+    }
+    other[1 - axis] = failing(1 - axis, alpha, repeated);
+    if (share_of(other) < share_of(best)) best = std::move(other);
+  }
+  return best;
+}
+
+std::vector<int> Guard::failing(int axis, float alpha, const Parts& left_out) const {
   std::vector<int> found;
   for (std::int64_t part = 0; in_doubt_[axis] && part < parts_[axis].count; ++part) {
     const int size = parts_[axis].size(part);
     double variances[kTileColumns] = {};
     double squared_norms[kTileColumns] = {};
     for (std::int64_t across = 0; across < parts_[1 - axis].count; ++across) {
+      if (left_out[across]) continue;
       const Axis& seen = axis_of(axis == 0 ? Tile{part, across} : Tile{across, part}, axis);
       for (int i = 0; i < size; ++i) {
         variances[i] += seen.variances[i];

@@ -39,11 +39,18 @@ class Guard {
   /// the tile were the whole panel. `alpha` is the factor that the norms include.
   double judge(Tile tile, float alpha);
 
-  /// Once all tiles have been judged in the last stage: the panel's rows (axis 0) or columns (axis
-  /// 1) that must be worked out again in fp32.
-  [[nodiscard]] std::vector<int> failing(int axis, float alpha) const;
+  /// The panel's rows, and its columns, that must be worked out again in fp32.
+  using Repeats = std::array<std::vector<int>, 2>;
+  /// Once all tiles have been judged in the last stage.
+  [[nodiscard]] Repeats repeats(float alpha) const;
+  /// How much of the panel they are. An element in both a row and a column counts twice.
+  [[nodiscard]] double share_of(const Repeats& repeats) const;
 
  private:
+  using Parts = std::bitset<kMostTiles>;
+
+  /// The rows (axis 0) or columns (axis 1) that fail, leaving out these parts of the other axis.
+  [[nodiscard]] std::vector<int> failing(int axis, float alpha, const Parts& left_out) const;
   [[nodiscard]] Axis& axis_of(Tile tile, int axis) const {
     return scratch_[tile[0] * parts_[1].count + tile[1]][axis];
   }

@@ -45,11 +45,10 @@ void multiply_panel(const Panel::Call& call, const GemmFormat& format, const Gem
   const bool finished = panel.multiply();
   if (!panel.guard()) return;
   if (finished) {
-    const std::vector<int> rows = panel.guard()->failing(0, problem.epilogue.alpha);
-    const std::vector<int> columns = panel.guard()->failing(1, problem.epilogue.alpha);
+    const Guard::Repeats repeats = panel.guard()->repeats(problem.epilogue.alpha);
     // Picking rows out costs about a third more than their share of the whole.
-    if (4 * (std::ssize(rows) * problem.n + std::ssize(columns) * problem.m) <
-        3 * problem.m * problem.n) {
+    if (panel.guard()->share_of(repeats) < 0.75) {
+      const auto& [rows, columns] = repeats;
       if (!rows.empty()) repeat_rows(call.set, call.threads, panel.to_repeat(), rows);
       if (!columns.empty()) repeat_rows(call.set, call.threads, panel.to_repeat().t(), columns);
       return;
