@@ -19,7 +19,6 @@ Work ours(const std::string& name, const Tensors& parameters, int idle_steps) {
   ampengine::AMPOptimizer optimizer(ampengine::get_optimizer(name, parameters, kLr, config),
                                     torch::kFloat16,
                                     {.max_norm = kMaxNorm, .scaler = {.init_scale = 2}});
-  static_cast<void>(optimizer.scaler().scale(parameters[0].new_zeros({})));
   for (int step = 0; step < idle_steps; ++step) {
     optimizer.step();
     for (const torch::Tensor& parameter : parameters) parameter.grad().zero_();
@@ -42,7 +41,6 @@ Work ours_with_masters(const Tensors& parameters, const Json& spec) {
        .clip_grad_norm = kMaxNorm,
        .scaler = {.init_scale = 2, .enabled = true}}));
   if (spec.contains("average")) optimizer.track_average(spec.at("average"));
-  static_cast<void>(optimizer.scaler().scale(parameters[0].new_zeros({})));
   return [optimizer]() mutable {
     optimizer.step();
     return torch::Tensor();

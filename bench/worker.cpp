@@ -1,7 +1,7 @@
 // One contender, driven by bench.py over lines of JSON. The first line describes the work, which is
 // then done once. Each later line is a number of repeats, and is answered with their mean time.
-#include <ampengine/diagnostics/kernel_info.h>
 #include <ampengine/distributed/ranks.h>
+#include <ampengine/runtime/kernel_info.h>
 #include <torch/cuda.h>
 #include <torch/utils.h>
 #include <torch/version.h>

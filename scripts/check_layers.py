@@ -25,15 +25,6 @@ LAYERS = [
 ]
 HEIGHT = {folder: height for height, line in enumerate(LAYERS) for folder in line}
 
-# A public header belongs to the layer that its folder is named after, but for these, whose paths
-# are part of the released interface.
-PUBLIC_HEADERS = {
-    "ampengine/amp/checkpoint.h": "recompute",
-    "ampengine/detail/": "base",
-    "ampengine/diagnostics/kernel_info.h": "runtime",
-    "ampengine/diagnostics/logging.h": "base",
-}
-
 INTERNALS = re.compile(
     r"c10::impl::(?!VirtualGuardImpl)|autograd::impl::|DispatchKey::|TORCH_LIBRARY_IMPL"
     r"|SetCPUAllocator|CUDACachingAllocator"
@@ -42,10 +33,9 @@ INTERNALS = re.compile(
 
 
 def layer_of(header: str) -> str:
-    for start, layer in PUBLIC_HEADERS.items():
-        if header.startswith(start):
-            return layer
-    return header.removeprefix("ampengine/").split("/")[0]
+    """A public header belongs to the layer that its folder is named after. All may use detail/."""
+    folder = header.removeprefix("ampengine/").split("/")[0]
+    return "base" if folder == "detail" else folder
 
 
 def faults_in(file: Path, folder: str) -> Iterator[str]:

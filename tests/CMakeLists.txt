@@ -80,10 +80,12 @@ add_executable(ampengine_tests
   step/average_test.cpp
   step/call_order_test.cpp
   step/changes_test.cpp
+  step/copies_test.cpp
   step/joined_test.cpp
   step/rows_test.cpp
   step/sequences_test.cpp
   step/thread_modes_test.cpp
+  step/true_gradients_test.cpp
   step/update_in_backward_test.cpp
   support/fixtures.cpp)
 target_link_libraries(ampengine_tests PRIVATE ampengine::ampengine test_kernels test_main)

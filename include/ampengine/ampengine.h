@@ -8,14 +8,12 @@
 #include <torch/torch.h>
 
 #include "ampengine/amp/autocast.h"
-#include "ampengine/amp/checkpoint.h"
 #include "ampengine/amp/grad_scaler.h"
 #include "ampengine/amp/initialize.h"
 #include "ampengine/amp/naive_amp.h"
+#include "ampengine/base/logging.h"
 #include "ampengine/data/loader.h"
 #include "ampengine/diagnostics/devices.h"
-#include "ampengine/diagnostics/kernel_info.h"
-#include "ampengine/diagnostics/logging.h"
 #include "ampengine/diagnostics/memory.h"
 #include "ampengine/diagnostics/memory_monitor.h"
 #include "ampengine/diagnostics/profiler.h"
@@ -37,5 +35,7 @@
 #include "ampengine/optim/fused.h"
 #include "ampengine/optim/multi_tensor.h"
 #include "ampengine/optim/schedule.h"
+#include "ampengine/recompute/checkpoint.h"
+#include "ampengine/runtime/kernel_info.h"
 
 #endif

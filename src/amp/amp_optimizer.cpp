@@ -1,16 +1,18 @@
 #include "ampengine/amp/amp_optimizer.h"
 
-#include <torch/optim/lbfgs.h>
+#include <c10/util/ScopeExit.h>
 
+#include "amp/optimizer_link.h"
 #include "amp/setup_warnings.h"
 #include "amp/wrappers.h"
 #include "ampengine/amp/autocast.h"
 #include "ampengine/optim/factory.h"
 #include "base/log.h"
+#include "diagnostics/precision_advice.h"
+#include "hooks/dispatch.h"
 #include "hooks/thread_modes.h"
 #include "optim/joined.h"
-#include "optim/schedule.h"
-#include "step/precision_watch.h"
+#include "step/in_backward_step.h"
 
 namespace ampengine {
 namespace detail {
@@ -23,57 +25,51 @@ GradScalerOptions scaler_for(std::optional<c10::ScalarType> dtype, GradScalerOpt
   return options;
 }
 
-/// Whether to keep masters although the caller did not ask: an earlier wrapper has made them.
-bool has_earlier_masters(const torch::optim::Optimizer& optimizer) {
-  return std::ranges::any_of(all_parameters(optimizer), [](const at::Tensor& parameter) {
-    return parameter.defined() && Masters::were_kept_for(parameter);
-  });
-}
-
 }  // namespace
 
 AMPOptimizerImpl::AMPOptimizerImpl(OptimizerRef optimizer, std::optional<c10::ScalarType> dtype,
-                                   const AMPOptions& options, NaiveParts naive,
+                                   const AMPOptions& options, bool update_in_backward,
                                    std::shared_ptr<torch::nn::Module> model, const char* call)
     : scaler_(scaler_for(dtype, options.scaler)), model_(std::move(model)) {
-  require(dynamic_cast<torch::optim::LBFGS*>(&*optimizer) == nullptr || !scaler_.is_enabled(), call,
+  const OrdinaryThread ordinary(*optimizer);
+  require(!is_lbfgs(*optimizer) || !scaler_.is_enabled(), call,
           ": LBFGS cannot work under loss scaling, as it evaluates the loss many times in one "
           "step; use torch::kBFloat16, or set scaler.enabled = false");
   GradScalerImpl& scaler = impl_of(scaler_);
-  const bool with_masters = naive.with_masters || has_earlier_masters(*optimizer);
-  step_ = std::make_shared<Step>(std::move(optimizer),
-                                 StepOptions{.dtype = dtype,
-                                             .max_norm = options.max_norm,
-                                             .accumulation_steps = options.accumulation_steps,
-                                             .data_parallel = options.data_parallel,
-                                             .with_masters = with_masters,
-                                             .update_in_backward = naive.update_in_backward},
-                                 scaler.scale, model_, call);
-  scaler.owner = &step_->optimizer();
-  scaler.steps[scaler.owner] = step_;
+  scaler_.in_wrapper_ = true;
+  scaler.scale->serve_wrapper();
   scaler.model = model_;
-  step_->observe(scaler.scale);
+  const StepOptions step_options{.dtype = dtype,
+                                 .max_norm = options.max_norm,
+                                 .accumulation_steps = options.accumulation_steps,
+                                 .data_parallel = options.data_parallel};
+  step_ =
+      update_in_backward
+          ? std::make_shared<InBackwardStep>(optimizer, step_options, scaler.scale, model_, call)
+          : std::make_shared<Step>(optimizer, step_options, scaler.scale, model_, call);
+  scaler.steps[&*optimizer] = step_;
   if (model_) buffers_.emplace(model_);
-  if (!with_masters) warn_of_missing_masters(step_->optimizer(), call);
   warn_if_too_many_to_save(*step_, model_.get(), call);
+
+  const StateDict loaded_before = link_wrapper(*optimizer, self_);
+  if (loaded_before.scalars.empty()) return;
+  StateReader reader(loaded_before, call, Copy::kNo);
+  const Commit load_average = step_->params().prepare_average_load(reader);
+  prepare_own_load(reader)();
+  load_average();
 }
 
-LossScale& AMPOptimizerImpl::scale(const char* call) {
-  sync_groups(step_->optimizer());
+// A copy of the scaler must not keep the optimizer alive.
+AMPOptimizerImpl::~AMPOptimizerImpl() { impl_of(joined_).steps.erase(&step_->optimizer()); }
+
+Step& AMPOptimizerImpl::joined_step() {
   GradScalerImpl& scaler = impl_of(scaler_);
-  if (&scaler != &impl_of(joined_)) {
-    std::shared_ptr<Step>& listed = scaler.steps[&step_->optimizer()];
-    require<std::logic_error>(!listed || !listed->used_scale(),
-                              "scaler(): it was assigned in the middle of this optimizer's step; "
-                              "assign it before zero_grad()");
-    listed = step_;
-    impl_of(std::exchange(joined_, scaler_)).steps.erase(&step_->optimizer());
-    step_->reset();
-    step_->observe(scaler.scale);
-    step_->follow(scaler.scale);
-  }
-  if (call != nullptr) scaler.require_usable(&step_->optimizer(), call);
-  return scaler.scale;
+  if (&scaler == &impl_of(joined_)) return *step_;
+  scaler.steps[&step_->optimizer()] = step_;
+  impl_of(std::exchange(joined_, scaler_)).steps.erase(&step_->optimizer());
+  step_->use_scale(scaler.scale);
+  if (step_->phase() == Phase::kDone) step_->reset();
+  return *step_;
 }
 
 StepResult AMPOptimizerImpl::update_scale_if_done(StepResult result) {
@@ -84,55 +80,48 @@ StepResult AMPOptimizerImpl::update_scale_if_done(StepResult result) {
   return result;
 }
 
-void AMPOptimizerImpl::backward(const at::Tensor& loss, std::optional<double> weight,
-                                bool retain_graph) {
-  const TrainingCall call("backward", step_->optimizer());
-  LossScale& joined = scale();
-  for (const auto& [optimizer, step] : impl_of(scaler_).steps) {
-    if (step != step_) step->follow(joined);  // the loss may reach their parameters too
-  }
-  step_->backward(joined, loss, weight, retain_graph);
-  if (weight != 0) impl_of(scaler_).drop_failed_steps();
-}
-
 StateDict AMPOptimizerImpl::state(Copy copy, const char* call) {
   const OrdinaryThread ordinary(step_->optimizer());
-  const LossScaleSnapshot snapshot = scale().snapshot();
-  StateDict state = step_->state(snapshot.state.scale, copy, call);
-  snapshot.write(kScalerPrefix, state);
+  StateDict state = joined_step().state(copy, call);
+  step_->scale().snapshot().write(kScalerPrefix, state);
   return state;
 }
 
-Commit AMPOptimizerImpl::prepare_load(StateReader& from) {
-  LossScaleSnapshot snapshot = scale().snapshot();
+Commit AMPOptimizerImpl::prepare_own_load(StateReader& from) {
+  LossScaleSnapshot snapshot = joined_step().scale().snapshot();
   impl_of(scaler_).require_between_steps(from.call());
   if (from.has_prefix(kScalerPrefix)) snapshot = snapshot.after_loading(kScalerPrefix, from);
-  return [this, snapshot, load_step = step_->prepare_load(snapshot.state.scale, from)] {
-    load_step();  // the last part that can fail
+  return [this, snapshot, load_step = step_->prepare_load(from)] {
+    load_step();
     impl_of(scaler_).restore(snapshot);
-    step_->after_load(scale());
+  };
+}
+
+Commit AMPOptimizerImpl::prepare_load(StateReader& from, bool with_masters) {
+  const Commit load_own = prepare_own_load(from);
+  return [load_own, load_params = step_->params().prepare_load(from, with_masters)] {
+    load_params();
+    load_own();
   };
 }
 
 PrecisionReport AMPOptimizerImpl::precision_report() {
-  const std::optional<PrecisionWatch>& watch = step_->precision_watch();
+  const std::optional<PrecisionWatch>& watch = step_->precision();
   if (!watch) {
     throw std::logic_error(
         "precision_report: nothing is being sampled; call watch_precision() before training");
   }
-  const kernels::LossScaleState state = scale().snapshot().state;
+  const kernels::LossScaleState state = joined_step().scale().snapshot().state;
   PrecisionReport report{.scale = state.scale, .skipped_steps = state.skipped_steps};
-  const std::vector<at::Tensor> parameters = all_parameters(step_->optimizer());
-  const std::vector<kernels::OverflowCount> overflows = step_->overflows();
+  const std::vector<at::Tensor>& parameters = step_->weights();
   std::unordered_map<const void*, std::size_t> places;
   for (std::size_t i = 0; i < parameters.size(); ++i)
     places[parameters[i].unsafeGetTensorImpl()] = i;
   const auto add = [&](const std::string& name, const at::Tensor& parameter) {
     const auto place = places.extract(parameter.unsafeGetTensorImpl());
     if (!place) return;
-    GradientPrecision row{
-        .name = name,
-        .skips = place.mapped() < overflows.size() ? overflows[place.mapped()].skips : 0};
+    GradientPrecision row{.name = name,
+                          .skips = step_->params().params()[place.mapped()]->overflows().skips};
     if (watch->describe(place.mapped(), report.scale, row) || row.skips > 0)
       report.parameters.push_back(std::move(row));
   };
@@ -154,11 +143,11 @@ AMPOptimizer::AMPOptimizer(detail::OptimizerRef optimizer, std::optional<c10::Sc
                            const AMPOptions& options, std::shared_ptr<torch::nn::Module> model)
     : impl_(std::make_shared<detail::AMPOptimizerImpl>(
           std::move(optimizer), detail::checked_precision(dtype, "AMPOptimizer"), options,
-          detail::NaiveParts(), std::move(model), "AMPOptimizer")) {}
+          /*update_in_backward=*/false, std::move(model), "AMPOptimizer")) {}
 
 void AMPOptimizer::zero_grad(bool set_to_none) {
-  impl_->scale();
-  impl_->step().zero_grad(set_to_none);
+  const detail::OrdinaryThread ordinary(inner());
+  impl_->joined_step().zero_grad(set_to_none);
   impl_->update_scale_if_done();  // ends a step that was abandoned after unscale_()
 }
 void AMPOptimizer::backward(const at::Tensor& loss) { run_backward(loss, std::nullopt, false); }
@@ -170,30 +159,41 @@ void AMPOptimizer::backward(const at::Tensor& loss, double weight, bool retain_g
 }
 void AMPOptimizer::run_backward(const at::Tensor& loss, std::optional<double> weight,
                                 bool retain_graph) {
-  impl_->backward(loss, weight, retain_graph);
+  const detail::TrainingCall call("backward", inner());
+  impl_->joined_step().backward(loss, weight, retain_graph);
+  if (weight != 0) detail::impl_of(scaler()).drop_failed_steps();
 }
 void AMPOptimizer::unscale_() {
   const detail::TrainingCall call("unscale_", inner());
-  impl_->step().unscale(impl_->scale("unscale_"));
+  impl_->joined_step().unscale();
 }
 StepResult AMPOptimizer::step() {
   const detail::TrainingCall call("step", inner());
-  return impl_->update_scale_if_done(impl_->step().step(impl_->scale("step"), nullptr));
+  return impl_->update_scale_if_done(impl_->joined_step().step(nullptr));
 }
 StepResult AMPOptimizer::step(const std::function<at::Tensor()>& closure) {
   const detail::TrainingCall call("step", inner());
-  return impl_->update_scale_if_done(impl_->step().step(impl_->scale(), closure));
+  if (!closure) return step();
+  // LBFGS evaluates from inside the update, but the closure gets the caller's autocast state.
+  return impl_->update_scale_if_done(
+      impl_->joined_step().step([&closure, callers = detail::AutocastState()] {
+        const auto go_back =
+            c10::make_scope_exit([present = detail::AutocastState()] { present.restore(); });
+        callers.restore();
+        const c10::AutoGradMode enable_grad(true);
+        return closure();
+      }));
 }
 StepResult AMPOptimizer::flush() {
   const detail::TrainingCall call("flush", inner());
-  return impl_->update_scale_if_done(impl_->step().flush(impl_->scale("flush")));
+  return impl_->update_scale_if_done(impl_->joined_step().flush());
 }
 
 void AMPOptimizer::set_schedule(const Schedule& schedule, std::optional<std::int64_t> position) {
   require(position.value_or(0) >= 0, "set_schedule: position is ", position.value_or(0),
           "; it must be at least 0");
   const detail::OrdinaryThread ordinary(inner());
-  impl_->step().schedule().set(detail::checked_schedule(schedule, "set_schedule"), position);
+  impl_->step().schedule().set(schedule, position);
 }
 
 namespace {
@@ -238,15 +238,13 @@ void AMPOptimizer::append_rows(const at::Tensor& parameter, const at::Tensor& va
       parameter, [&] { return detail::RowChange::appending(parameter, values); }, "append_rows");
 }
 
-void AMPOptimizer::track_average(double decay) {
-  const detail::OrdinaryThread ordinary(inner());
-  detail::sync_groups(inner());
-  impl_->step().track_average(decay);
-}
+void AMPOptimizer::track_average(double decay) { impl_->step().params().track_average(decay); }
 
 AverageScope::AverageScope(const AMPOptimizer& optimizer) : optimizer_(optimizer) {
   const detail::OrdinaryThread ordinary(optimizer.inner());
-  put_back_ = detail::impl_of(optimizer).step().show_average();
+  const detail::AMPOptimizerImpl& impl = detail::impl_of(optimizer);
+  put_back_ = impl.step().params().show_average(impl.model() ? impl.model()->buffers()
+                                                             : std::vector<at::Tensor>());
 }
 
 AverageScope::~AverageScope() {
@@ -265,21 +263,20 @@ StateDict AMPOptimizer::state_dict() const {
 
 void AMPOptimizer::load_state_dict(const StateDict& state) {
   const detail::OrdinaryThread ordinary(inner());
-  detail::sync_groups(inner());
-  impl_->step().shard("load_state_dict");
+  impl_->step().params().shard("load_state_dict");
   detail::StateReader reader(state, "load_state_dict");
   impl_->prepare_load(reader)();
 }
 
 std::int64_t AMPOptimizer::skipped_steps() const {
-  return impl_->scale().snapshot().state.skipped_steps;
+  return impl_->joined_step().scale().snapshot().state.skipped_steps;
 }
 std::vector<std::string> AMPOptimizer::last_overflow() const {
   return detail::impl_of(scaler()).last_overflow();
 }
 void AMPOptimizer::watch_precision(std::int64_t interval) {
   require(interval >= 1, "watch_precision: interval is ", interval, "; it must be at least 1");
-  impl_->step().precision_watch().emplace(interval);
+  impl_->step().precision().emplace(interval);
 }
 PrecisionReport AMPOptimizer::precision_report() const { return impl_->precision_report(); }
 

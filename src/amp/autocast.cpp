@@ -5,6 +5,7 @@
 #include "base/require.h"
 #include "hooks/dispatch.h"
 #include "hooks/widening_scope.h"
+#include "step/backward_pass.h"
 
 namespace ampengine {
 
@@ -22,6 +23,7 @@ Autocast::Autocast(c10::Device device, std::optional<c10::ScalarType> dtype, boo
   detail::require(at::autocast::is_autocast_available(device_), "Autocast: the device is ", device_,
                   ", for which LibTorch has no autocast; use the CPU or CUDA");
   const bool on = enabled && dtype.has_value();
+  if (on) detail::watch_backward_passes();  // for the sums of 16-bit gradients
   if (device.is_cpu()) {
     old_widening_ = detail::enter_widening(on);
     old_key_ = detail::exchange_autocast_key({.included = on, .excluded = !on});

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "amp/optimizer_link.h"
 #include "amp/wrappers.h"
 #include "hooks/thread_modes.h"
 
@@ -29,9 +30,12 @@ LossScaleSnapshot initial_scale(const GradScalerOptions& options) {
   return start;
 }
 
+/// Whether the step has used the present loss scale, which must then be updated before the next.
+bool uses_scale(const Step& step) { return step.phase() >= Phase::kUnscaled; }
+
 std::string listed(std::vector<std::string> names) {
   constexpr std::size_t kMostNamed = 12;
-  if (names.empty()) return "another rank";
+  if (names.empty()) return "another rank, or of a tensor that is not this optimizer's,";
   const std::size_t count = names.size();
   names.resize(std::min(count, kMostNamed));
   return c10::Join(", ", names) +
@@ -40,20 +44,14 @@ std::string listed(std::vector<std::string> names) {
 
 }  // namespace
 
-GradScalerImpl::GradScalerImpl(const GradScalerOptions& options) : scale(initial_scale(options)) {}
-
-void GradScalerImpl::require_usable(const void* optimizer, const char* call) const {
-  require_outside_window(call, optimizer);
-  require<std::logic_error>(
-      owner == nullptr || owner == optimizer || scale.in_use() || !scale.enabled(), call,
-      ": this scaler's AMPOptimizer has already stepped and changed the scale; step other "
-      "optimizers first, or use a GradScaler of its own for all of them");
-}
+GradScalerImpl::GradScalerImpl(const GradScalerOptions& options)
+    : scale(std::make_shared<LossScale>(initial_scale(options))) {}
 
 Step& GradScalerImpl::step_of(torch::optim::Optimizer& optimizer, const char* call) {
-  require_usable(&optimizer, call);
+  if (AMPOptimizerImpl* wrapper = wrapper_of(optimizer)) wrapper->joined_step();
   if (!steps.contains(&optimizer))
-    steps[&optimizer] = std::make_shared<Step>(optimizer, StepOptions(), scale, nullptr, call);
+    steps.emplace(&optimizer,
+                  std::make_shared<Step>(optimizer, StepOptions(), scale, nullptr, call));
   return *steps[&optimizer];
 }
 
@@ -65,28 +63,28 @@ void GradScalerImpl::drop_failed_steps() const {
 
 void GradScalerImpl::update() {
   require<std::logic_error>(
-      std::ranges::any_of(steps, [](auto& item) { return item.second->used_scale(); }),
+      std::ranges::any_of(steps, [](auto& item) { return uses_scale(*item.second); }),
       "update: no optimizer was stepped since the last update; call step() "
       "first");
   const auto end_steps = c10::make_scope_exit([&] {
     std::erase_if(steps, [](const auto& item) {
-      return item.second.use_count() == 1 && !item.second->used_scale() && !item.second->captured();
+      return item.second.use_count() == 1 && !uses_scale(*item.second) && !item.second->captured();
     });
     for (const auto& [optimizer, step] : steps) step->reset();
   });
   const std::int64_t stuck =
-      scale.update(std::ranges::any_of(steps, [](auto& item) { return item.second->scanned(); }));
+      scale->update(std::ranges::any_of(steps, [](auto& item) { return item.second->scanned(); }));
   if (stuck == 0) return;
   const char* kind =
-      scale.snapshot().options.dynamic ? "the loss scale at its floor" : "a constant loss scale";
+      scale->snapshot().options.dynamic ? "the loss scale at its floor" : "a constant loss scale";
   throw std::runtime_error(c10::str(
       "step: ", stuck, " steps in a row were skipped, with ",
-      scale.enabled() ? kind : "no loss scale", "; the gradients of ", listed(last_overflow()),
+      scale->enabled() ? kind : "no loss scale", "; the gradients of ", listed(last_overflow()),
       " are not finite. Look for NaN in the data or the loss, or lower the learning rate"));
 }
 
 std::vector<std::string> GradScalerImpl::last_overflow() const {
-  const std::int64_t last = scale.snapshot().state.skipped_steps;
+  const std::int64_t last = scale->snapshot().state.skipped_steps;
   if (last == 0) return {};
   std::unordered_map<const void*, std::string> known;
   if (model) {
@@ -95,10 +93,9 @@ std::vector<std::string> GradScalerImpl::last_overflow() const {
   }
   std::vector<std::string> names;
   for (const auto& [optimizer, step] : steps) {
-    const std::vector<kernels::OverflowCount> overflows = step->overflows();
-    for (std::size_t i = 0; i < overflows.size(); ++i) {
-      if (overflows[i].last_skip != last) continue;
-      const at::Tensor& parameter = step->parameters()[i];
+    for (std::size_t i = 0; i < step->weights().size(); ++i) {
+      if (step->params().params()[i]->overflows().last_skip != last) continue;
+      const at::Tensor& parameter = step->weights()[i];
       const std::string& name = known[parameter.unsafeGetTensorImpl()];
       names.push_back(name.empty() ? c10::str("parameter ", i, " ", parameter.sizes()) : name);
     }
@@ -108,24 +105,17 @@ std::vector<std::string> GradScalerImpl::last_overflow() const {
 
 void GradScalerImpl::require_between_steps(const char* call) const {
   for (const auto& [optimizer, step] : steps) {
-    require<std::logic_error>(!step->used_scale(), call,
+    require<std::logic_error>(!uses_scale(*step), call,
                               ": called in the middle of a step; finish the step, and the scale's "
                               "update, first");
   }
 }
 
-void GradScalerImpl::require_outside_window(const char* call, const void* except) const {
-  for (const auto& [optimizer, step] : steps) {
-    require<std::logic_error>(
-        optimizer == except || !step->window().accumulating(), call,
-        ": this scaler's AMPOptimizer is accumulating or weighting gradients, which works for that "
-        "optimizer alone; put all parameters in it, as groups");
-  }
-}
-
 void GradScalerImpl::restore(const LossScaleSnapshot& snapshot) {
-  scale.restore(snapshot);
-  for (const auto& [optimizer, step] : steps) step->forget_overflows();
+  scale->restore(snapshot);
+  for (const auto& [optimizer, step] : steps) {
+    for (const auto& param : step->params().params()) param->forget_overflows();
+  }
 }
 
 GradScalerImpl& impl_of(const GradScaler& scaler) { return *scaler.impl_; }
@@ -135,50 +125,47 @@ GradScalerImpl& impl_of(const GradScaler& scaler) { return *scaler.impl_; }
 GradScaler::GradScaler(const GradScalerOptions& options)
     : impl_(std::make_shared<detail::GradScalerImpl>(options)) {}
 
+GradScaler& GradScaler::operator=(const GradScaler& other) {
+  if (this == &other) return *this;
+  if (in_wrapper_) other.impl_->scale->serve_wrapper();
+  impl_ = other.impl_;
+  return *this;
+}
+
 at::Tensor GradScaler::scale(const at::Tensor& loss) {
   if (is_enabled()) detail::refuse_tracing("scale");
   const detail::OrdinaryThread ordinary;
-  at::Tensor scaled = impl_->scale.scale(loss);
+  at::Tensor scaled = impl_->scale->scale(loss);
   impl_->drop_failed_steps();
-  for (const auto& [optimizer, step] : impl_->steps) step->follow(impl_->scale);
-  const auto uses = impl_->scale.uses();
-  uses->handed_out = true;
-  // Its backward pass may come after the next update.
-  if (is_enabled() && scaled.requires_grad())
-    scaled.register_hook([uses](const at::Tensor& /*grad*/) { uses->handed_out = true; });
   return scaled;
 }
 void GradScaler::unscale_(const detail::OptimizerRef& optimizer) {
   const detail::TrainingCall call("unscale_", *optimizer);
-  impl_->step_of(*optimizer, "unscale_").plain_unscale(impl_->scale);
+  impl_->step_of(*optimizer, "unscale_").unscale();
 }
 StepResult GradScaler::step(const detail::OptimizerRef& optimizer) {
   const detail::TrainingCall call("step", *optimizer);
-  return impl_->step_of(*optimizer, "step").plain_step(impl_->scale);
+  return impl_->step_of(*optimizer, "step").step(nullptr);
 }
 void GradScaler::update() {
   const detail::OrdinaryThread ordinary;
   impl_->update();
 }
 
-double GradScaler::get_scale() const {
-  impl_->scale.uses()->read = true;
-  return impl_->scale.snapshot().state.scale;
-}
-bool GradScaler::is_enabled() const { return impl_->scale.enabled(); }
+double GradScaler::get_scale() const { return impl_->scale->snapshot().state.scale; }
+bool GradScaler::is_enabled() const { return impl_->scale->enabled(); }
 
 StateDict GradScaler::state_dict() const {
   StateDict state;
-  impl_->scale.snapshot().write("", state);
+  impl_->scale->snapshot().write("", state);
   return state;
 }
 
 void GradScaler::load_state_dict(const StateDict& state) {
   const detail::OrdinaryThread ordinary;
   impl_->require_between_steps("load_state_dict");
-  impl_->require_outside_window("load_state_dict");
   detail::StateReader reader(state, "load_state_dict");
-  const detail::LossScaleSnapshot loaded = impl_->scale.snapshot().after_loading("", reader);
+  const detail::LossScaleSnapshot loaded = impl_->scale->snapshot().after_loading("", reader);
   reader.require_all_read();
   impl_->restore(loaded);
 }

@@ -128,18 +128,16 @@ void check_narrowing(const nn::Module& model, const NaiveAMPOptions& options) {
 void narrow_weights(nn::Module& model, const NaiveAMPOptions& options) {
   const OrdinaryThread ordinary;
   const std::vector<at::Tensor> parameters = parameters_to_narrow(model, options);
-  const auto narrow = c10::fmap(parameters, [&](const at::Tensor& parameter) {
-    const c10::InferenceMode as_the_parameter(parameter.is_inference());
-    return parameter.tensor_data().to(options.dtype);
+  const std::vector<Commit> commits = c10::fmap(parameters, [&](const at::Tensor& parameter) {
+    return prepare_narrowing(parameter, options.dtype);
   });
-  for (std::size_t i = 0; i < parameters.size(); ++i) parameters[i].set_data(narrow[i]);
-  narrow_gradients(parameters);
+  for (const Commit& commit : commits) commit();
   model.apply(flatten_recurrent<nn::LSTMImpl, nn::GRUImpl, nn::RNNImpl>);
 }
 
 void settle_masters(const NaiveAMPOptimizer& optimizer) {
   const OrdinaryThread ordinary(optimizer.inner());
-  impl_of(optimizer).step().settle(kCall);
+  impl_of(optimizer).step().params().settle(kCall);
 }
 
 void TensorCaster::cast(at::Tensor& tensor) {
@@ -159,10 +157,8 @@ NaiveAMPOptimizer::NaiveAMPOptimizer(detail::OptimizerRef optimizer, const Naive
                                      std::shared_ptr<torch::nn::Module> model)
     : AMPOptimizer(std::make_shared<detail::AMPOptimizerImpl>(
           std::move(optimizer), options.dtype, detail::amp_options(options),
-          detail::NaiveParts{.with_masters = true,
-                             .update_in_backward = options.update_in_backward},
-          std::move(model), detail::kCall)) {
-  if (options.verbose) detail::impl_of(*this).scale().log_changes();
+          options.update_in_backward, std::move(model), detail::kCall)) {
+  if (options.verbose) detail::impl_of(scaler()).scale->log_changes();
 }
 
 }  // namespace ampengine

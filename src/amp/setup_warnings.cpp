@@ -8,22 +8,12 @@
 
 namespace ampengine::detail {
 
-void warn_of_missing_masters(const torch::optim::Optimizer& optimizer, const char* call) {
-  for (const at::Tensor& parameter : all_parameters(optimizer)) {
-    if (!is_narrow(parameter) || !parameter.requires_grad()) continue;
-    return log(LogLevel::kWarning,
-               c10::str(call, ": the optimizer has ", parameter.scalar_type(),
-                        " weights without fp32 masters, so updates that are too small for that "
-                        "type are lost; use convert_to_naive_amp, or make the weights fp32"));
-  }
-}
-
 void warn_if_too_many_to_save(const Step& step, const torch::nn::Module* model, const char* call) {
   // A checkpoint's header names each parameter in its weight, its two moments and perhaps its
   // gradient, and in its step count, group and place. Compact state has up to two more tensors.
   constexpr std::size_t kTensorBytes = 110;
   constexpr std::size_t kScalarBytes = 35;
-  const std::size_t count = all_parameters(step.optimizer()).size();
+  const std::size_t count = step.weights().size();
   std::size_t name = 8;  // as long as "#1000000", for a parameter that the model lacks
   if (model != nullptr) {
     const std::vector<std::string> names = model->named_parameters().keys();
@@ -35,7 +25,7 @@ void warn_if_too_many_to_save(const Step& step, const torch::nn::Module* model, 
     return is_fused(step.optimizer()) && fused_options(group, call).config().compact_state == true;
   };
   const std::size_t tensors =
-      3 + (step.window().length() > 1 ? 1 : 0) +
+      3 + (step.options().accumulation_steps > 1 ? 1 : 0) +
       (std::ranges::any_of(step.optimizer().param_groups(), is_compact) ? 2 : 0);
   const std::size_t each = tensors * (name + kTensorBytes) + 4 * (name + kScalarBytes);
   if (count * each <= io::kMaxHeaderBytes) return;

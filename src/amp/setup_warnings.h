@@ -5,8 +5,6 @@
 
 namespace ampengine::detail {
 
-/// For a wrapper without masters: warns if it has 16-bit weights to train.
-void warn_of_missing_masters(const torch::optim::Optimizer& optimizer, const char* call);
 /// Warns if a checkpoint's header may have no room for all parameters. `model` may be null.
 void warn_if_too_many_to_save(const Step& step, const torch::nn::Module* model, const char* call);
 

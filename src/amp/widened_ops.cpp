@@ -6,8 +6,8 @@
 
 #include <algorithm>
 
+#include "hooks/backward_graph.h"
 #include "hooks/dispatch.h"
-#include "hooks/gradient_hooks.h"
 #include "hooks/widening.h"
 #include "ops/kernel_op.h"
 #include "runtime/gemm.h"

@@ -38,8 +38,6 @@ class BufferWatch {
 struct GradScalerImpl {
   explicit GradScalerImpl(const GradScalerOptions& options);
 
-  /// Throws if the optimizer's gradients may belong to another value of the scale.
-  void require_usable(const void* optimizer, const char* call) const;
   Step& step_of(torch::optim::Optimizer& optimizer, const char* call);
   /// Call for each new loss: it resets any step whose update threw, as new gradients are scaled.
   void drop_failed_steps() const;
@@ -50,54 +48,49 @@ struct GradScalerImpl {
 
   /// Throws if some gradients are unscaled, or an update of the scale is due.
   void require_between_steps(const char* call) const;
-  /// Throws if an `AMPOptimizer`, other than that of `except`, is accumulating gradients.
-  void require_outside_window(const char* call, const void* except = nullptr) const;
   void restore(const LossScaleSnapshot& snapshot);
 
-  LossScale scale;
+  std::shared_ptr<LossScale> scale;
   /// By optimizer. One that no `AMPOptimizer` holds is dropped after an update without it.
   std::map<const void*, std::shared_ptr<Step>> steps;
-  /// If an `AMPOptimizer` made this scaler: its optimizer, and its model, which names parameters.
-  const void* owner = nullptr;
-  std::shared_ptr<torch::nn::Module> model;
-};
-
-/// What `NaiveAMPOptions` adds to `AMPOptions`.
-struct NaiveParts {
-  bool with_masters = false;
-  bool update_in_backward = false;
+  std::shared_ptr<torch::nn::Module> model;  ///< It names parameters. It may be null.
 };
 
 class AMPOptimizerImpl {
  public:
   /// `model` may be null.
   AMPOptimizerImpl(OptimizerRef optimizer, std::optional<c10::ScalarType> dtype,
-                   const AMPOptions& options, NaiveParts naive,
+                   const AMPOptions& options, bool update_in_backward,
                    std::shared_ptr<torch::nn::Module> model, const char* call);
-  /// A copy of the scaler must not keep the optimizer alive.
-  ~AMPOptimizerImpl() { impl_of(joined_).steps.erase(&step_->optimizer()); }
+  ~AMPOptimizerImpl();
   AMPOptimizerImpl(const AMPOptimizerImpl&) = delete;
   AMPOptimizerImpl& operator=(const AMPOptimizerImpl&) = delete;
 
   [[nodiscard]] Step& step() const { return *step_; }
   [[nodiscard]] GradScaler& scaler() { return scaler_; }
-  /// Joins the scaler first, if the user has assigned another. `call`: it is about to unscale.
-  LossScale& scale(const char* call = nullptr);
-  void backward(const at::Tensor& loss, std::optional<double> weight, bool retain_graph);
+  /// Call before the step's calls: it joins the scaler first, if the user has assigned another.
+  Step& joined_step();
   /// Call after each call that may end a step. Returns its argument.
   StepResult update_scale_if_done(StepResult result = {});
 
   [[nodiscard]] StateDict state(Copy copy, const char* call);
   /// Checks `from` and changes nothing. The function that it returns loads it.
-  [[nodiscard]] Commit prepare_load(StateReader& from);
+  /// `with_masters`: the weights that are loaded with it have masters.
+  [[nodiscard]] Commit prepare_load(StateReader& from, bool with_masters = false);
   [[nodiscard]] PrecisionReport precision_report();
+  [[nodiscard]] const std::shared_ptr<torch::nn::Module>& model() const { return model_; }
 
  private:
+  /// For the loss scale, the schedule and the window.
+  [[nodiscard]] Commit prepare_own_load(StateReader& from);
+
   GradScaler scaler_;
   GradScaler joined_ = scaler_;  ///< The one that lists `step_`.
   std::shared_ptr<Step> step_;
   std::shared_ptr<torch::nn::Module> model_;
   std::optional<BufferWatch> buffers_;
+  std::shared_ptr<AMPOptimizerImpl*> self_ =
+      std::make_shared<AMPOptimizerImpl*>(this);  ///< For `OptimizerLink`.
 };
 
 }  // namespace ampengine::detail

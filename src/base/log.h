@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "ampengine/diagnostics/logging.h"
+#include "ampengine/base/logging.h"
 
 namespace ampengine::detail {
 

@@ -7,9 +7,7 @@
 #include <utility>
 
 #include "ampengine/data/loader.h"
-#include "base/log.h"
 #include "base/require.h"
-#include "distributed/world.h"
 
 namespace ampengine {
 
@@ -18,17 +16,6 @@ using detail::require;
 std::size_t detail::known_size(std::optional<std::size_t> size) {
   require(size.has_value(), "DataParallelSampler: the dataset has no size; override size()");
   return size.value_or(0);
-}
-
-void detail::warn_if_ranks_changed() {
-  const std::int64_t saved = distributed::World::get().loaded_ranks.exchange(0);
-  const int ranks = get_world_size(ParallelMode::DATA);
-  if (saved == 0) return;
-  log(LogLevel::kWarning,
-      c10::str("set_position: the checkpoint was saved on ", saved, " ranks and this run has ",
-               ranks,
-               ", so a saved position skips or repeats samples; save samples_seen(), and resume "
-               "with set_samples_seen"));
 }
 
 DataParallelSampler::DataParallelSampler(std::size_t dataset_size, bool shuffle, std::uint64_t seed,

@@ -121,9 +121,10 @@ std::optional<std::size_t> Buckets::find(const at::Tensor& parameter) const {
 bool Buckets::still_fits(std::size_t i) const {
   const Member& member = members_[i];
   const at::Tensor& parameter = member.parameter;
-  const std::shared_ptr<Shard> shard = sharded_ ? shard_of(parameter) : nullptr;
+  const Shard* shard = sharded_ ? shard_of(parameter) : nullptr;
   return member.type == parameter.scalar_type() && member.device == parameter.device() &&
-         member.sharding.fits(parameter) && (!shard || shard->sharding == member.sharding);
+         member.sharding.fits(parameter) &&
+         (shard == nullptr || shard->sharding == member.sharding);
 }
 
 bool Buckets::has_room(std::size_t bucket) const {
@@ -183,7 +184,7 @@ void Buckets::send(std::size_t bucket, std::optional<double> factor) {
   factors_[bucket] = factor.value_or(NAN);
   for (const std::size_t i : buckets_[bucket].tensors()) {
     Member& member = members_[i];
-    if (!member.sent) member.sent = std::make_unique<detail::WriteWatch>(member.parameter.grad());
+    if (!member.sent) member.leaving = member.sent.emplace(member.parameter).parameter().grad();
     if (bucket == member.buckets.back()) member.gradient.reset();
   }
 }
@@ -191,7 +192,7 @@ void Buckets::send(std::size_t bucket, std::optional<double> factor) {
 std::vector<bool> Buckets::outdated(double factor) {
   std::vector<bool> result(size());
   for (Member& member : members_) {
-    if (!member.sent || !member.sent->differs_from(member.parameter.grad())) continue;
+    if (!member.sent || member.sent->unchanged()) continue;
     member.gradient.reset();
     for (const std::size_t bucket : member.buckets) result[bucket] = true;
   }
@@ -204,6 +205,7 @@ void Buckets::finish() {
   std::ranges::fill(factors_, std::nullopt);
   for (Member& member : members_) {
     member.sent.reset();
+    member.leaving.reset();
     member.gradient.reset();
   }
   for (const auto& [device, stream] : streams_) {

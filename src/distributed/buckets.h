@@ -17,8 +17,8 @@ namespace ampengine::distributed {
 /// Moves the gradients and weights of a fixed list of parameters, bucket by bucket. `GradientSync`
 /// sees to it that all ranks make the same calls.
 ///
-/// Gradients are not summed in place, as in PyTorch's DDP: a rank's own stay as they are until the
-/// step, so that they can still grow, be cleared or be edited, and then be sent again.
+/// Gradients are not summed in place, as in PyTorch's DDP: a rank's own stay as they are until all
+/// have arrived, so that one which has grown or was cleared meanwhile can be sent again.
 class Buckets {
  public:
   using Groups = std::map<Ranks, std::shared_ptr<Group>>;
@@ -71,7 +71,8 @@ class Buckets {
     c10::Device device;
     Sharding sharding;
     std::vector<std::size_t> buckets = {};
-    std::unique_ptr<detail::WriteWatch> sent = nullptr;  ///< On its gradient, since it first left.
+    std::optional<detail::GradientMark> sent = std::nullopt;  ///< Its gradient, as it first left.
+    at::Tensor leaving = {};  ///< Keeps that alive for a GPU's sending stream.
     at::Tensor gradient =
         {};  ///< A dense copy where it needs one, from its first bucket to its last.
 

@@ -5,10 +5,9 @@
 #include <algorithm>
 #include <ranges>
 
-#include "base/log.h"
 #include "base/require.h"
 #include "distributed/placement.h"
-#include "hooks/gradient_hooks.h"
+#include "hooks/backward_graph.h"
 
 namespace ampengine::distributed {
 namespace {
@@ -18,13 +17,30 @@ using detail::require;
 constexpr const char* kStep = "step";
 
 /// Indices into the status vector that `report` makes and the ranks all-reduce. After these come
-/// each rank's count, which buckets were sent, which are outdated, and which parameters have
-/// gradients.
-enum Field : std::uint8_t { kStale, kWeighted, kUnweighted, kReads, kUnscales, kCounts };
+/// each rank's count, each rank's `say_in_edits`, which buckets were sent, which are outdated, and
+/// which parameters have gradients.
+enum Field : std::uint8_t {
+  kStale,
+  kWeighted,
+  kUnweighted,
+  kFinal,
+  kNew,
+  kHasMean,
+  kMeanEdited,
+  kEdited,
+  kReads,
+  kNoted,
+  kCounts
+};
 
 Group& data_group() { return World::get().group(ParallelMode::DATA); }
 
 bool is_trained(const at::Tensor& parameter) { return parameter.requires_grad(); }
+
+/// A rank's weight when only edits of one mean are averaged. One that missed them has next to none.
+double say_in_edits(const GradientSync::Contribution& own) {
+  return own.missed_edits ? 0x1p-40 : 1;
+}
 
 /// The sum of the counts of the group's ranks.
 double count_in(const Group& group, const double* counts) {
@@ -53,7 +69,10 @@ GradientSync::GradientSync(const std::vector<at::Tensor>& parameters,
                            const DataParallelOptions& options, const std::string& settings,
                            const char* call)
     : model_(std::move(model)), options_(options) {
+  static std::atomic<int> made = 0;
+  number_ = ++made;
   data_group().meet(call);
+  number_ = std::stoi(data_group().broadcast_text(std::to_string(number_), 0, call));
   plan(parameters,
        c10::str(settings, "\nbf16_gradients ", options.bf16_gradients, ", broadcast_buffers ",
                 options.broadcast_buffers, ", bucket_bytes ", options.bucket_bytes,
@@ -98,6 +117,7 @@ void GradientSync::plan(const std::vector<at::Tensor>& parameters, const std::st
       trained.insert(parameter.unsafeGetTensorImpl());
   }
   Named tensors = named(parameters);
+  const std::size_t weights = tensors.size();
   std::vector<at::Tensor> order;
   std::string lines = settings;
   for (const auto& [name, tensor] : tensors | std::views::reverse) {
@@ -114,6 +134,11 @@ void GradientSync::plan(const std::vector<at::Tensor>& parameters, const std::st
   std::unordered_set<const void*> synced;
   for (const at::Tensor& tensor : synced_) synced.insert(tensor.unsafeGetTensorImpl());
   synced_ = c10::fmap(tensors, [](const auto& item) { return item.second; });
+  if (!buckets_) {  // an earlier optimizer may have left masters that differ between the ranks
+    const auto buffers = tensors.begin() + static_cast<std::ptrdiff_t>(weights);
+    broadcast_weights({tensors.begin(), buffers}, ParallelMode::DATA, call);
+    tensors.erase(tensors.begin(), buffers);
+  }
   std::erase_if(tensors, [&](const auto& item) {
     return synced.contains(item.second.unsafeGetTensorImpl());
   });
@@ -132,15 +157,12 @@ Group& GradientSync::shard_group() {
 }
 
 void GradientSync::backward(const at::Tensor& loss, bool retain_graph,
-                            const std::vector<at::Tensor>& parameters, double factor) {
-  // A loop that calls backward several times a batch will probably do so again.
-  const bool more_expected =
-      ++passes_ < passes_last_update_ && std::ranges::none_of(parameters, &at::Tensor::is_cuda);
-  if (more_expected || !is_planned(parameters)) return loss.backward({}, retain_graph);
+                            const std::vector<at::Tensor>& parameters, double count) {
+  if (!is_planned(parameters)) return loss.backward({}, retain_graph);
   // A bucket follows one stream, and autograd joins several only at the end of the pass.
   if (std::ranges::any_of(parameters, &at::Tensor::is_cuda) && !detail::runs_on_one_stream(loss)) {
     loss.backward({}, retain_graph);
-    return send_gpu_buckets(factor);
+    return send_gpu_buckets(count);
   }
   awaited_.assign(buckets_->size(), 0);
   for (std::size_t i = 0; i < buckets_->parameter_count(); ++i) {
@@ -148,8 +170,8 @@ void GradientSync::backward(const at::Tensor& loss, bool retain_graph,
     for (const std::size_t bucket : buckets_->buckets_of(i)) ++awaited_[bucket];
   }
   detail::backward_leaf_by_leaf(loss, retain_graph,
-                                [&](const at::Tensor& leaf) { on_gradient(leaf, factor); });
-  send_gpu_buckets(factor);
+                                [&](const at::Tensor& leaf) { on_gradient(leaf, count); });
+  send_gpu_buckets(count);
 }
 
 // A collective that waits for a peer blocks the GPU, and a host that waits for that GPU never
@@ -176,43 +198,55 @@ void GradientSync::on_gradient(const at::Tensor& parameter, double factor) {
 }
 
 at::Tensor GradientSync::report(const Contribution& own, bool stale,
-                                const std::vector<bool>& edited) const {
-  std::vector<double> fields(kCounts + data_group().ranks().size());
+                                const std::vector<bool>& outdated) const {
+  std::vector<double> fields(kCounts + 2 * data_group().ranks().size());
   fields[kStale] = stale ? 1 : 0;
   if (own.weighted) fields[*own.weighted ? kWeighted : kUnweighted] = 1;
-  fields[kReads] = own.reads ? 1 : 0;
-  fields[kUnscales] = own.unscales ? 1 : 0;
+  for (const auto& [field, is_so] : {std::pair{kFinal, own.is_final},
+                                     {kNew, own.is_new},
+                                     {kHasMean, own.has_mean},
+                                     {kMeanEdited, own.has_edited_mean || own.missed_edits},
+                                     {kEdited, own.was_edited},
+                                     {kReads, own.reads},
+                                     {kNoted, own.noted}}) {
+    fields[field] = is_so ? 1 : 0;
+  }
   fields[kCounts + static_cast<std::size_t>(data_group().rank())] = own.count;
+  fields[kCounts + static_cast<std::size_t>(data_group().size() + data_group().rank())] =
+      say_in_edits(own);
   for (std::size_t i = 0; i < buckets_->size(); ++i) fields.push_back(buckets_->sent(i) ? 1 : 0);
-  fields.insert(fields.end(), edited.begin(), edited.end());
+  fields.insert(fields.end(), outdated.begin(), outdated.end());
   for (std::size_t i = 0; i < buckets_->parameter_count(); ++i)
     fields.push_back(buckets_->parameter(i).grad().defined() ? 1 : 0);
   return at::tensor(fields, at::kDouble);
 }
 
-GradientSync::Mean GradientSync::average(const std::vector<at::Tensor>& parameters,
-                                         const Contribution& own, bool wide) {
+GradientSync::Outcome GradientSync::average(const std::vector<at::Tensor>& parameters,
+                                            Contribution own) {
   Buckets& buckets = *buckets_;
   const bool planned = is_planned(parameters);
-  const std::vector<bool> edited = buckets.outdated(own.factor);
-  send_gpu_buckets(planned ? std::optional(own.factor) : std::nullopt);
-  if (planned && passes_ == 1 && !warned_ && std::ranges::count(edited, true) > 0) {
-    warned_ = true;
-    detail::log(LogLevel::kWarning,
-                "step: gradients were changed after backward(), when each rank still has its own. "
-                "To read, clip or edit their mean, call unscale_() first");
-  }
-  data_group().meet(kStep, c10::str(" with ", buckets.parameter_count(), " parameters"));
-  const at::Tensor summed = report(own, !planned, edited);
+  const std::vector<bool> changed = buckets.outdated(own.count);
+  // At a later meeting the ranks cannot be sure that all will send.
+  if (!own.has_mean) send_gpu_buckets(planned ? std::optional(own.count) : std::nullopt);
+  data_group().meet(kStep, c10::str(" of optimizer ", number_, ", with ", buckets.parameter_count(),
+                                    " parameters"));
+  const at::Tensor summed = report(own, !planned, changed);
   data_group().all_reduce(summed, ReduceOp::kSum, kStep).wait();
   const auto* fields = summed.const_data_ptr<double>();
   const double* counts = fields + kCounts;
-  const double* sent = counts + data_group().size();
+  const double* sent = counts + 2 * data_group().ranks().size();
   const double* outdated = sent + buckets.size();
   const double* with_gradients = outdated + buckets.size();
   const bool stale = fields[kStale] > 0;
   const bool mixed = fields[kWeighted] > 0 && fields[kUnweighted] > 0;
-  const bool wanted = !stale && !mixed && count_in(data_group(), counts) > 0;
+  const bool parted = fields[kHasMean] > 0 && fields[kHasMean] < data_group().size();
+  const bool has_any = count_in(data_group(), counts) > 0;
+  const bool wanted = !stale && !mixed && !parted && fields[kEdited] == 0 && has_any &&
+                      fields[kNew] + fields[kMeanEdited] > 0;
+  if (fields[kNew] == 0 && !stale) {
+    own.count = say_in_edits(own);
+    counts += data_group().size();
+  }
   std::vector<bool> used(buckets.parameter_count());
   for (std::size_t i = 0; i < used.size(); ++i) used[i] = wanted && with_gradients[i] > 0;
 
@@ -222,35 +256,47 @@ GradientSync::Mean GradientSync::average(const std::vector<at::Tensor>& paramete
         std::ranges::any_of(buckets[bucket].tensors(), [&](std::size_t i) { return used[i]; });
     // If the parameters have changed, this only matches the collectives that others have begun.
     if (needed && !buckets.sent(bucket))
-      buckets.send(bucket, stale ? std::nullopt : std::optional(own.factor));
+      buckets.send(bucket, stale ? std::nullopt : std::optional(own.count));
   }
   for (std::size_t bucket = 0; bucket < buckets.size(); ++bucket) {
-    if (wanted && outdated[bucket] > 0) buckets.send(bucket, own.factor);
+    if (wanted && outdated[bucket] > 0) buckets.send(bucket, own.count);
   }
   next_bucket_ = 0;
-  if (passes_ > 0) passes_last_update_ = std::exchange(passes_, 0);
   buckets.finish();
 
   const auto factor = [&](const Group& group) {
     const double count = count_in(group, counts);
     return count > 0 ? 1 / count : 0;
   };
-  const Buckets::Means means{.used = std::move(used), .factor = factor, .wide = wide};
-  const bool whole = !options_.shard_state || fields[kReads] + fields[kUnscales] > 0;
+  const Buckets::Means means{.used = std::move(used), .factor = factor, .wide = own.wide};
+  const bool whole = !options_.shard_state || fields[kReads] > 0;
   if (wanted)
     or_end_the_run([&] { whole ? buckets.store_whole(means) : buckets.store_shards(means); });
   buckets.drop_sums();
   require<std::logic_error>(
       !mixed,
       "step: some ranks gave backward() a weight and others did not; give one on all or on none");
+  require<std::logic_error>(
+      !parted,
+      "step: a rank cleared its gradients after backward(), when the other ranks already had them "
+      "in their mean; call zero_grad() on all ranks, or leave a batch out with a weight of 0");
+  require<std::logic_error>(
+      fields[kEdited] == 0,
+      "step: gradients were changed while each rank still had its own, as with shard_state, a "
+      "short "
+      "window or a second backward(); call zero_grad(), and in future unscale_() before the edit");
   if (stale) {
     plan(parameters, {}, kStep);
-    return average(parameters, own, wide);
+    own.is_new = true;
+    return average(parameters, own);
   }
-  if (!wanted) return Mean::kNone;
-  if (model_ && options_.broadcast_buffers) broadcast_buffers();
-  if (fields[kUnscales] > 0) return Mean::kToUnscale;
-  return whole ? Mean::kInGradients : Mean::kInShards;
+  const bool all_final = fields[kFinal] == data_group().size();
+  if (all_final && has_any && model_ && options_.broadcast_buffers) broadcast_buffers();
+  return {.mean = !has_any ? Mean::kNone
+                  : whole  ? Mean::kInGradients
+                           : Mean::kInShards,
+          .all_final = all_final,
+          .any_noted = fields[kNoted] > 0};
 }
 
 at::Tensor GradientSync::agreed(const at::Tensor& parameter, const at::Tensor& values,

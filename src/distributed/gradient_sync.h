@@ -12,28 +12,38 @@
 
 namespace ampengine::distributed {
 
-/// Averages an optimizer's gradients over the DATA ranks, once an update. A reduce-scatter gives
+/// Averages an optimizer's gradients over the DATA ranks. A reduce-scatter gives
 /// each rank the sum of its own shards. An all-gather then spreads the mean gradients or, with
 /// `shard_state`, the updated weights.
 ///
 /// Buckets are summed in a fixed order, each during backward if its gradients are ready by then.
 /// Ranks may have sent different numbers of them, so in `average` they first exchange which were
 /// sent and which have changed since; then they send the rest, and the changed ones again. The
-/// buckets have their own connections, so that the user's collectives can run in between.
+/// buckets have their own connections, so that other collectives can run while they travel.
 class GradientSync {
  public:
-  /// What a rank's gradients are: `gradient x factor` is a sum of `count` batches or tokens.
+  /// What a rank brings to a meeting.
   struct Contribution {
-    double factor = 1;
-    double count = 0;
-    std::optional<bool> weighted;
-    /// With `shard_state`: if any rank is about to read its gradients, or to unscale them, all
-    /// ranks need all of the mean.
-    bool reads = false;
-    bool unscales = false;
+    double count = 0;  ///< Its gradients are the mean over this many batches or tokens.
+    std::optional<bool> weighted = std::nullopt;
+    bool is_final = false;    ///< It is about to update, and not at the end of a backward pass.
+    bool is_new = false;      ///< It has had a backward pass since the last meeting, if any.
+    bool has_mean = false;    ///< They include the mean of an earlier meeting for this update.
+    bool was_edited = false;  ///< The user has changed them while they were the rank's own.
+    bool has_edited_mean = false;  ///< The user has changed that mean.
+    bool missed_edits =
+        false;           ///< The user has had that mean in hand on other ranks, but not here.
+    bool reads = false;  ///< With `shard_state`: all ranks need all of the mean.
+    bool noted = false;  ///< It may have met an overflow that its gradients no longer show.
+    bool wide = false;   ///< The means for 16-bit parameters are fp32.
   };
-  /// Where `average` has left the mean. `kToUnscale`: in the gradients, which some rank unscales.
-  enum class Mean : std::uint8_t { kNone, kInShards, kInGradients, kToUnscale };
+  /// Where the mean is. `kNone`: no rank had anything.
+  enum class Mean : std::uint8_t { kNone, kInShards, kInGradients };
+  struct Outcome {
+    Mean mean;
+    bool all_final;
+    bool any_noted;
+  };
 
   /// Checks that the ranks have the same model and `settings`, and gives all the first's values.
   /// `model` may be null. With `shard_state`, here and below, each parameter must have its `Shard`.
@@ -43,12 +53,13 @@ class GradientSync {
   GradientSync(const GradientSync&) = delete;
   GradientSync& operator=(const GradientSync&) = delete;
 
-  /// Runs a backward pass of the update's last batch, sending gradients as they come.
+  /// Runs a backward pass of the update's last batch, sending gradients as they come. They will be
+  /// the mean over `count`.
   void backward(const at::Tensor& loss, bool retain_graph,
-                const std::vector<at::Tensor>& parameters, double factor);
+                const std::vector<at::Tensor>& parameters, double count);
 
-  /// Gives `kNone` if no rank had anything. `wide`: the means for 16-bit parameters are fp32.
-  Mean average(const std::vector<at::Tensor>& parameters, const Contribution& own, bool wide);
+  /// The ranks meet, and average if any has something new. A refusal throws on all of them.
+  Outcome average(const std::vector<at::Tensor>& parameters, Contribution own);
 
   /// Whether the last `average` took this parameter in, as it is now.
   [[nodiscard]] bool averages(const at::Tensor& parameter) const {
@@ -77,19 +88,17 @@ class GradientSync {
   }
   void send_gpu_buckets(std::optional<double> factor);
   [[nodiscard]] at::Tensor report(const Contribution& own, bool stale,
-                                  const std::vector<bool>& edited) const;
+                                  const std::vector<bool>& outdated) const;
 
   std::shared_ptr<torch::nn::Module> model_;
   DataParallelOptions options_;
+  int number_ = 0;  ///< Tells this optimizer's meetings from another's.
   Buckets::Groups groups_;
   std::vector<at::Tensor> synced_;
   std::unique_ptr<Buckets> buckets_;
 
   std::vector<std::size_t> awaited_;  ///< For each bucket, the gradients that backward still owes.
   std::size_t next_bucket_ = 0;
-  int passes_ = 0;
-  int passes_last_update_ = 1;
-  bool warned_ = false;
 };
 
 }  // namespace ampengine::distributed

@@ -1,48 +1,27 @@
 #include "distributed/placement.h"
 
 #include <algorithm>
-#include <mutex>
-#include <unordered_map>
 
 #include "ampengine/distributed/replicas.h"
 #include "base/require.h"
+#include "hooks/leaves.h"
 
 namespace ampengine {
 namespace distributed {
 namespace {
 
-struct Registry {
-  struct Marked {
-    /// Keeps the address from going to another tensor.
-    c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> tensor;
-    Marks marks;
-  };
-  std::mutex mutex;
-  std::unordered_map<const void*, Marked> marked;
-};
-
-Registry& registry() {
-  static auto* instance = new Registry;  // never destroyed: it refers to LibTorch's objects
-  return *instance;
-}
-
-void mark(const at::Tensor& parameter, const char* call,
-          const std::function<void(Marks&)>& change) {
+Marks& marks_to_change(const at::Tensor& parameter, const char* call) {
   detail::require(parameter.defined(), call, ": the parameter is an undefined tensor");
-  const std::scoped_lock lock(registry().mutex);
-  std::erase_if(registry().marked, [](const auto& item) { return item.second.tensor.expired(); });
-  using Weak = decltype(Registry::Marked::tensor);
-  const Registry::Marked fresh{.tensor = Weak(parameter.getIntrusivePtr()), .marks = {}};
-  change(registry().marked.emplace(parameter.unsafeGetTensorImpl(), fresh).first->second.marks);
+  return detail::attach<Marks>(parameter);
 }
 
 }  // namespace
 
 Marks marks_of(const at::Tensor& parameter) {
-  const std::scoped_lock lock(registry().mutex);
-  const auto found = registry().marked.find(parameter.unsafeGetTensorImpl());
-  if (found == registry().marked.end() || World::get().launch().size == 1) return {};
-  const Marks marks = found->second.marks;
+  const Marks* found =
+      World::get().launch().size > 1 ? detail::attached<Marks>(parameter) : nullptr;
+  if (found == nullptr) return {};
+  const Marks marks = *found;
   const int ranks = get_world_size(ParallelMode::DATA);
   detail::require(ranks % marks.experts == 0, "mark_expert: group_size is ", marks.experts,
                   "; it must divide the ", ranks, " DATA ranks");
@@ -76,14 +55,13 @@ double share_of(const at::Tensor& parameter) {
 }  // namespace distributed
 
 void mark_split(const at::Tensor& parameter) {
-  distributed::mark(parameter, "mark_split", [](distributed::Marks& marks) { marks.split = true; });
+  distributed::marks_to_change(parameter, "mark_split").split = true;
 }
 
 void mark_expert(const at::Tensor& parameter, int group_size) {
   detail::require(group_size >= 1, "mark_expert: group_size is ", group_size,
                   "; it must be at least 1");
-  distributed::mark(parameter, "mark_expert",
-                    [&](distributed::Marks& marks) { marks.experts = group_size; });
+  distributed::marks_to_change(parameter, "mark_expert").experts = group_size;
 }
 
 }  // namespace ampengine

@@ -8,7 +8,7 @@
 #include <algorithm>
 
 #include "distributed/sync.h"
-#include "hooks/gradient_hooks.h"
+#include "hooks/leaves.h"
 #include "kernels/storage/compact_codes.h"
 #include "runtime/layout.h"
 
@@ -74,12 +74,10 @@ at::Tensor Sharding::own(const at::Tensor& whole) const {
   return stretch_of(dense, own_span());
 }
 
-std::shared_ptr<Shard> shard_of(const at::Tensor& tensor) {
-  return std::static_pointer_cast<Shard>(attachment_of(tensor, detail::Attachment::kShard));
-}
+Shard* shard_of(const at::Tensor& tensor) { return detail::attached<Shard>(tensor); }
 
 void set_shard(const at::Tensor& tensor, std::shared_ptr<Shard> shard) {
-  attach(tensor, detail::Attachment::kShard, std::move(shard));
+  detail::attachment_slot(tensor, typeid(Shard)) = std::move(shard);
 }
 
 at::Tensor make_stub(Shard shard) {

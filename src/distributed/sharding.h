@@ -46,9 +46,9 @@ struct Shard {
 };
 
 /// A sharded parameter carries a shard whose `values` are a view of it. That tensor takes the
-/// parameter's place in the update: the gradient, master and average are its own. Null if it has
+/// parameter's place in the update: its `.grad` is the shard's mean gradient. Null if it has
 /// none.
-std::shared_ptr<Shard> shard_of(const at::Tensor& tensor);
+Shard* shard_of(const at::Tensor& tensor);
 void set_shard(const at::Tensor& tensor, std::shared_ptr<Shard> shard);
 
 /// A *stub* stands for a sharded tensor among whole ones, as in a `StateDict`. It has the whole
@@ -56,7 +56,7 @@ void set_shard(const at::Tensor& tensor, std::shared_ptr<Shard> shard);
 /// does not know of stubs cannot read a wrong value.
 at::Tensor make_stub(Shard shard);
 inline bool is_stub(const at::Tensor& tensor) {
-  return tensor.defined() && tensor.is_meta() && shard_of(tensor);
+  return tensor.defined() && tensor.is_meta() && shard_of(tensor) != nullptr;
 }
 /// A stub's shard, and any other tensor itself.
 inline at::Tensor held_values(const at::Tensor& tensor) {

@@ -10,6 +10,7 @@
 #include "ampengine/distributed/replicas.h"
 #include "base/require.h"
 #include "distributed/placement.h"
+#include "hooks/leaves.h"
 #include "runtime/layout.h"
 
 namespace ampengine {
@@ -111,6 +112,24 @@ void broadcast_tensors(const Named& tensors, ParallelMode mode, const char* call
   if (group != nullptr) broadcast_together(*group, waiting, call, changed);
 }
 
+void broadcast_weights(const Named& weights, ParallelMode mode, const char* call) {
+  const auto for_each_with_copies = [&](const auto& use) {
+    for (const auto& [name, weight] : weights) {
+      if (const WeightCopies* copies = detail::attached<WeightCopies>(weight)) use(*copies, weight);
+    }
+  };
+  World::get().group(mode).agree(call, [&] {
+    for_each_with_copies(
+        [&](const WeightCopies& copies, auto& weight) { copies.check(weight, call); });
+  });
+  bool changed_here = false;
+  broadcast_tensors(weights, mode, call, &changed_here);
+  const at::Tensor changed = at::full({}, changed_here ? 1 : 0, at::kLong);
+  all_reduce(changed, mode, ReduceOp::kMax);
+  if (changed.item<std::int64_t>() == 0) return;
+  for_each_with_copies([](const WeightCopies& copies, auto& weight) { copies.restart(weight); });
+}
+
 }  // namespace distributed
 
 void sync_model_param(detail::ModuleRef model, ParallelMode mode) {
@@ -122,13 +141,8 @@ void sync_model_param(detail::ModuleRef model, ParallelMode mode) {
   group.meet(kCall);
   distributed::require_same(
       group, distributed::describe(parameters, mode) + distributed::describe(buffers, mode), kCall);
-  bool changed_here = false;
-  distributed::broadcast_tensors(parameters, mode, kCall, &changed_here);
+  distributed::broadcast_weights(parameters, mode, kCall);
   distributed::broadcast_tensors(buffers, mode, kCall);
-  const at::Tensor changed = at::full({}, changed_here ? 1 : 0, at::kLong);
-  all_reduce(changed, mode, ReduceOp::kMax);
-  if (changed.item<std::int64_t>() == 0) return;
-  for (const auto& [name, parameter] : parameters) distributed::SyncListener::tell(parameter);
 }
 
 void check_equal_weights(detail::ModuleRef model, ParallelMode mode) {

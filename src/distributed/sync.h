@@ -4,9 +4,6 @@
 #include <ATen/core/Tensor.h>
 #include <torch/nn/module.h>
 
-#include <functional>
-#include <list>
-#include <mutex>
 #include <string>
 #include <utility>
 #include <vector>
@@ -33,39 +30,14 @@ void require_same(Group& group, const std::string& lines, const char* call);
 void broadcast_tensors(const Named& tensors, ParallelMode mode, const char* call,
                        bool* changed = nullptr);
 
-/// While it lives, its function is called with each parameter of a model that `sync_model_param`
-/// found to differ between ranks. What an optimizer keeps beside those weights differs too.
-class SyncListener {
- public:
-  using Function = std::function<void(const at::Tensor&)>;
+/// `broadcast_tensors` for parameters. If that changes any, on any rank, what optimizers keep
+/// beside them differs too, and starts again from the new values. It waits for the GPU.
+void broadcast_weights(const Named& weights, ParallelMode mode, const char* call);
 
-  explicit SyncListener(Function function) {
-    const std::scoped_lock lock(all().mutex);
-    place_ = all().functions.insert(all().functions.end(), std::move(function));
-  }
-  ~SyncListener() {
-    const std::scoped_lock lock(all().mutex);
-    all().functions.erase(place_);
-  }
-  SyncListener(const SyncListener&) = delete;
-  SyncListener& operator=(const SyncListener&) = delete;
-
-  static void tell(const at::Tensor& tensor) {
-    const std::scoped_lock lock(all().mutex);
-    for (const Function& function : all().functions) function(tensor);
-  }
-
- private:
-  struct All {
-    std::mutex mutex;
-    std::list<Function> functions;
-  };
-  static All& all() {
-    static auto* instance = new All;  // never destroyed: an optimizer may outlive it
-    return *instance;
-  }
-
-  std::list<Function>::iterator place_;
+/// Attached to a weight of which an optimizer keeps copies, such as a master or an average.
+struct WeightCopies {
+  void (*check)(const at::Tensor& weight, const char* call) = nullptr;  ///< Throws to refuse.
+  void (*restart)(const at::Tensor& weight) = nullptr;
 };
 
 }  // namespace ampengine::distributed

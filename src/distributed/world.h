@@ -49,9 +49,6 @@ class World {
   void require_working(const char* call);
   void watch_for_errors(const c10::intrusive_ptr<c10d::Backend>& back_end);
 
-  /// How many ranks saved the checkpoint that was loaded last, if not as many as loaded it. Else 0.
-  std::atomic<std::int64_t> loaded_ranks = 0;
-
  private:
   void connect();
   void take_attendance();

@@ -1,10 +1,11 @@
 #include "hooks/direct_gradient.h"
 
+#include <ATen/ops/empty_like.h>
 #include <torch/csrc/autograd/anomaly_mode.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/graph_task.h>
 
-#include "hooks/gradient_hooks.h"
+#include "hooks/backward_graph.h"
 #include "runtime/devices.h"
 #include "runtime/layout.h"
 
@@ -14,8 +15,12 @@ namespace {
 using torch::autograd::Node;
 
 bool has_hooks(Node& node) {
-  return !node.pre_hooks().empty() || has_post_hooks(node) || !node.tensor_pre_hooks().empty() ||
-         !node.retains_grad_hooks().empty();
+  return !node.pre_hooks().empty() || has_post_hooks(node) || !node.retains_grad_hooks().empty();
+}
+
+bool can_add_to(const at::Tensor& grad, const at::Tensor& parameter) {
+  return is_ordinary_cpu_tensor(grad) && is_plain(grad) && !grad.requires_grad() &&
+         !grad.is_inference() && grad.sizes() == parameter.sizes();
 }
 
 /// Backward passes on several threads may meet at one parameter.
@@ -25,7 +30,7 @@ struct NodeMutex : Node {
 
 }  // namespace
 
-DirectGradient::DirectGradient(std::size_t input) {
+DirectGradient::DirectGradient(std::size_t input) : input_(input) {
   const auto running = torch::autograd::get_current_node();
   const auto* chosen_inputs = torch::autograd::get_current_graph_task_exec_info();
   if (!running || chosen_inputs == nullptr || !chosen_inputs->empty() ||
@@ -34,42 +39,45 @@ DirectGradient::DirectGradient(std::size_t input) {
     return;
   }
   Node* next = running->next_edge(input).function.get();
-  if (next != nullptr && next->name() == "TBackward0" && !has_hooks(*next)) {
+  if (next != nullptr && next->name() == "TBackward0" && !has_hooks(*next) &&
+      next->tensor_pre_hooks().empty()) {
     transposed_ = true;
     next = next->next_edge(0).function.get();
   }
   auto* accumulator = dynamic_cast<torch::autograd::AccumulateGrad*>(next);
   if (accumulator == nullptr || has_hooks(*accumulator)) return;
   const at::Tensor& parameter = accumulator->variable;
-  if (has_gradient_listener(parameter) || !parameter.requires_grad() || !parameter.is_leaf() ||
-      !is_ordinary_cpu_tensor(parameter))
+  if (!parameter.requires_grad() || !parameter.is_leaf() || !is_ordinary_cpu_tensor(parameter))
     return;
   lock_ = std::unique_lock(NodeMutex::of(*accumulator));
+  const std::optional<LeafTap::Direct> tap = LeafTap::direct(parameter);
+  if (!tap || (parameter.grad().defined() && !can_add_to(parameter.grad(), parameter))) return;
+  tap_ = *tap;
   parameter_ = parameter;
 }
 
-at::Tensor DirectGradient::to_add_to() const {
-  if (!parameter_.defined()) return {};
+at::Tensor DirectGradient::to_add_to(double* keep) const {
+  if (!parameter_.defined() || !parameter_.grad().defined()) return {};
   const at::Tensor& grad = parameter_.grad();
-  if (!grad.defined() || !is_ordinary_cpu_tensor(grad) || !is_plain(grad) || grad.requires_grad() ||
-      grad.is_inference() || grad.sizes() != parameter_.sizes()) {
-    return {};
-  }
   torch::autograd::impl::bump_version(grad);
-  tell_gradient_observers(parameter_);
+  const double factor = LeafTap::begin_write(parameter_);
+  if (keep != nullptr) *keep = factor;
+  if (keep == nullptr && factor != 1) grad.mul_(factor);
   return transposed_ ? grad.t() : grad;
 }
 
+c10::ScalarType DirectGradient::type() const {
+  return tap_.widens ? wide_type(parameter_) : gradient_type(input_);
+}
+
 at::Tensor DirectGradient::offer(at::Tensor gradient) const {
-  if (!parameter_.defined() || parameter_.grad().defined()) return gradient;
-  const at::Tensor upright = transposed_ ? gradient.t() : gradient;
-  // Autograd gives a gradient the type and strides of its parameter.
-  if (upright.dtype() != parameter_.dtype() || upright.sizes() != parameter_.sizes() ||
-      upright.strides() != parameter_.strides()) {
-    return gradient;
-  }
-  parameter_.mutable_grad() = upright.variable_data();  // not a view, which could not be detached
-  tell_gradient_observers(parameter_);
+  if (!parameter_.defined()) return gradient;
+  LeafTap::begin_write(parameter_);
+  // Autograd gives a gradient the strides of its parameter. A view could not be detached in place.
+  at::Tensor upright = transposed_ ? gradient.t() : gradient;
+  if (upright.strides() != parameter_.strides())
+    upright = at::empty_like(parameter_, upright.options()).copy_(upright);
+  parameter_.mutable_grad() = upright.variable_data();
   return {};
 }
 

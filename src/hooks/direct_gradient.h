@@ -7,6 +7,8 @@
 
 #include <mutex>
 
+#include "hooks/leaf_tap.h"
+
 namespace ampengine::detail {
 
 /// The `.grad` behind one input of the autograd node that this thread is running.
@@ -19,16 +21,25 @@ class DirectGradient {
   /// `input` counts the node's tensor inputs.
   explicit DirectGradient(std::size_t input);
 
+  /// The caller must multiply a gradient by this before it adds or offers it. It takes the loss
+  /// scale off, and weighs the batch in its accumulation window.
+  [[nodiscard]] double factor() const { return tap_.factor; }
+
   /// The gradient so far, shaped like the input, for the caller to add to. Undefined if there is
-  /// none, or it is not available.
-  [[nodiscard]] at::Tensor to_add_to() const;
-  /// Stores `gradient`, which must not be shared, as the first `.grad` if it can. Returns what the
-  /// node must return: an undefined tensor if it was stored, and otherwise `gradient`.
+  /// none, or it is not available. With `keep`, the caller must first multiply it by that.
+  [[nodiscard]] at::Tensor to_add_to(double* keep = nullptr) const;
+
+  /// The type that a gradient for `offer` must have.
+  [[nodiscard]] c10::ScalarType type() const;
+  /// Stores `gradient`, which must not be shared, as the first `.grad` if that is available.
+  /// Returns what the node must return: an undefined tensor if it was stored, and else `gradient`.
   [[nodiscard]] at::Tensor offer(at::Tensor gradient) const;
 
  private:
+  std::size_t input_;
   at::Tensor parameter_;  ///< Undefined if not available.
   bool transposed_ = false;
+  LeafTap::Direct tap_;
   std::unique_lock<std::mutex> lock_;  ///< The one that autograd holds while it adds.
 };
 

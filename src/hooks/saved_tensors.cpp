@@ -3,54 +3,15 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
-#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/function.h>
 
-#include <mutex>
-
+#include "hooks/engine.h"
 #include "runtime/streams.h"
 
 namespace ampengine::detail {
 namespace {
 
-using torch::autograd::Engine;
-
 thread_local const SavedTensorHooksScope* innermost = nullptr;
-
-/// Autograd asks the default engine for each saved tensor's hooks, and only Python's engine has
-/// any. This one adds ours, and hands all work to the engine that it replaces. It is a template
-/// because the parameters of `execute` differ between versions of LibTorch.
-template <class Execute = decltype(&Engine::execute)>
-class HookingEngine;
-
-template <class Result, class... Args>
-class HookingEngine<Result (Engine::*)(Args...)> final : public Engine {
- public:
-  explicit HookingEngine(Engine& replaced) : replaced_(&replaced) {}
-
-  Result execute(Args... args) override { return replaced_->execute(std::forward<Args>(args)...); }
-
-  std::unique_ptr<torch::autograd::AnomalyMetadata> make_anomaly_metadata() override {
-    return replaced_->make_anomaly_metadata();
-  }
-
-  std::unique_ptr<SavedTensorHooks> get_default_saved_variable_hooks() override {
-    if (auto hooks = SavedTensorHooksScope::next()) return hooks;
-    return replaced_->get_default_saved_variable_hooks();
-  }
-
- private:
-  Engine* replaced_;
-};
-
-void install_engine() {
-  static std::mutex mutex;
-  static std::atomic<Engine*> ours = nullptr;
-  const std::scoped_lock lock(mutex);
-  Engine& present = Engine::get_default_engine();
-  if (&present == ours) return;
-  ours = new HookingEngine<>(present);  // never destroyed: threads may outlive main
-  torch::autograd::set_default_engine_stub([]() -> Engine& { return *ours; });
-}
 
 class KeepOnDevice final : public SavedTensorHooks {
  public:

@@ -103,6 +103,10 @@ WideningScope enter_widening(bool on) {
 
 void leave_widening(const WideningScope& outer) noexcept { switch_to(outer); }
 
+bool was_made_in_scope(const torch::autograd::Node& node) {
+  return RecordedRanges::instance().contains(node);
+}
+
 bool in_backward_formula() {
   const auto node = torch::autograd::get_current_node();
   return node && node.get() != current_scope.node;
@@ -112,7 +116,7 @@ bool in_widening_scope(bool differentiable) {
   // A scope applies to the code that opened it, not to a backward pass started inside it.
   const auto node = torch::autograd::get_current_node();
   if (node.get() == current_scope.node) return current_scope.on;
-  if (!node || !RecordedRanges::instance().contains(*node)) return false;
+  if (!node || !was_made_in_scope(*node)) return false;
   // With create_graph, autograd has just made a node for this operation, which belongs too.
   if (differentiable && c10::GradMode::is_enabled() && !current_scope.on) {
     RecordedRanges::instance().open(at::sequence_number::peek() - 1);

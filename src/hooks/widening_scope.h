@@ -4,6 +4,10 @@
 
 #include "ampengine/detail/thread_state.h"
 
+namespace torch::autograd {
+struct Node;
+}
+
 namespace ampengine::detail {
 
 /// Returns what `leave_widening` needs.
@@ -13,6 +17,8 @@ void leave_widening(const WideningScope& outer) noexcept;
 /// Whether the operation that this thread is running belongs to a scope. `differentiable`: one of
 /// its operands requires a gradient.
 bool in_widening_scope(bool differentiable);
+
+bool was_made_in_scope(const torch::autograd::Node& node);
 
 /// Whether this thread is running a backward formula, as opposed to a model's forward or an
 /// activation checkpoint's replay of it.

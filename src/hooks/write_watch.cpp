@@ -72,11 +72,24 @@ void VersionWatch::rewind() {
   if (counter_.enabled()) counter_.set_version(version_);
 }
 
-WriteWatch::WriteWatch(at::Tensor tensor) : tensor_(std::move(tensor)) {
+GradientMark::GradientMark(const at::Tensor& parameter)
+    : parameter_(parameter),
+      gradient_(parameter.grad().getIntrusivePtr()),
+      version_(parameter.grad()) {}
+
+std::vector<GradientMark> mark_gradients(const std::vector<at::Tensor>& parameters) {
+  std::vector<GradientMark> marks;
+  for (const at::Tensor& parameter : parameters) {
+    if (parameter.grad().defined()) marks.emplace_back(parameter);
+  }
+  return marks;
+}
+
+WriteWatch::WriteWatch(at::Tensor tensor, bool any_write) : tensor_(std::move(tensor)) {
   if (!tensor_.defined()) return;
   version_.emplace(tensor_);
   if (!tensor_.has_storage() || tensor_._is_zerotensor()) return;
-  if (tensor_.is_cpu()) {
+  if (tensor_.is_cpu() && !any_write) {
     checksum_ = checksum_of(tensor_);
   } else if (const std::scoped_lock lock(marks_mutex); mark(tensor_.storage())) {
     marked_ = tensor_.storage();

@@ -76,9 +76,10 @@ Tensors read_joined(Reader& reader, bool is_checkpoint,
     using distributed::held_values;
     const at::Tensor joined =
         detail::join_remainder(held_values(weight->second), held_values(codes));
-    const auto shard = distributed::shard_of(codes);
-    weight->second =
-        shard ? distributed::make_stub({.sharding = shard->sharding, .values = joined}) : joined;
+    const distributed::Shard* shard = distributed::shard_of(codes);
+    weight->second = shard != nullptr
+                         ? distributed::make_stub({.sharding = shard->sharding, .values = joined})
+                         : joined;
   }
   return tensors;
 }

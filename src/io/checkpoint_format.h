@@ -15,6 +15,7 @@ namespace ampengine::io {
 inline constexpr std::int64_t kFormatVersion = 2;
 inline constexpr const char* kVersionKey = "ampengine_checkpoint";
 inline constexpr const char* kTrainableOnlyKey = "trainable_only";
+inline constexpr const char* kTrainedPrefix = "trained.";
 inline constexpr const char* kModelPrefix = "model.";
 inline constexpr const char* kRemainderPrefix = "remainder.";
 inline constexpr const char* kOptimizerPrefix = "optimizer.";

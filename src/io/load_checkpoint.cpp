@@ -1,9 +1,11 @@
 // A load first reads and checks every part, and changes the model only once all have passed.
 #include <ATen/Context.h>
 
+#include "amp/optimizer_link.h"
 #include "amp/wrappers.h"
 #include "ampengine/io/checkpoint_file.h"
 #include "base/log.h"
+#include "hooks/leaves.h"
 #include "hooks/thread_modes.h"
 #include "io/checkpoint_format.h"
 #include "io/named_state.h"
@@ -12,6 +14,7 @@
 #include "io/shard_reader.h"
 #include "optim/joined.h"
 #include "optim/optimizer_state.h"
+#include "optim/param_groups.h"
 #include "runtime/random_state.h"
 
 namespace ampengine {
@@ -23,10 +26,16 @@ using detail::require;
 
 constexpr const char* kLoadCall = "load_checkpoint";
 
-/// Removes the names that start with `prefix`, and says whether there were any.
-bool drop(StateDict& state, const std::string& prefix) {
-  const auto matches = [&](const auto& item) { return item.first.starts_with(prefix); };
-  return std::erase_if(state.tensors, matches) + std::erase_if(state.scalars, matches) > 0;
+/// Moves the names that start with `prefix` to `to`, and says whether there were any.
+bool take(StateDict& from, const std::string& prefix, StateDict& to) {
+  const auto move = [&](auto& source, auto& target) {
+    const std::size_t before = target.size();
+    for (auto item = source.lower_bound(prefix);
+         item != source.end() && item->first.starts_with(prefix);)
+      target.insert(source.extract(item++));
+    return target.size() - before;
+  };
+  return move(from.tensors, to.tensors) + move(from.scalars, to.scalars) > 0;
 }
 
 class Loader {
@@ -43,7 +52,8 @@ class Loader {
         c10::fmap(targets, [](const NamedTensor& named) { return named.tensor; }));
     for (const OptimizerPart& part : parts.optimizers) {
       detail::list_once(*part.optimizer.inner, kLoadCall);
-      if (part.optimizer.wrapper != nullptr) part.optimizer.wrapper->step().shard(kLoadCall);
+      if (part.optimizer.wrapper != nullptr)
+        part.optimizer.wrapper->step().params().shard(kLoadCall);
       optimizers_.push_back(
           {part, name_parameters(*part.optimizer.inner, parts.tensors, part.name)});
       std::ranges::copy_if(optimizers_.back().parameters, std::back_inserter(targets),
@@ -51,6 +61,7 @@ class Loader {
                              return !in_models.contains(named.tensor.unsafeGetTensorImpl());
                            });
     }
+    for (const NamedTensor& each : targets) detail::require_loadable(each.tensor, kLoadCall);
     const std::string prefix = is_checkpoint ? kModelPrefix : "";
     resizing_ = std::make_unique<Resizing>(options.resize ? targets : std::vector<NamedTensor>(),
                                            reader.header(), prefix);
@@ -79,8 +90,6 @@ class Loader {
     if (is_checkpoint) {
       epoch_ = contents_.integer("epoch");
       own.restore(contents_);
-      if (contents_.integer("ranks") != group.size() && !options.this_rank_alone)
-        other_ranks_ = contents_.integer("ranks");
     } else {
       contents_ = {};
     }
@@ -99,13 +108,10 @@ class Loader {
     if (const std::string left = mismatch_.describe(); !left.empty())
       warnings_.push_back("not loaded: " + left);
 
-    // An optimizer of another class comes first, since its own load() can still refuse.
-    std::ranges::stable_partition(optimizers_, [](const Optimizer& each) {
-      return !detail::has_known_state(*each.optimizer.inner);
-    });
+    // The weights come first, as they start the averages again, which a saved one then replaces.
+    commits_.emplace_back();
     for (Optimizer& each : optimizers_) prepare_optimizer(each);
-    commits_.emplace_back([this] { copy_values(weights_); });
-    for (const Optimizer& each : optimizers_) prepare_masters(each);
+    commits_.front() = prepare_values(weights_, had_masters_);
     if (has_scaler) prepare_scaler(*options_.scaler);
     if (has_scheduler) commits_.push_back(prepare_scheduler(options_.scheduler, contents_));
     if (options_.extra != nullptr) prepare_extra(*options_.extra);
@@ -115,7 +121,10 @@ class Loader {
   std::int64_t commit() {
     for (const Commit& each : commits_) each();
     resizing_->keep();
-    distributed::World::get().loaded_ranks = other_ranks_;
+    for (const auto& [target, values] : weights_) {
+      if (contents_.texts.contains(kTrainedPrefix + target.names.front()))
+        detail::attach<detail::WeightRecord>(target.tensor).has_trained = true;
+    }
     for (const std::string& text : warnings_)
       detail::log(LogLevel::kWarning, c10::str(kLoadCall, ": ", text));
     return epoch_;
@@ -132,8 +141,8 @@ class Loader {
   void gather_weights(distributed::Group& group) const {
     const c10::NoGradGuard no_grad;
     for (const auto& [target, values] : weights_) {
-      const auto shard = distributed::shard_of(values);
-      if (!shard) continue;
+      const distributed::Shard* shard = distributed::shard_of(values);
+      if (shard == nullptr) continue;
       target.tensor.copy_(distributed::gathered(
           {.sharding = shard->sharding, .values = shard->values.to(target.tensor.scalar_type())},
           group, kLoadCall));
@@ -155,7 +164,6 @@ class Loader {
 
   void prepare_optimizer(Optimizer& part) {
     const detail::AnyOptimizer optimizer = part.optimizer;
-    if (optimizer.wrapper != nullptr) optimizer.wrapper->step().require_own_weights(kLoadCall);
     for (const NamedTensor& named : part.parameters) {
       if (!resizing_->changed(named.tensor) ||
           (part.state && part.state->tensors.contains("archive")))
@@ -167,54 +175,43 @@ class Loader {
     }
     if (!part.state) return;
     StateDict& state = *part.state;
+    bool has_masters = false;
     for (std::size_t i = 0; i < part.parameters.size(); ++i) {
-      if (state.scalars.erase(detail::joined("master.", i)) > 0)
-        had_masters_.insert(part.parameters[i].tensor.unsafeGetTensorImpl());
+      if (state.scalars.erase(detail::joined("master.", i)) == 0) continue;
+      had_masters_.insert(part.parameters[i].tensor.unsafeGetTensorImpl());
+      has_masters = true;
     }
-    if (optimizer.wrapper == nullptr) {
-      drop(state, "grad_scaler.");
-      if (drop(state, "schedule."))
-        warnings_.emplace_back("the schedule needs an AMPOptimizer, and is not loaded");
-      if (drop(state, "average"))
-        warnings_.emplace_back("the weight average needs an AMPOptimizer, and is not loaded");
-      if (drop(state, "window."))
-        warnings_.emplace_back(
-            "the open accumulation window needs an AMPOptimizer, and is not loaded");
-    }
-    if (optimizer.wrapper != nullptr && optimizer.wrapper->step().schedule().is_set() &&
+    if (optimizer.wrapper == nullptr)
+      return prepare_plain_optimizer(*optimizer.inner, state, has_masters);
+    if (optimizer.wrapper->step().schedule().is_set() &&
         !state.scalars.contains("schedule.position")) {
       warnings_.emplace_back(
           "the file has no schedule, so the optimizer's stays where it is; set_schedule takes a "
           "position");
     }
     detail::StateReader reader(state, kLoadCall, detail::Copy::kNo);
-    commits_.push_back(optimizer.wrapper != nullptr
-                           ? optimizer.wrapper->prepare_load(reader)
-                           : detail::prepare_optimizer_load(*optimizer.inner, reader));
+    commits_.push_back(optimizer.wrapper->prepare_load(reader, has_masters));
   }
 
-  void prepare_masters(const Optimizer& part) {
-    const detail::AnyOptimizer optimizer = part.optimizer;
-    if (optimizer.wrapper == nullptr) return;
-    detail::Step& step = optimizer.wrapper->step();
-    commits_.emplace_back([&step] { step.shard(kLoadCall); });  // for resized parameters
-    detail::Masters* masters = step.masters();
-    if (masters == nullptr) return;
-    std::set<const void*> mastered;
-    for (const NamedTensor& named : part.parameters) {
-      const at::Tensor& parameter = named.tensor;
-      if (parameter.requires_grad() || masters->has(step.held(parameter)) ||
-          had_masters_.contains(parameter.unsafeGetTensorImpl()))
-        mastered.insert(parameter.unsafeGetTensorImpl());
+  void prepare_plain_optimizer(torch::optim::Optimizer& optimizer, StateDict& state,
+                               bool has_masters) {
+    StateDict for_wrapper;
+    take(state, "grad_scaler.", for_wrapper);
+    for (const auto& [prefix, name] : {std::pair{"schedule.", "the schedule"},
+                                       {"average", "the weight average"},
+                                       {"window.", "the open accumulation window"}}) {
+      if (take(state, prefix, for_wrapper))
+        warnings_.push_back(c10::str(name,
+                                     " needs an AMPOptimizer, and is loaded only if you wrap the "
+                                     "optimizer before it trains"));
     }
-    for (const auto& pair : weights_) {
-      const at::Tensor& parameter = pair.first.tensor;
-      if (!mastered.contains(parameter.unsafeGetTensorImpl())) continue;
-      if (!resizing_->changed(parameter)) masters->reserve(step.held(parameter));
-      commits_.emplace_back([&step, masters, parameter, values = pair.second] {
-        masters->assign(step.held(parameter), step.held_part(parameter, values));
-      });
-    }
+    const auto store =
+        std::make_shared<detail::ParamStore>(optimizer, /*makes_masters=*/false, kLoadCall);
+    detail::StateReader reader(state, kLoadCall, detail::Copy::kNo);
+    commits_.emplace_back([store, for_wrapper, load = store->prepare_load(reader, has_masters)] {
+      load();
+      detail::keep_for_wrapper(store->optimizer(), for_wrapper);
+    });
   }
 
   void prepare_scaler(GradScaler& scaler) {
@@ -223,7 +220,7 @@ class Loader {
     const StateDict state = contents_.under(kScalerPrefix);
     detail::StateReader reader(state, kLoadCall);
     commits_.emplace_back(
-        [&impl, saved = impl.scale.snapshot().after_loading("", reader)] { impl.restore(saved); });
+        [&impl, saved = impl.scale->snapshot().after_loading("", reader)] { impl.restore(saved); });
   }
 
   void prepare_extra(ExtraState& extra) {
@@ -262,7 +259,6 @@ class Loader {
   CheckpointOptions options_;
   Contents contents_;
   std::int64_t epoch_ = 0;
-  std::int64_t other_ranks_ = 0;
   Mismatch mismatch_;
   std::vector<std::pair<NamedTensor, at::Tensor>> weights_;
   std::set<const void*> had_masters_;

@@ -8,8 +8,9 @@
 
 #include "base/require.h"
 #include "distributed/sharding.h"
-#include "hooks/gradient_hooks.h"
+#include "hooks/leaves.h"
 #include "io/checkpoint_format.h"
+#include "optim/param.h"
 #include "runtime/layout.h"
 
 namespace ampengine::io {
@@ -162,7 +163,7 @@ ModelMatch::ModelMatch(std::vector<NamedTensor> targets, const Header& header,
       if (found == stored.end()) continue;
       const TensorInfo& info = *found->second;
       if (skip_mismatched && target.tensor.sizes() != info.shape) {
-        mismatch.skipped.push_back(name);
+        mismatch.unmatched.mismatched.push_back(name);
         skipped.insert(info.name);
         left_out = true;
         continue;
@@ -213,14 +214,24 @@ std::vector<std::pair<NamedTensor, at::Tensor>> ModelMatch::pairs(const Tensors&
   return result;
 }
 
-void copy_values(const std::vector<std::pair<NamedTensor, at::Tensor>>& pairs) {
-  for (const auto& [target, values] : pairs) {
-    if (distributed::is_stub(values)) continue;
-    const c10::InferenceMode mode(target.tensor.is_inference());
-    const c10::NoGradGuard no_grad;
-    detail::without_expansion(target.tensor.detach(), target.tensor)
-        .copy_(detail::without_expansion(values, target.tensor));
-  }
+detail::Commit prepare_values(const std::vector<std::pair<NamedTensor, at::Tensor>>& pairs,
+                              const std::set<const void*>& with_masters) {
+  const std::vector<detail::Commit> copies = c10::fmap(pairs, [&](const auto& pair) {
+    const at::Tensor& target = pair.first.tensor;
+    return detail::prepare_copies(target, pair.second,
+                                  with_masters.contains(target.unsafeGetTensorImpl()));
+  });
+  return [=] {
+    for (std::size_t i = 0; i < pairs.size(); ++i) {
+      const auto& [target, values] = pairs[i];
+      const c10::InferenceMode mode(target.tensor.is_inference());
+      const c10::NoGradGuard no_grad;
+      copies[i]();
+      if (distributed::is_stub(values)) continue;
+      detail::without_expansion(target.tensor.detach(), target.tensor)
+          .copy_(detail::without_expansion(values, target.tensor));
+    }
+  };
 }
 
 }  // namespace ampengine::io

@@ -9,6 +9,7 @@
 
 #include "ampengine/io/weights.h"
 #include "io/tensor_file.h"
+#include "optim/state_reader.h"
 
 namespace ampengine::io {
 
@@ -50,7 +51,6 @@ class Resizing {
 struct Mismatch {
   UnmatchedNames unmatched;
   std::vector<std::string> misshapen;
-  std::vector<std::string> skipped;  ///< Misshapen too, but no error.
 
   /// Empty if there are none.
   [[nodiscard]] std::string describe() const;
@@ -78,7 +78,10 @@ class ModelMatch {
   std::map<const void*, std::size_t> places_;  ///< Of the targets.
 };
 
-/// Copies the values into the model's own memory. It passes over stubs.
-void copy_values(const std::vector<std::pair<NamedTensor, at::Tensor>>& pairs);
+/// The result copies the values into the model's own memory, unless they are stubs, and into what
+/// optimizers keep of it. The tensors in `with_masters` get a master even if they have none.
+[[nodiscard]] detail::Commit prepare_values(
+    const std::vector<std::pair<NamedTensor, at::Tensor>>& pairs,
+    const std::set<const void*>& with_masters = {});
 
 }  // namespace ampengine::io

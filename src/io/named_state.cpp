@@ -11,6 +11,7 @@
 namespace ampengine::io {
 namespace {
 
+using detail::kind_of;
 using detail::require;
 using torch::optim::Optimizer;
 
@@ -52,20 +53,6 @@ StateDict with_ids(const StateDict& state, const Texts& ids) {
 }
 
 using Scalars = std::map<std::string, double>;
-
-/// Names the optimizer that saved a state, by the first of these options that the state has.
-const char* kind_of(const StateDict& state) {
-  constexpr std::pair<const char*, const char*> kKinds[] = {
-      {"use_muon", "FusedMuon"},   {"use_nvlamb", "FusedLAMB"},
-      {"adamw_mode", "FusedAdam"}, {"amsgrad", "LibTorch's Adam or AdamW"},
-      {"dampening", "SGD"},        {"centered", "RMSprop"},
-      {"lr_decay", "Adagrad"},     {"nesterov", "FusedSGD"},
-      {"beta2", "FusedLion"}};
-  for (const auto& [option, kind] : kKinds) {
-    if (state.scalars.contains(std::string("param_groups.0.") + option)) return kind;
-  }
-  return "an optimizer of another class";
-}
 
 /// The saved options of the group that held these parameters.
 Scalars saved_options(const StateDict& named, const std::vector<std::string>& members) {
@@ -159,8 +146,8 @@ StateDict by_number(const StateDict& named, const Optimizer& optimizer,
   });
   if (positional) return numbered;
   const StateDict present = detail::optimizer_state(optimizer, detail::Copy::kNo);
-  require(std::string_view(kind_of(named)) == kind_of(present), "it holds the state of ",
-          kind_of(named), ", not of ", kind_of(present),
+  require(kind_of(named) == kind_of(present), "it holds the state of ", kind_of(named), ", not of ",
+          kind_of(present),
           "; use the same kind of optimizer, or leave it out to load the model alone");
   for (std::size_t group = 0; group < members.size(); ++group) {
     const std::string prefix = detail::joined("param_groups.", group, ".");

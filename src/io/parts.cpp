@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "amp/optimizer_link.h"
 #include "io/checkpoint_format.h"
 #include "io/named_state.h"
 
@@ -35,6 +36,10 @@ Parts::Parts(const detail::ModuleRef& model, detail::AnyOptimizer optimizer,
     optimizers.push_back({.name = part.name,
                           .prefix = kAlsoPrefix + part.name + "." + kOptimizerPrefix,
                           .optimizer = part.optimizer});
+  }
+  for (OptimizerPart& part : optimizers) {
+    if (part.optimizer.wrapper == nullptr && options.scaler == nullptr)
+      part.optimizer.wrapper = detail::wrapper_of(*part.optimizer.inner);
   }
   tensors = tensors_of(models);
 }

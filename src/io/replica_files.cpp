@@ -10,7 +10,6 @@
 #include "base/require.h"
 #include "distributed/placement.h"
 #include "distributed/sharding.h"
-#include "step/window.h"
 
 namespace ampengine::io {
 namespace {
@@ -111,9 +110,9 @@ void write_together(Group& group, const detail::OutputFile& file, const Contents
                     const char* call) {
   const auto fetch = [&](const std::string& name) {
     const auto found = contents.tensors.find(name);  // a window is missing on ranks that lack it
-    const auto shard =
+    const distributed::Shard* shard =
         found != contents.tensors.end() ? distributed::shard_of(found->second) : nullptr;
-    return distributed::gathered_on_first(shard.get(), group, call);
+    return distributed::gathered_on_first(shard, group, call);
   };
   if (group.rank() != 0) {
     for (std::string name; !(name = group.broadcast_text({}, 0, call)).empty();) {
@@ -159,15 +158,19 @@ bool OwnPart::add_to_mean(const std::string& name, const at::Tensor& gradient) {
   const auto window = std::ranges::find_if(
       windows_, [&](const std::string& prefix) { return key.starts_with(prefix); });
   if (window == windows_.end()) return !name.starts_with(own_ + kRandomPrefix);
-  double unit = 1;
-  if (const auto text = saved_.texts.find(name.substr(0, start) + *window + "unit");
-      text != saved_.texts.end())
-    std::from_chars(text->second.data(), text->second.data() + text->second.size(), unit);
+  const auto number = [&](const char* field) {
+    double value = 1;
+    const auto text = saved_.texts.find(name.substr(0, start) + *window + field);
+    if (text != saved_.texts.end())
+      std::from_chars(text->second.data(), text->second.data() + text->second.size(), value);
+    return value;
+  };
+  const double to_sum = number("unit") / number("scale");
   at::Tensor& sum = saved_.tensors[key];
   if (!sum.defined()) {
-    sum = gradient.mul(unit);
+    sum = gradient.mul(to_sum);
   } else if (sum.sizes() == gradient.sizes()) {
-    sum = sum.add(gradient, unit);
+    sum = sum.add(gradient, to_sum);
   } else {
     misshapen_ = key;
   }
@@ -186,11 +189,10 @@ StateDict OwnPart::mean_window(const std::string& prefix, std::int64_t ranks) co
     mean.scalars.merge(window.scalars);
   }
   double factor = share;
+  if (mean.scalars.contains("scale")) mean.scalars["scale"] = 1;
   if (mean.scalars.contains("weight")) {
-    const double unit = detail::Window::unit_for(weight);
     mean.scalars["weight"] = weight;
-    mean.scalars["unit"] = unit;
-    if (unit > 0) factor /= unit;
+    mean.scalars["unit"] = weight > 0 ? 1 : 0;
   } else if (dropped > 0) {
     // The count must be whole, so the gradients are scaled to keep their mean.
     const double kept = mean.scalars["batches"] - dropped;

@@ -1,11 +1,16 @@
+#include <torch/optim/sgd.h>
+
 #include "amp/wrappers.h"
 #include "ampengine/io/checkpoint_file.h"
+#include "hooks/leaves.h"
 #include "hooks/thread_modes.h"
 #include "io/checkpoint_format.h"
 #include "io/named_state.h"
 #include "io/replica_files.h"
 #include "io/scheduler_state.h"
+#include "optim/joined.h"
 #include "optim/optimizer_state.h"
+#include "optim/param_groups.h"
 #include "runtime/random_state.h"
 
 namespace ampengine {
@@ -26,6 +31,14 @@ void add_model(const std::vector<NamedTensor>& model, Contents& contents) {
   }
 }
 
+/// Whether a parameter that it has trained may have no state in it.
+bool may_be_stateless(const torch::optim::Optimizer& optimizer) {
+  return !detail::has_known_state(optimizer) ||
+         std::ranges::any_of(detail::members_of(optimizer), [](const auto* member) {
+           return typeid(*member) == typeid(torch::optim::SGD);
+         });
+}
+
 /// Adds the names of the parameters that it has state for to `trained`.
 void add_optimizer(const OptimizerPart& part, const std::vector<NamedTensor>& model,
                    Contents& contents, std::set<std::string>& trained) {
@@ -34,10 +47,15 @@ void add_optimizer(const OptimizerPart& part, const std::vector<NamedTensor>& mo
   detail::require_savable(*optimizer.inner, kSaveCall);
   const std::vector<NamedTensor> parameters = name_parameters(*optimizer.inner, model, part.name);
   StateDict state =
-      by_name(optimizer.wrapper != nullptr ? optimizer.wrapper->state(Copy::kNo, kSaveCall)
-                                           : detail::optimizer_state(*optimizer.inner, Copy::kNo),
+      by_name(optimizer.wrapper != nullptr
+                  ? optimizer.wrapper->state(Copy::kNo, kSaveCall)
+                  : detail::ParamStore(*optimizer.inner, /*makes_masters=*/false, kSaveCall)
+                        .state(Copy::kNo, kSaveCall),
               *optimizer.inner, parameters);
+  const bool is_stateless = may_be_stateless(*optimizer.inner);
   for (const NamedTensor& parameter : parameters) {
+    if (is_stateless && detail::was_in_graph(parameter.tensor))
+      detail::attach<detail::WeightRecord>(parameter.tensor).has_trained = true;
     // The master is saved in place of the 16-bit weight, which is just the master rounded.
     const std::string& name = parameter.names.front();
     const auto master = state.tensors.extract("master." + name);
@@ -53,7 +71,18 @@ void add_optimizer(const OptimizerPart& part, const std::vector<NamedTensor>& mo
   contents.add(part.prefix, state);
 }
 
-/// One that has optimizer state has trained, as a GAN's frozen half has, and would be lost.
+/// Adds those that have trained without leaving any state, and says so in the file, for the next
+/// save.
+void add_other_trained(const std::vector<NamedTensor>& model, Contents& contents,
+                       std::set<std::string>& trained) {
+  for (const NamedTensor& named : model) {
+    const auto* record = detail::attached<detail::WeightRecord>(named.tensor);
+    if (record != nullptr && record->has_trained && trained.insert(named.names.front()).second)
+      contents.texts[kTrainedPrefix + named.names.front()] = "1";
+  }
+}
+
+/// One that has trained, as a GAN's frozen half has, would be lost.
 void drop_frozen(const std::vector<NamedTensor>& model, const std::set<std::string>& trained,
                  Contents& contents) {
   contents.texts[kTrainableOnlyKey] = "1";
@@ -82,6 +111,7 @@ Contents collect(std::int64_t epoch, const Parts& parts, const CheckpointOptions
   std::set<std::string> trained;
   for (const OptimizerPart& part : parts.optimizers)
     add_optimizer(part, parts.tensors, contents, trained);
+  add_other_trained(parts.tensors, contents, trained);
   const auto is_sharded = [](const auto& item) { return distributed::is_stub(item.second); };
   require(!options.this_rank_alone || std::ranges::none_of(contents.tensors, is_sharded),
           "with shard_state this rank has only a shard of the optimizer's state; turn "

@@ -28,7 +28,7 @@ const char* scheduler_key(const detail::AnyScheduler& scheduler) {
 
 void add_scheduler(const detail::AnyScheduler& scheduler, Contents& contents) {
   if (scheduler.plateau() == nullptr) {
-    contents.texts[kStepCount] = std::to_string(detail::step_count(*scheduler));
+    contents.texts[kStepCount] = std::to_string(detail::step_count(*scheduler.stepped()));
     return;
   }
   const detail::PlateauState state = detail::plateau_state(*scheduler.plateau());
@@ -41,7 +41,7 @@ void add_scheduler(const detail::AnyScheduler& scheduler, Contents& contents) {
 detail::Commit prepare_scheduler(const detail::AnyScheduler& scheduler, const Contents& contents) {
   if (scheduler.plateau() == nullptr) {
     return [scheduler, count = saved_count<unsigned>(contents, kStepCount)] {
-      detail::step_count(*scheduler) = count;
+      detail::step_count(*scheduler.stepped()) = count;
     };
   }
   return [state = detail::plateau_state(*scheduler.plateau()),

@@ -22,10 +22,10 @@ ShardReader::ShardReader(const Header& header, bool cuts_weights) : cuts_weights
 void ShardReader::add(const OptimizerPart& part, const std::vector<NamedTensor>& parameters,
                       const ModelMatch& match) {
   const bool sharded =
-      part.optimizer.wrapper != nullptr && part.optimizer.wrapper->step().sharded();
+      part.optimizer.wrapper != nullptr && part.optimizer.wrapper->step().params().sharded();
   for (const NamedTensor& named : parameters) {
-    const auto shard = sharded ? distributed::shard_of(named.tensor) : nullptr;
-    const bool cuts = shard && shard->sharding.fits(named.tensor);
+    const distributed::Shard* shard = sharded ? distributed::shard_of(named.tensor) : nullptr;
+    const bool cuts = shard != nullptr && shard->sharding.fits(named.tensor);
     const bool alone = listed_.insert(named.tensor.unsafeGetTensorImpl()).second;
     const std::optional<std::string> weight = match.only_source_of(named.tensor);
     if (cuts_weights_ && weight && weight->starts_with(kModelPrefix)) {

@@ -6,6 +6,7 @@
 #include "io/checkpoint_format.h"
 #include "io/named_state.h"
 #include "io/shards.h"
+#include "optim/param.h"
 
 namespace ampengine {
 namespace io {
@@ -90,9 +91,12 @@ std::map<std::string, at::Tensor> load_weights(const detail::InputFile& file) {
 UnmatchedNames load_weights(const detail::InputFile& file, detail::ModuleRef model,
                             const LoadWeightsOptions& options) {
   const detail::OrdinaryThread ordinary;
+  const std::vector<io::NamedTensor> targets = io::tensors_of(*model.module);
+  for (const io::NamedTensor& each : targets)
+    detail::require_loadable(each.tensor, io::kLoadWeights);
   io::WeightFiles files(file);
   io::Mismatch mismatch;
-  const io::ModelMatch match(io::tensors_of(*model.module), files.header, files.prefix(), mismatch,
+  const io::ModelMatch match(targets, files.header, files.prefix(), mismatch,
                              options.skip_mismatched);
   if (files.is_checkpoint) std::erase_if(mismatch.unmatched.unexpected, io::is_outside_model);
   // A checkpoint's names are judged after its checksum, so that damage is reported as damage.
@@ -102,15 +106,9 @@ UnmatchedNames load_weights(const detail::InputFile& file, detail::ModuleRef mod
       [&](const std::string& name) { return match.wants(name) && mismatch.misshapen.empty(); });
   io::reading(io::kLoadWeights, file, [&] {
     mismatch.check(options.strict);
-    io::copy_values(match.pairs(tensors));
+    io::prepare_values(match.pairs(tensors))();
   });
-  for (auto* list : {&mismatch.unmatched.missing, &mismatch.unmatched.unexpected})
-    list->insert(list->end(), mismatch.skipped.begin(), mismatch.skipped.end());
   return mismatch.unmatched;
-}
-
-UnmatchedNames load_weights(const detail::InputFile& file, detail::ModuleRef model, bool strict) {
-  return load_weights(file, std::move(model), LoadWeightsOptions{.strict = strict});
 }
 
 }  // namespace ampengine

@@ -36,6 +36,16 @@ struct ScheduleOptions {
   bool cosine = false;
 };
 
+/// Why the gradients were scanned. Only an update reads a noted overflow for good, and clears it.
+enum class Purpose : std::uint8_t {
+  kUpdate,
+  kUnscale,
+  kNote,  ///< After a backward pass, whose batch may yet be given up. The scale hears nothing.
+};
+
+/// The values of `DecisionInputs::noted`. With `kCounted`, the parameters to blame are known.
+inline constexpr float kNoted = 1, kCounted = 2;
+
 /// A CUDA graph keeps these fields as they were at its capture, but reads anew what they point to.
 struct DecisionInputs {
   const Sums* totals = nullptr;  ///< One for each device.
@@ -46,10 +56,11 @@ struct DecisionInputs {
   std::int64_t* position = nullptr;  ///< The schedule's. Null: no schedule.
   double max_norm = HUGE_VAL;        ///< Clips as `clip_grad_norm_` does.
   double max_grad_norm = HUGE_VAL;   ///< LAMB's own clip, which comes after that.
-  double divisor = 1;  ///< Turns a sum over batches into their mean. It is applied with the scale.
-  bool already_unscaled = false;
-  bool keep_found_inf = false;  ///< An overflow that `unscale_` left in `decision` still counts.
-  bool keep_position = false;   ///< The schedule is read, but does not advance.
+  /// Optional. Above 0 if a gradient has overflowed, whatever has been done to it since.
+  float* noted = nullptr;
+  Purpose purpose = Purpose::kUpdate;
+  bool scaled = false;         ///< The gradients are multiplied by the loss scale.
+  bool keep_position = false;  ///< The schedule is read, but does not advance.
 };
 
 AMPENGINE_INLINE double schedule_factor(const ScheduleOptions& options, std::int64_t step) {
@@ -88,12 +99,13 @@ AMPENGINE_INLINE void decide(const DecisionInputs& in) {
 
   StepDecision decision;
   if (in.scaler != nullptr) {
-    if (!in.already_unscaled)
-      decision.inv_scale = 1 / (static_cast<double>(in.scaler->scale) * in.divisor);
-    const bool decided = in.keep_found_inf && in.decision->found_inf;
-    decision.found_inf = decided || overflows(total, decision.inv_scale);
-    if (decision.found_inf && !decided) decision.skip_number = in.scaler->skipped_steps + 1;
-    if (decision.found_inf) in.scaler->found_inf = true;
+    if (in.scaled) decision.inv_scale = 1 / static_cast<double>(in.scaler->scale);
+    const float noted = in.noted != nullptr ? *in.noted : 0;
+    decision.found_inf = noted > 0 || overflows(total, decision.inv_scale);
+    if (decision.found_inf && noted < kCounted) decision.skip_number = in.scaler->skipped_steps + 1;
+    if (decision.found_inf && in.purpose != Purpose::kNote) in.scaler->found_inf = true;
+    if (in.noted != nullptr)
+      *in.noted = decision.found_inf && in.purpose != Purpose::kUpdate ? kCounted : 0;
   }
   decision.grad_norm = sqrt(total.squares) * decision.inv_scale;
 

@@ -31,12 +31,12 @@ struct StoreRowSums : PassOverRowSums {
 /// Notes which gradients caused a skip. It must run before any pass overwrites the scan's sums.
 struct CountOverflows : PassOver<Over::kRows, When::kIfSkipped> {
   static AMPENGINE_INLINE void run(const PassInputs& in, std::int64_t index) {
-    if (in.decision->skip_number == 0) return;
     const ParamRow& row = in.table.rows[index];
+    const std::int64_t skip = in.decision->skip_number;
+    if (skip == 0 || row.overflows == nullptr || row.overflows->last_skip == skip) return;
     for (std::int64_t i = 0; i < chunks_in(row.size); ++i) {
       if (!overflows(in.table.chunk_sums[row.first_chunk + i], in.decision->inv_scale)) continue;
-      OverflowCount& count = in.table.overflows[row.parameter];
-      count = {.skips = count.skips + 1, .last_skip = in.decision->skip_number};
+      *row.overflows = {.skips = row.overflows->skips + 1, .last_skip = skip};
       return;
     }
   }

@@ -21,6 +21,12 @@ inline constexpr int kMaxState = 3;
 /// An optimizer's index in the list in rules/all.h.
 using RuleId = std::uint8_t;
 
+/// How often one parameter's gradient has caused a skipped step.
+struct OverflowCount {
+  std::int64_t skips = 0;
+  std::int64_t last_skip = 0;  ///< The last such step's `StepDecision::skip_number`.
+};
+
 /// One parameter. Its arrays are dense and in the same order. The passes over gradients need only
 /// `grad`. It has no hidden padding, so that tables can be compared as bytes.
 struct ParamRow {
@@ -40,8 +46,8 @@ struct ParamRow {
   std::int64_t first_element = 0;
   std::int64_t shape[2] = {};  ///< Of a matrix; otherwise zeros.
   std::int64_t first_chunk = 0;
-  std::int64_t parameter = 0;  ///< Its index in `DeviceTable::overflows`.
-  double norm_share = 1;       ///< Below 1 where other ranks add the same gradient to the norm.
+  OverflowCount* overflows = nullptr;  ///< Optional.
+  double norm_share = 1;  ///< Below 1 where other ranks add the same gradient to the norm.
   std::int32_t group = 0;
   Dtype dtype = Dtype::kF32;  ///< Of `grad`; full state is `Real` of it.
   /// Differs from `dtype` only where `grad` is fp32 and there is a master or remainder.
@@ -87,16 +93,10 @@ struct StepDecision {
   double inv_scale = 1;    ///< Unscales the gradients that were scanned.
   double grad_factor = 1;  ///< Unscales and clips them.
   double lr_factor = 1;    ///< The schedule's.
-  /// Skipped steps so far, this one included. 0 if this one is not skipped, or if `unscale_` has
-  /// already counted it.
+  /// Skipped steps so far, this one included. 0 if this one is not skipped, or if an earlier
+  /// scan has already counted it.
   std::int64_t skip_number = 0;
   bool found_inf = false;  ///< The step is skipped.
-};
-
-/// How often one parameter's gradient has caused a skipped step.
-struct OverflowCount {
-  std::int64_t skips = 0;
-  std::int64_t last_skip = 0;  ///< The last such step's `StepDecision::skip_number`.
 };
 
 /// All the parameters of one step on one device.
@@ -109,7 +109,6 @@ struct DeviceTable {
   /// Null, or with sharded state one for each row: its sums, which the host adds over the ranks.
   Sums* row_sums = nullptr;
   Sums* total = nullptr;
-  OverflowCount* overflows = nullptr;  ///< One for each parameter, with a gradient or not.
   std::int64_t row_count = 0;
   std::int64_t chunk_count = 0;
 };

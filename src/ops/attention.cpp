@@ -225,27 +225,26 @@ at::Tensor own_attention(const at::Tensor& query, const at::Tensor& key, const a
                                                with_dense_rows(value), call);
 }
 
-at::Tensor CausalAttention::operator()(const at::Tensor& query, const at::Tensor& key,
-                                       const at::Tensor& value, double dropout_p,
-                                       const at::Tensor& documents) const {
-  check_attention(query, key, value, dropout_p, documents);
-  const c10::ScalarType type = type_under_autocast(query);
-  if (!is_ordinary_cpu_tensor(query) || !is_ordinary_cpu_tensor(key) ||
-      !is_ordinary_cpu_tensor(value) || query.numel() == 0) {
-    return attend_by_libtorch(query.to(type), key.to(type), value.to(type), dropout_p, documents);
-  }
-  return own_attention(query.to(type), key.to(type), value.to(type),
-                       {.causal = true,
-                        .past = key.size(2) - query.size(2),
-                        .documents = documents,
-                        .scale = 1 / std::sqrt(static_cast<double>(query.size(3))),
-                        .dropout = dropout_p,
-                        .output_strides = strides_by_time(query)});
-}
-
-at::Tensor attend_causally(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                           double dropout_p) {
-  return causal_attention(query, key, value, dropout_p);
-}
-
 }  // namespace ampengine::detail
+
+namespace ampengine {
+
+at::Tensor causal_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                            double dropout_p, const at::Tensor& documents) {
+  detail::check_attention(query, key, value, dropout_p, documents);
+  const c10::ScalarType type = detail::type_under_autocast(query);
+  if (!detail::is_ordinary_cpu_tensor(query) || !detail::is_ordinary_cpu_tensor(key) ||
+      !detail::is_ordinary_cpu_tensor(value) || query.numel() == 0) {
+    return detail::attend_by_libtorch(query.to(type), key.to(type), value.to(type), dropout_p,
+                                      documents);
+  }
+  return detail::own_attention(query.to(type), key.to(type), value.to(type),
+                               {.causal = true,
+                                .past = key.size(2) - query.size(2),
+                                .documents = documents,
+                                .scale = 1 / std::sqrt(static_cast<double>(query.size(3))),
+                                .dropout = dropout_p,
+                                .output_strides = detail::strides_by_time(query)});
+}
+
+}  // namespace ampengine

@@ -27,15 +27,16 @@ struct EmbeddingFunction {
       return at::embedding_dense_backward(grad, rows, count, skipped, /*scale_grad_by_freq=*/false);
     };
     const DirectGradient direct(0);
-    at::Tensor table = direct.to_add_to();
-    if (!table.defined() || !is_ordinary_cpu_tensor(grads[0]))
+    at::Tensor table = is_ordinary_cpu_tensor(grads[0]) ? direct.to_add_to() : at::Tensor();
+    if (!table.defined())
       return {sum_by_row(grads[0], indices, context->saved_data["rows"].toInt(), padding)};
 
     const auto [rows, places] = at::_unique(indices.to(at::kLong), /*sorted=*/true,
                                             /*return_inverse=*/true);
     const at::Tensor sums = sum_by_row(grads[0].to(at::kFloat), places, rows.size(0), -1);
-    sums.masked_fill_(rows.eq(padding).unsqueeze(1), 0).add_(table.index_select(0, rows));
-    table.index_copy_(0, rows, sums.to(table.scalar_type()));
+    sums.masked_fill_(rows.eq(padding).unsqueeze(1), 0);
+    table.index_copy_(
+        0, rows, table.index_select(0, rows).add(sums, direct.factor()).to(table.scalar_type()));
     return {};
   }
 };

@@ -130,6 +130,7 @@ class LinearBackward {
       grad_low_rank = empty_beside(grad, saved_[kLowRank].sizes(), settings_.dtype);
       Gemm product = products(kLoraB).input_gradient(grad);
       product.alpha = settings_.lora_scale;
+      product.overflows_as_fp16 = false;  // rounding the result does that, after alpha
       gemm(product, grad_low_rank);
     }
     if (wants(kInput)) {
@@ -151,16 +152,20 @@ class LinearBackward {
       return is_transposed ? matrix.t() : matrix;
     };
     const DirectGradient direct(edge(weight));
-    if (const at::Tensor sums = direct.to_add_to(); sums.defined())
-      return gemm(products(weight).weight_gradient(grad_y, x, upright(sums)), upright(sums));
+    Gemm product = products(weight).weight_gradient(grad_y, x);
+    product.alpha = direct.factor();
+    if (const at::Tensor sums = direct.to_add_to(&product.beta); sums.defined()) {
+      product.addend = upright(sums);
+      return gemm(product, upright(sums));
+    }
 
     const std::int64_t rows = (is_transposed ? x : grad_y).columns();
     const std::int64_t columns = (is_transposed ? grad_y : x).columns();
-    const c10::ScalarType type = gradient_type(edge(weight));
+    const c10::ScalarType type = direct.type();
     const at::Tensor out = weight == kWeight && settings_.weight_is_column_major
                                ? empty_beside(x.base(), {columns, rows}, type).t()
                                : empty_beside(x.base(), {rows, columns}, type);
-    gemm(products(weight).weight_gradient(grad_y, x), upright(out));
+    gemm(product, upright(out));
     result_[weight] = direct.offer(out);
   }
 

@@ -60,15 +60,19 @@ at::Tensor narrowed_in_place(const at::Tensor& first, const at::Tensor& later,
 
 /// Hands the weight's gradient straight to its `.grad` where it can. A tied embedding then finds it
 /// there, and adds only the rows that it looked up.
-at::Tensor weight_gradient(const LossAndGradients& unscaled, const at::Tensor& factor,
-                           c10::ScalarType type) {
+at::Tensor weight_gradient(const LossAndGradients& unscaled, at::Tensor factor) {
   const at::Tensor& first = unscaled.gradients[1];
   const at::Tensor& later = unscaled.later_weight_rows;
   const DirectGradient direct(1);
+  if (direct.factor() != 1) factor = factor * direct.factor();
   const at::Tensor sums = direct.to_add_to();
-  if (!sums.defined())
-    return direct.offer(later.defined() ? narrowed_in_place(first, later, factor, type)
-                                        : first.mul_(factor).to(type));
+  if (!sums.defined()) {
+    const c10::ScalarType type = direct.type();
+    if (!later.defined()) return direct.offer(first.mul_(factor).to(type));
+    return direct.offer(type == first.scalar_type()
+                            ? at::cat({first, later}).mul_(factor)
+                            : narrowed_in_place(first, later, factor, type));
+  }
   sums.slice(0, 0, first.size(0)).add_(first, factor.item());
   if (later.defined()) sums.slice(0, first.size(0)).add_(later, factor.item());
   return {};
@@ -117,7 +121,7 @@ struct LossFunction : torch::autograd::Function<LossFunction> {
     variable_list result(5);
     for (std::size_t i = 0; i < gradients.size(); ++i) {
       if (!gradients[i].defined()) continue;
-      result[i] = i == 1 ? weight_gradient(unscaled, factor, tensors[i].scalar_type())
+      result[i] = i == 1 ? weight_gradient(unscaled, factor)
                          : gradients[i].mul_(factor).to(tensors[i].scalar_type());
     }
     return result;

@@ -30,7 +30,7 @@ struct AtenElements {
     return param.master.where(param.master.to(param.weight.scalar_type()) == param.weight, w);
   }
   void set_weight(const at::Tensor& w) const {
-    if (param.average.defined()) param.average.lerp_(w, param.average_share);
+    if (param.average.defined()) param.average.lerp_(w, row.average_share);
     if (param.remainder.defined())
       return split_with_dither(w, dither(), param.weight, param.remainder);
     param.weight.copy_(w);
@@ -55,6 +55,7 @@ struct AtenElements {
   }
 
   const ParamTensors& param;
+  const kernels::ParamRow& row;
   kernels::GradFactor<double> factor;
   std::int64_t step;
   std::array<at::Tensor, kernels::kMaxState> arrays;
@@ -65,7 +66,7 @@ struct AtenElements {
 template <class Rule>
 void run_passes(AtenElements& at, const kernels::StepDecision& decision) {
   const auto& options = at.param.options->values().as<typename Rule::Options>();
-  auto factors = Rule::begin_step(options, at.param.row(), at.step);
+  auto factors = Rule::begin_step(options, at.row, at.step);
   Rule::Passes::for_each([&]<class Pass>() {
     if constexpr (Pass::kOver == kernels::Over::kHost) {
       orthogonalise({&at.param});
@@ -100,10 +101,11 @@ void multiply_with_aten(const ParamTensors& param, double factor) {
   param.grad.copy_(kernels::GradFactor<double>(factor)(widened(param.grad)));
 }
 
-void update_with_aten(const ParamTensors& param, const kernels::StepDecision& decision,
-                      distributed::Group* shards) {
+void update_with_aten(const ParamTensors& param, const kernels::ParamRow& row,
+                      const kernels::StepDecision& decision, distributed::Group* shards) {
   const FusedParamState& state = *param.state;
   AtenElements at{.param = param,
+                  .row = row,
                   .factor = kernels::GradFactor<double>(decision.grad_factor),
                   .step = state.step.add_(1).item<std::int64_t>(),
                   .arrays = state.arrays,

@@ -15,8 +15,8 @@ kernels::Sums scan_with_aten(const ParamTensors& param);
 void multiply_with_aten(const ParamTensors& param, double factor);
 /// Runs the passes of the parameter's rule, with whole tensors as their elements. `shards` is as
 /// in `ParamTable::update`.
-void update_with_aten(const ParamTensors& param, const kernels::StepDecision& decision,
-                      distributed::Group* shards);
+void update_with_aten(const ParamTensors& param, const kernels::ParamRow& row,
+                      const kernels::StepDecision& decision, distributed::Group* shards);
 
 /// Replaces the direction in the scratch array of each of Muon's parameters among these, all on one
 /// device, by its Newton-Schulz iterate. It does not wait for a GPU.

@@ -63,23 +63,17 @@ double clip_grad_norm_fp32(const std::vector<at::Tensor>& parameters, double max
   if (across_ranks) tensors.share_among_ranks(unique);
 
   detail::ParamTable table;
-  table.load(tensors);
-  detail::DeviceDecision decision;
   double total = HUGE_VAL;
-  if (norm_type == 2) {
-    table.scan_and_decide({.decision = decision.on(table.decision_device())},
-                          table.decision_device());
-    total = decision.read().grad_norm;
-  }
+  if (norm_type == 2 && table.scan_and_decide(tensors, {}))
+    total = table.read_decision()->get<kernels::StepDecision>().grad_norm;
   // The scan's sum of squares can overflow for finite fp64 gradients.
   if (std::isinf(total)) total = joint_norm(tensors, norm_type);
   if (across_ranks) total = norm_across_ranks(total, norm_type);
 
   const double factor = kernels::clip_factor(total, max_norm);
   if (std::isfinite(total) && factor < 1) {
-    decision.write({.grad_factor = factor});
-    table.multiply(decision);
-    tensors.finish_writing();
+    table.load(tensors, factor);
+    table.multiply(tensors);
   }
   return total;
 }

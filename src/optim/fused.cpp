@@ -6,14 +6,11 @@
 #include <algorithm>
 
 #include "base/require.h"
-#include "hooks/dispatch.h"
-#include "hooks/own_step_watch.h"
 #include "hooks/thread_modes.h"
-#include "optim/gather_for_update.h"
 #include "optim/group_options.h"
 #include "optim/optimizer_state.h"
 #include "optim/param_groups.h"
-#include "optim/param_table.h"
+#include "optim/updater.h"
 
 namespace ampengine::detail {
 namespace {
@@ -25,19 +22,18 @@ void require_group(const torch::optim::Optimizer& optimizer, std::size_t group, 
 
 }  // namespace
 
-/// For the optimizer's own `step()`. Under `AMPOptimizer` or `GradScaler`, `Step` does the work.
+/// For the optimizer's own `step()`. `AMPOptimizer` and `GradScaler` bring their own.
 struct FusedOptimizer::Buffers {
-  ParameterList parameters;
-  ParamTable table;
-  DeviceDecision clipped;
-  DeviceDecision as_they_are;  ///< Never written.
+  explicit Buffers(FusedOptimizer& optimizer) : store(optimizer, /*makes_masters=*/true, "step") {}
+
+  ParamStore store;
+  Updater updater{store};
 };
 
 FusedOptimizer::FusedOptimizer(const char* name, const std::vector<ParamGroup>& groups,
                                const OptimizerConfig& config)
     : Optimizer(std::vector<torch::optim::OptimizerParamGroup>(),
-                as_group_options(FusedOptions(name).with(config, name))),
-      buffers_(std::make_unique<Buffers>()) {
+                as_group_options(FusedOptions(name).with(config, name))) {
   for (const ParamGroup& group : groups) append_group(*this, group, name);
   require(!all_parameters(*this).empty(), name,
           ": the list of parameters is empty; register the model's layers with register_module");
@@ -61,24 +57,11 @@ at::Tensor FusedOptimizer::step(LossClosure closure) {
     const c10::AutoGradMode enable_grad(true);
     loss = closure();
   }
-  OwnStepWatch::announce_step(static_cast<torch::optim::Optimizer*>(this));
-  const c10::NoGradGuard no_grad;
-  const NoAutocast no_autocast;
-  auto& [parameters, table, clipped, as_they_are] = *buffers_;
-  parameters.refresh(*this, "step");
-  require_replayable(*this, parameters.tensors(), capture_of_first_gpu(parameters.tensors()));
-  const StepTensors tensors = gather_for_update(*this, /*masters=*/nullptr, "step");
-  if (tensors.params.empty()) return loss;
-  table.load(tensors);
-  // Without a loss scale, the gradients' norm is needed only for clipping.
-  const bool clips = tensors.max_grad_norm != HUGE_VAL;
-  DeviceDecision& decision = clips ? clipped : as_they_are;
-  const c10::Device device = table.decision_device();
-  const kernels::DecisionInputs inputs{.decision = decision.on(device),
-                                       .max_grad_norm = tensors.max_grad_norm};
-  if (clips) table.scan_and_decide(inputs, device);
-  table.update(decision);
-  tensors.finish_writing();
+  if (!buffers_) buffers_ = std::make_unique<Buffers>(*this);
+  buffers_->store.follow(*this);
+  buffers_->store.refresh("step");
+  require_replayable(*this, buffers_->store.weights());
+  buffers_->updater.update({});
   return loss;
 }
 

@@ -5,7 +5,6 @@
 #include "optim/gather_ready.h"
 #include "optim/group_options.h"
 #include "optim/joined.h"
-#include "optim/masters.h"
 #include "optim/param_state.h"
 #include "runtime/devices.h"
 
@@ -25,9 +24,9 @@ void require_updatable(const at::Tensor& weight, const at::Tensor& grad, std::si
 }
 
 /// The parameter's state, which follows it to another device, type or memory format.
-const FusedParamState& state_for(torch::optim::Optimizer& optimizer, const at::Tensor& parameter,
-                                 const distributed::Shard* shard, const ParamTensors& param,
-                                 const char* call) {
+const FusedParamState& state_for(torch::optim::Optimizer& optimizer, const Param& record,
+                                 const ParamTensors& param, const char* call) {
+  const at::Tensor& parameter = record.weight;
   const at::Tensor& weight = param.weight;
   const kernels::RuleId rule = param.options->rule_for(parameter, call);
   const bool needs_state = param.options->needs_state();
@@ -39,11 +38,11 @@ const FusedParamState& state_for(torch::optim::Optimizer& optimizer, const at::T
   if (found == optimizer.state().end()) {
     require_no_capture();
     auto fresh = std::make_unique<FusedParamState>(rule, 0, weight.device());
-    if (shard != nullptr) fresh->sharding = shard->sharding;
+    fresh->sharding = record.sharding;
     found = optimizer.state().emplace(parameter.unsafeGetTensorImpl(), std::move(fresh)).first;
   }
   auto* state = dynamic_cast<FusedParamState*>(found->second.get());
-  require<std::logic_error>(state == nullptr || !state->sharding || shard != nullptr, call,
+  require<std::logic_error>(state == nullptr || !state->sharding || record.sharding, call,
                             ": this rank has only a shard of the optimizer's state; call step() on "
                             "the AMPOptimizer that has shard_state");
   if (state == nullptr || !state->fits(weight, rule)) {
@@ -56,64 +55,37 @@ const FusedParamState& state_for(torch::optim::Optimizer& optimizer, const at::T
   return *state;
 }
 
-/// Fills in the tensors of `param`. With a `shard`, that takes the parameter's place.
-ParamTensors with_tensors(ParamTensors param, torch::optim::Optimizer& optimizer,
-                          const at::Tensor& parameter, const distributed::Shard* shard,
-                          Masters* masters, const char* call, StepTensors& result) {
-  const at::Tensor& held = shard != nullptr ? shard->values : parameter;
+/// Fills in `to`, which has its index and options. A copy that it has to make goes into `all`.
+void gather_slowly(Param& param, const FusedGroup& group, ParamTensors& to, StepTensors& all,
+                   const char* call) {
+  const at::Tensor& held = param.held();
   const at::Tensor& grad = held.grad();
-  require_updatable(held, grad, param.parameter, call);
-  param.weight = held;
-  if (shard != nullptr) param.first_element = shard->sharding.own_span().offset;
-  // A gradient of another type than its weight must not be rounded to 16 bits on the way.
-  const c10::ScalarType grad_type = grad.scalar_type() == held.scalar_type()
-                                        ? held.scalar_type()
-                                        : moment_type(held.scalar_type());
-  const bool has_master = masters != nullptr && is_narrow(held);
-  const c10::ScalarType type = has_master ? held.scalar_type() : grad_type;
-  if (!is_plain(held) || type != held.scalar_type()) {
+  require_updatable(held, grad, to.parameter, call);
+  to.weight = held;
+  if (!is_plain(held)) {
     require(at::has_internal_overlap(held) != at::MemOverlap::Yes, call, ": parameter ",
-            param.parameter, " is an expanded view, whose elements share memory; clone it");
-    // Where it can, it keeps the order in memory, which compact state's groups follow.
-    param.weight = is_plain(held) ? laid_out_like(held, held, type) : plain_copy(held, type);
-    result.dense_copies.emplace_back(held, param.weight);
+            to.parameter, " is an expanded view, whose elements share memory; clone it");
+    to.weight = all.dense_copies.emplace_back(held, as_plain(held)).second;
   }
-  param.grad = laid_out_like(param.weight, grad, grad_type);
-  param.state = &state_for(optimizer, parameter, shard, param, call);
-  if (has_master && takes_remainder(param.state->rule, type)) {
-    param.remainder = masters->remainder(held, param.weight);
-  } else if (masters != nullptr) {
-    param.master = masters->stored(held, param.weight);
-  }
-  return param;
-}
+  // A gradient of another type than its weight must not be rounded to 16 bits on the way.
+  to.grad = laid_out_like(to.weight, grad,
+                          grad.dtype() == held.dtype() ? held.scalar_type() : wide_type(held));
+  to.state = &state_for(*group.optimizer, param, to, call);
+  if (param.sharding) to.first_element = param.sharding->own_span().offset;
 
-/// Appends to `result`, with an empty entry for a parameter that has no gradient.
-void gather_member(torch::optim::Optimizer& optimizer, Masters* masters, const char* call,
-                   bool sharded, StepTensors& result) {
-  std::size_t count = result.params.size();
-  for (const auto& group : optimizer.param_groups()) {
-    const FusedOptions& options = fused_options(group, call);
-    options.check(call);  // set_lr takes anything
-    const ParamTensors first{.parameter = count,
-                             .group = static_cast<std::int32_t>(result.groups.size()),
-                             .options = &options};
-    result.params.resize(count + group.params().size());
-    if (!sharded)
-      gather_ready(optimizer, group.params(), masters, first,
-                   std::span(result.params).subspan(count));
-    for (const at::Tensor& parameter : group.params()) {
-      const std::size_t index = count++;
-      if (result.params[index].ready) continue;
-      const auto shard = sharded ? distributed::shard_of(parameter) : nullptr;
-      if (!(shard ? shard->values : parameter).grad().defined()) continue;
-      result.params[index] =
-          with_tensors({.parameter = index, .group = first.group, .options = &options}, optimizer,
-                       parameter, shard.get(), masters, call, result);
-    }
-    if (result.groups.empty()) result.max_grad_norm = options.max_grad_norm();
-    result.groups.push_back(options.values());
+  Master& master = param.master();
+  if (to.state->rule == kCompactAdam && held.scalar_type() == at::kBFloat16) {
+    to.remainder = master.as_remainder(to.weight);
+  } else if (is_narrow(held)) {
+    to.master = master.as_fp32(to.weight);
+  } else if (!master.values.defined() || !master.values.is_alias_of(held)) {
+    master = {.sharding = master.sharding};  // of a weight that was once in 16 bits
   }
+  if (param.average.defined())
+    to.average = param.average = laid_out_like(to.weight, param.average, wide_type(held));
+  to.overflows = param.overflow_count();
+  param.record.has_trained = true;
+  cache_row(param, to);
 }
 
 void require_separate(const std::vector<ParamTensors>& params, const char* call) {
@@ -126,24 +98,41 @@ void require_separate(const std::vector<ParamTensors>& params, const char* call)
 
 }  // namespace
 
-StepTensors gather_for_update(torch::optim::Optimizer& optimizer, Masters* masters,
-                              const char* call, bool sharded) {
-  StepTensors result;
-  for (torch::optim::Optimizer* member : members_of(optimizer))
-    gather_member(*member, masters, call, sharded, result);
-  std::erase_if(result.params, [](const ParamTensors& param) { return param.options == nullptr; });
-  require_separate(result.params, call);
-  return result;
+std::vector<FusedGroup> fused_groups(const torch::optim::Optimizer& optimizer, const char* call,
+                                     bool checked) {
+  std::vector<FusedGroup> groups;
+  for (torch::optim::Optimizer* member : members_of(optimizer)) {
+    for (const auto& group : member->param_groups()) {
+      const std::size_t begin = groups.empty() ? 0 : groups.back().end;
+      groups.push_back({member, &fused_options(group, call), begin, begin + group.params().size()});
+      if (checked) groups.back().options->check(call);
+    }
+  }
+  return groups;
 }
 
-StepTensors gather_one_for_update(torch::optim::Optimizer& member, const FusedOptions& options,
-                                  const at::Tensor& parameter, std::size_t index, Masters* masters,
-                                  const char* call) {
-  StepTensors result;
-  result.groups = {options.values()};
-  result.params = {with_tensors({.parameter = index, .options = &options}, member, parameter,
-                                /*shard=*/nullptr, masters, call, result)};
-  return result;
+StepTensors gather_for_update(ParamStore& store, std::span<const FusedGroup> groups,
+                              const char* call) {
+  StepTensors all{.max_grad_norm = groups.empty() ? HUGE_VAL : groups[0].options->max_grad_norm(),
+                  .average_share = 1 - store.average_decay().value_or(1)};
+  if (!groups.empty()) all.params.resize(groups.back().end - groups.front().begin);
+  for (const FusedGroup& group : groups) {
+    const auto own =
+        std::span(all.params).subspan(group.begin - groups.front().begin, group.end - group.begin);
+    gather_ready(store, group, own);
+    for (std::size_t i = group.begin; i < group.end; ++i) {
+      ParamTensors& to = own[i - group.begin];
+      if (to.ready == nullptr && !store.params()[i]->held().grad().defined()) continue;
+      to.parameter = i;
+      to.group = static_cast<std::int32_t>(all.groups.size());
+      to.options = group.options;
+      if (to.ready == nullptr) gather_slowly(*store.params()[i], group, to, all, call);
+    }
+    all.groups.push_back(group.options->values());
+  }
+  std::erase_if(all.params, [](const ParamTensors& param) { return param.options == nullptr; });
+  require_separate(all.params, call);
+  return all;
 }
 
 void require_separate(const std::vector<at::Tensor>& parameters, const char* call) {

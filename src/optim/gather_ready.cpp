@@ -1,6 +1,6 @@
 #include "optim/gather_ready.h"
 
-#include <array>
+#include <algorithm>
 
 #include "optim/param_state.h"
 #include "runtime/devices.h"
@@ -8,114 +8,109 @@
 namespace ampengine::detail {
 namespace {
 
-/// A parameter's tensors lie in some twenty cache lines, each found through another, and with many
-/// parameters none is in the cache. So this many are fetched together, one link at a time.
-constexpr std::size_t kFetchedTogether = 16;
+/// With fewer tensors than this, a loop over them is not worth waking a thread for.
+constexpr std::int64_t kTensorsForAThread = 512;
 
-void prefetch_object(const void* object, std::size_t bytes) {
-  for (std::size_t at = 0; at < bytes + 56; at += 64)
-    __builtin_prefetch(static_cast<const char*>(object) + at);
-}
-void prefetch_tensor(const at::Tensor& tensor) {
-  if (tensor.defined()) prefetch_object(tensor.unsafeGetTensorImpl(), sizeof(c10::TensorImpl));
-}
-void prefetch_storage(const at::Tensor& tensor) {
-  if (tensor.defined())
-    prefetch_object(tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl(),
-                    sizeof(c10::StorageImpl));
+/// The tensors that only ampengine can replace, and so need no other check than their identity.
+auto kept_tensors(const Param& param, const FusedParamState& state, bool has_master) {
+  static const at::Tensor none;
+  const Master& master = param.record.master;
+  const at::Tensor& digits = !has_master                  ? none
+                             : master.remainder.defined() ? master.remainder
+                                                          : master.values;
+  return std::array{&state.arrays[0], &state.arrays[1], &state.arrays[2],
+                    &state.step,      &digits,          &param.average};
 }
 
-using FetchedStates = std::array<const FusedParamState*, kFetchedTogether>;
-
-/// Null for a parameter without a gradient or a fused optimizer's state.
-FetchedStates fetch_states(const torch::optim::Optimizer& optimizer,
-                           std::span<const at::Tensor> block) {
-  std::array<const torch::optim::OptimizerParamState*, kFetchedTogether> found{};
-  for (const at::Tensor& parameter : block) prefetch_tensor(parameter);
-  for (std::size_t i = 0; i < block.size(); ++i) {
-    const auto entry = optimizer.state().find(block[i].unsafeGetTensorImpl());
-    if (entry == optimizer.state().end()) continue;
-    found[i] = entry->second.get();
-    prefetch_object(found[i], sizeof(FusedParamState));
-    prefetch_object(block[i].unsafeGetTensorImpl()->autograd_meta(), 64);
-    prefetch_storage(block[i]);
-  }
-  FetchedStates states{};
-  for (std::size_t i = 0; i < block.size(); ++i) {
-    if (found[i] != nullptr && block[i].grad().defined())
-      states[i] = dynamic_cast<const FusedParamState*>(found[i]);
-  }
-  for (const auto prefetch : {prefetch_tensor, prefetch_storage}) {
-    for (std::size_t i = 0; i < block.size(); ++i) {
-      if (states[i] == nullptr) continue;
-      prefetch(block[i].grad());
-      prefetch(states[i]->step);
-      for (const at::Tensor& array : states[i]->arrays) prefetch(array);
-    }
-  }
-  return states;
-}
-
-bool lies_like(const at::Tensor& weight, const at::Tensor& tensor, c10::ScalarType type) {
+bool is_as_cached(const at::Tensor& tensor, c10::ScalarType type, const CachedRow& cached) {
   return tensor.defined() && tensor.layout() == at::kStrided && tensor.scalar_type() == type &&
-         tensor.is_contiguous() && is_plain(tensor) && tensor.device() == weight.device() &&
-         tensor.sizes() == weight.sizes();
+         tensor.is_contiguous() && is_plain(tensor) && tensor.device() == cached.device &&
+         tensor.sizes() == at::IntArrayRef(cached.sizes);
 }
 
-bool is_ready(const at::Tensor& weight, const at::Tensor& master, const FusedParamState& state,
-              const FusedOptions& options, bool needs_state) {
-  const c10::ScalarType type = weight.scalar_type();
-  if (!kernel_dtype(type) || !lies_like(weight, weight, type) ||
-      !lies_like(weight, weight.grad(), type) || weight.storage().use_count() != 1 ||
-      state.sharding || state.rule != options.rule_for(weight, "step") ||
-      state.rule == kCompactAdam || rule_info(state.rule).has_scratch ||
-      state.step.device() != weight.device() ||
-      (master.defined() && !lies_like(weight, master, at::kFloat))) {
-    return false;
+/// Null if the parameter must take the slow way.
+const CachedRow* reuse_row(Param& param, const FusedGroup& group, bool needs_state) {
+  const at::Tensor& weight = param.weight;
+  if (!param.cached) return nullptr;
+  CachedRow& cached = *param.cached;
+  const auto found = group.optimizer->state().find(weight.unsafeGetTensorImpl());
+  const auto* state = found != group.optimizer->state().end()
+                          ? dynamic_cast<const FusedParamState*>(found->second.get())
+                          : nullptr;
+  const auto is_same = [](const at::Tensor* tensor, const CachedRow::Weak& weak) {
+    return tensor->unsafeGetTensorImpl() == weak._unsafe_get_target();
+  };
+  if (state == nullptr || !is_as_cached(weight, cached.weight_type, cached) ||
+      !is_as_cached(weight.grad(), cached.grad_type, cached) || weight.storage().use_count() != 1 ||
+      cached.row.rule != group.options->rule_for(weight, "step") ||
+      (needs_state && !state->arrays[0].defined()) ||
+      !std::ranges::equal(kept_tensors(param, *state, is_narrow(weight)), cached.tensors,
+                          is_same)) {
+    return nullptr;
   }
-  if (!needs_state && !state.arrays[0].defined()) return true;
-  return std::ranges::all_of(
-      std::span(state.arrays).first(rule_info(state.rule).state.size()),
-      [&](const at::Tensor& array) { return lies_like(weight, array, moment_type(type)); });
+  cached.row.grad = const_cast<void*>(weight.grad().const_data_ptr());
+  cached.row.weight = weight.mutable_data_ptr();
+  if (!weight.is_inference()) weight.unsafeGetTensorImpl()->bump_version();
+  return &cached;
+}
+
+/// A parameter's tensors lie in many cache lines, each found through another, and with thousands of
+/// parameters none is in the cache. So each link is fetched some parameters before the next.
+void prefetch_links(const ParamStore& store, std::size_t index, std::size_t end) {
+  constexpr std::size_t kAhead = 6;
+  const auto fetch = []<class T>(const T* object) {
+    for (std::size_t at = 0; at < sizeof(T); at += 64)
+      __builtin_prefetch(reinterpret_cast<const char*>(object) + at);
+  };
+  if (index + 3 * kAhead >= end) return;
+  const auto weight = [&](std::size_t links) -> auto& {
+    return store.weights()[index + links * kAhead];
+  };
+  fetch(weight(3).unsafeGetTensorImpl());
+  fetch(store.params()[index + 3 * kAhead].get());
+  fetch(weight(2).unsafeGetTensorImpl()->autograd_meta());
+  fetch(weight(2).unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
+  fetch(weight(1).grad().unsafeGetTensorImpl());
 }
 
 }  // namespace
 
-void gather_ready(const torch::optim::Optimizer& optimizer, std::span<const at::Tensor> parameters,
-                  const Masters* masters, const ParamTensors& first, std::span<ParamTensors> to) {
-  const bool needs_state = first.options->needs_state();
-  const auto gather = [&](std::size_t index, const FusedParamState& state) {
-    const at::Tensor& weight = parameters[index];
-    at::Tensor master = masters != nullptr ? masters->present_master(weight) : at::Tensor();
-    if (masters != nullptr && (is_narrow(weight) ? !master.defined() : masters->has(weight)))
-      return;
-    if (!is_ready(weight, master, state, *first.options, needs_state)) return;
-    ParamTensors& param = to[index];
-    param = {.parameter = first.parameter + index,
-             .group = first.group,
-             .grad = weight.grad(),
-             .weight = weight,
-             .master = std::move(master),
-             .state = &state,
-             .options = first.options};
-    param.ready.emplace(param.row(), weight.device());
+void cache_row(Param& param, const ParamTensors& tensors) {
+  param.cached.reset();
+  if (!tensors.weight.is_same(param.weight) || !tensors.grad.is_same(param.weight.grad()) ||
+      !param.weight.is_contiguous() || tensors.state->scratch.defined()) {
+    return;
+  }
+  const auto weak = [](const auto*... kept) {
+    return std::array{CachedRow::Weak(kept->getIntrusivePtr())...};
   };
+  param.cached = {
+      .row = tensors.row(),
+      .device = param.weight.device(),
+      .weight_type = param.weight.scalar_type(),
+      .grad_type = tensors.grad.scalar_type(),
+      .sizes = at::DimVector(param.weight.sizes()),
+      .tensors = std::apply(weak, kept_tensors(param, *tensors.state, is_narrow(param.weight)))};
+}
+
+void gather_ready(const ParamStore& store, const FusedGroup& group, std::span<ParamTensors> to) {
+  // A device without kernels needs the tensors themselves.
+  if (to.empty() || store.sharded()) return;
+  const c10::Device device = store.weights()[group.begin].device();
+  if (backend_for(device) == nullptr) return;
+  const bool needs_state = group.options->needs_state();
   const auto some = [&](std::int64_t begin, std::int64_t end) {
-    for (auto at = static_cast<std::size_t>(begin); std::cmp_less(at, end);
-         at += kFetchedTogether) {
-      const auto block = parameters.subspan(at, std::min<std::size_t>(kFetchedTogether, end - at));
-      const FetchedStates states = fetch_states(optimizer, block);
-      for (std::size_t i = 0; i < block.size(); ++i) {
-        try {
-          if (states[i] != nullptr) gather(at + i, *states[i]);
-        } catch (const std::exception&) {
-          // A lazy clone cannot be copied on these threads. It, and any error, take the slow way.
-          to[at + i] = {};
-        }
+    for (auto i = static_cast<std::size_t>(begin); std::cmp_less(i, end); ++i) {
+      prefetch_links(store, group.begin + i, group.begin + static_cast<std::size_t>(end));
+      try {
+        const CachedRow* row = reuse_row(*store.params()[group.begin + i], group, needs_state);
+        if (row != nullptr && row->device == device) to[i].ready = row;
+      } catch (const std::exception&) {
+        continue;  // a lazy clone cannot be copied on these threads, and takes the slow way
       }
     }
   };
-  kernels::cpu::share_out(libtorch_threads(), std::ssize(parameters), kTensorsForAThread, some);
+  kernels::cpu::share_out(libtorch_threads(), std::ssize(to), kTensorsForAThread, some);
 }
 
 }  // namespace ampengine::detail

@@ -1,17 +1,15 @@
-// The quick way to gather a step's tensors, for the parameters that need nothing done to them.
+// The quick way to gather a step's tensors, for the parameters that are as the last step left them.
 #pragma once
 
-#include <span>
-
-#include "optim/masters.h"
-#include "optim/param_tensors.h"
+#include "optim/gather_for_update.h"
 
 namespace ampengine::detail {
 
-/// Fills `to[i]`, with its `ready`, for each parameter whose gradient, state and master exist and
-/// are contiguous and of the right types, as is usual after the first step. It changes nothing, so
-/// it can use all threads. `first` has the first parameter's index, group and options.
-void gather_ready(const torch::optim::Optimizer& optimizer, std::span<const at::Tensor> parameters,
-                  const Masters* masters, const ParamTensors& first, std::span<ParamTensors> to);
+/// Call after the slow way. It remembers the parameter's row if no tensor had to be copied.
+void cache_row(Param& param, const ParamTensors& tensors);
+
+/// Sets `ready` in `to[i]` if the group's i-th parameter can go on with its cached row, and tells
+/// autograd of the coming write. It allocates nothing, so it can use all threads.
+void gather_ready(const ParamStore& store, const FusedGroup& group, std::span<ParamTensors> to);
 
 }  // namespace ampengine::detail

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "ampengine/optim/factory.h"
-#include "hooks/own_step_watch.h"
 #include "hooks/thread_modes.h"
 #include "optim/gather_for_update.h"
 #include "optim/group_options.h"
@@ -72,7 +71,10 @@ void set_options(const Optimizer& member, const std::vector<double>& values,
 
 /// Throws what the member's own `step()` would, before another member has changed any weight.
 void require_ready(Optimizer& member) {
-  if (is_fused(member)) return static_cast<void>(gather_for_update(member, nullptr, "step"));
+  if (is_fused(member)) {
+    ParamStore store(member, /*makes_masters=*/true, "step");
+    return static_cast<void>(gather_for_update(store, fused_groups(member, "step"), "step"));
+  }
   const bool takes_sparse = typeid(member) == typeid(torch::optim::SGD) ||
                             typeid(member) == typeid(torch::optim::Adagrad);
   for (const at::Tensor& parameter : all_parameters(member)) {
@@ -96,7 +98,6 @@ class JoinedOptimizer final : public Optimizer {
     const TrainingCall call("step", *this);
     const c10::AutoGradMode enable_grad(true);
     at::Tensor loss = closure ? closure() : at::Tensor();
-    OwnStepWatch::announce_step(static_cast<Optimizer*>(this));
     sync();
     const c10::NoGradGuard no_grad;
     for (const OptimizerRef& member : members) require_ready(*member);
@@ -107,7 +108,8 @@ class JoinedOptimizer final : public Optimizer {
   void save(torch::serialize::OutputArchive& archive) const override { save_state(*this, archive); }
   void load(torch::serialize::InputArchive& archive) override { load_state(*this, archive); }
 
-  void sync() {
+  /// `only_new`: it adopts the groups that members have gained, and leaves the others as they are.
+  void sync(bool only_new = false) {
     std::size_t known = 0;
     for (const auto& groups : agreed_) known += groups.size();
     require<std::logic_error>(known == param_groups_.size(),
@@ -119,7 +121,9 @@ class JoinedOptimizer final : public Optimizer {
       require<std::logic_error>(
           groups.size() >= agreed_[m].size(),
           "step: a member of a joined optimizer has lost a group; join them again");
-      for (std::size_t g = 0; g < groups.size(); ++g, ++own) {
+      const std::size_t first = only_new ? agreed_[m].size() : 0;
+      own += static_cast<std::ptrdiff_t>(first);
+      for (std::size_t g = first; g < groups.size(); ++g, ++own) {
         if (g == agreed_[m].size()) {
           own = param_groups_.insert(own, OptimizerParamGroup(groups[g]));
           agreed_[m].emplace_back(*members[m], *own);
@@ -166,8 +170,8 @@ std::vector<Optimizer*> members_of(const Optimizer& optimizer) {
   return c10::fmap(joined->members, [](const OptimizerRef& member) { return &*member; });
 }
 
-void sync_groups(const Optimizer& optimizer) {
-  if (JoinedOptimizer* joined = as_joined(optimizer)) joined->sync();
+void sync_groups(const Optimizer& optimizer, bool only_new) {
+  if (JoinedOptimizer* joined = as_joined(optimizer)) joined->sync(only_new);
 }
 
 bool updates_in_one_pass(const Optimizer& optimizer) {

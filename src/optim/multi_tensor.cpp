@@ -130,24 +130,17 @@ void multi_tensor_scale(const std::vector<at::Tensor>& tensors, double factor) {
   detail::require_apart(list, "multi_tensor_scale");
   list.own_gradients();
   detail::ParamTable table;
-  table.load(list);
-  detail::DeviceDecision decision({.grad_factor = factor});
-  decision.on(table.decision_device());
-  table.multiply(decision);
-  list.finish_writing();
+  table.load(list, factor);
+  table.multiply(list);
 }
 
 double multi_tensor_l2norm(const std::vector<at::Tensor>& tensors) {
   const detail::OrdinaryThread ordinary;
   const c10::NoGradGuard no_grad;
-  const detail::StepTensors list =
-      detail::dense_list(tensors, /*written=*/false, "multi_tensor_l2norm");
+  detail::StepTensors list = detail::dense_list(tensors, /*written=*/false, "multi_tensor_l2norm");
   detail::ParamTable table;
-  table.load(list);
-  detail::DeviceDecision decision;
-  table.scan_and_decide({.decision = decision.on(table.decision_device())},
-                        table.decision_device());
-  return decision.read().grad_norm;
+  if (!table.scan_and_decide(list, {})) return 0;
+  return table.read_decision()->get<kernels::StepDecision>().grad_norm;
 }
 
 }  // namespace ampengine

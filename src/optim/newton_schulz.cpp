@@ -51,8 +51,9 @@ void orthogonalise(const std::vector<const ParamTensors*>& params) {
   };
   std::map<std::tuple<std::int32_t, std::int64_t, std::int64_t>, Alike> sets;
   for (const ParamTensors* param : params) {
+    if (param->ready != nullptr || param->state->rule != kMuon) continue;
     const at::Tensor& direction = param->state->scratch;
-    if (param->state->rule != kMuon || direction.numel() == 0) continue;
+    if (direction.numel() == 0) continue;
     const at::Tensor wide = direction.size(0) > direction.size(1) ? direction.t() : direction;
     Alike& set = sets[{param->group, wide.size(0), wide.size(1)}];
     set.options = &param->options->values().as<kernels::Muon::Options>();

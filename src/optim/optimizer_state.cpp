@@ -10,9 +10,9 @@
 #include "hooks/thread_modes.h"
 #include "optim/group_options.h"
 #include "optim/joined.h"
-#include "optim/masters.h"
 #include "optim/optimizer_fields.h"
 #include "optim/param_groups.h"
+#include "optim/param_store.h"
 
 namespace ampengine::detail {
 namespace {
@@ -233,22 +233,37 @@ torch::serialize::InputArchive open_archive(const at::Tensor& saved, const Optim
   return archive;
 }
 
-void load_archive(Optimizer& optimizer, const at::Tensor& saved, const char* call) {
+/// Without `keeps`, it only finds out whether the optimizer takes the archive.
+void load_archive(Optimizer& optimizer, const at::Tensor& saved, bool keeps, const char* call) {
   const at::Tensor before = archive_bytes(optimizer);
   auto old_state = std::exchange(optimizer.state(), {});
-  try {
-    torch::serialize::InputArchive archive = open_archive(saved, optimizer);
+  const auto load = [&](const at::Tensor& bytes) {
+    torch::serialize::InputArchive archive = open_archive(bytes, optimizer);
     optimizer.load(archive);
-  } catch (const std::exception& error) {
+  };
+  const auto undo = [&] {
     const auto put_back = c10::make_scope_exit([&] { optimizer.state() = std::move(old_state); });
-    torch::serialize::InputArchive archive = open_archive(before, optimizer);
-    optimizer.load(archive);  // for the options
+    load(before);  // for the options
+  };
+  try {
+    load(saved);
+  } catch (const std::exception& error) {
+    undo();
     const auto* own = dynamic_cast<const c10::Error*>(&error);
     throw std::invalid_argument(
         c10::str(call, ": the optimizer refused \"archive\": ",
                  own != nullptr ? own->what_without_backtrace() : error.what()));
   }
+  if (!keeps) undo();
 }
+
+/// The names of the options that an optimizer of this kind saves for each group.
+struct OptionNames {
+  void operator()(const char* name, const auto& /*value*/) { all.insert(name); }
+  void with_sign(const char* name, double value) { (*this)(name, value); }
+
+  std::set<std::string> all = {"size"};
+};
 
 }  // namespace
 
@@ -266,6 +281,31 @@ StateDict optimizer_state(const Optimizer& optimizer, Copy copy) {
       "state_dict: the optimizer has state, but its save() writes nothing; override save and load");
   state.tensors["archive"] = bytes;
   return state;
+}
+
+std::string kind_of(const StateDict& state) {
+  const std::string prefix = group_prefix(0);
+  std::set<std::string> saved;
+  for (const auto& [name, value] : state.scalars) {
+    if (name.starts_with(prefix)) saved.insert(name.substr(prefix.size()));
+  }
+  if (saved.erase("use_muon") > 0) return joined("Fused", rule_info(kMuon).name);  // or AdamW's
+  std::string kind;
+  const auto try_kind = [&](const std::string& name, auto options) {
+    OptionNames names;
+    fields(names, options);
+    if (kind.empty() && names.all == saved) kind = name;
+  };
+  kernels::Rules::for_each([&]<class Rule>() {
+    if (const std::string name = joined("Fused", Rule::kName);
+        kernels::kRuleId<Rule> != kCompactAdam)
+      try_kind(name, FusedOptions(name));
+  });
+  try_kind("LibTorch's Adam or AdamW", torch::optim::AdamOptions());
+  try_kind("SGD", torch::optim::SGDOptions(0));
+  try_kind("RMSprop", torch::optim::RMSpropOptions());
+  try_kind("Adagrad", torch::optim::AdagradOptions());
+  return kind.empty() ? "an optimizer of another class" : kind;
 }
 
 bool has_known_state(const Optimizer& optimizer) {
@@ -294,12 +334,17 @@ Commit prepare_optimizer_load(Optimizer& optimizer, StateReader& reader, bool wi
   }
   const at::Tensor saved = reader.tensor("archive");
   reader.require_all_read();
-  return [&optimizer, saved, call = reader.call()] { load_archive(optimizer, saved, call); };
+  load_archive(optimizer, saved, /*keeps=*/false, reader.call());
+  return [&optimizer, saved, call = reader.call()] {
+    load_archive(optimizer, saved, /*keeps=*/true, call);
+  };
 }
 
 void save_state(const Optimizer& optimizer, torch::serialize::OutputArchive& archive) {
   const OrdinaryThread ordinary(optimizer);
-  const StateDict state = optimizer_state(optimizer, Copy::kNo);
+  const StateDict state =
+      ParamStore(const_cast<Optimizer&>(optimizer), /*makes_masters=*/false, "save")
+          .state(Copy::kNo, "save");
   c10::Dict<std::string, at::Tensor> tensors;
   c10::Dict<std::string, double> scalars;
   for (const auto& [name, tensor] : state.tensors) {
@@ -330,7 +375,7 @@ void load_state(Optimizer& optimizer, torch::serialize::InputArchive& archive) {
     state.scalars[item.key().toStringRef()] = item.value().toDouble();
   }
   StateReader reader(state, "load");
-  prepare_optimizer_load(optimizer, reader)();
+  ParamStore(optimizer, /*makes_masters=*/false, "load").prepare_load(reader)();
 }
 
 void widen_state(Optimizer& optimizer, const at::Tensor& parameter) {

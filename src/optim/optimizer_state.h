@@ -11,15 +11,18 @@ namespace ampengine::detail {
 /// Sharded state is stubs, which are no copies (see distributed/sharding.h).
 StateDict optimizer_state(const torch::optim::Optimizer& optimizer, Copy copy = Copy::kYes);
 
+/// Names the optimizer that saved a state, by the options that its first group has.
+std::string kind_of(const StateDict& state);
+
 /// Whether the fields of its options and state are known here.
 bool has_known_state(const torch::optim::Optimizer& optimizer);
 
 /// Throws for an optimizer whose fields are not known here and whose `save` writes nothing.
 void require_savable(const torch::optim::Optimizer& optimizer, const char* call);
 
-/// Checks the rest of `reader`, changes nothing, and returns the function that loads it. That can
-/// fail only for an archive, and then leaves the optimizer as it was. `with_masters`: a stock
-/// optimizer's state for 16-bit weights is fp32.
+/// Checks the rest of `reader`, changes nothing, and returns the function that loads it. An archive
+/// is checked by loading it and going back. `with_masters`: a stock optimizer's state for 16-bit
+/// weights is fp32.
 Commit prepare_optimizer_load(torch::optim::Optimizer& optimizer, StateReader& reader,
                               bool with_masters = false);
 

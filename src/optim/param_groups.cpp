@@ -13,6 +13,7 @@
 
 #include "ampengine/optim/factory.h"
 #include "base/require.h"
+#include "hooks/leaves.h"
 #include "hooks/thread_modes.h"
 #include "optim/group_options.h"
 #include "optim/joined.h"
@@ -69,7 +70,8 @@ std::uint64_t capture_of_first_gpu(const std::vector<at::Tensor>& parameters) {
 }
 
 void require_replayable(const torch::optim::Optimizer& optimizer,
-                        const std::vector<at::Tensor>& parameters, std::uint64_t capture) {
+                        const std::vector<at::Tensor>& parameters) {
+  const std::uint64_t capture = capture_of_first_gpu(parameters);
   if (capture == 0) return;
   require<std::logic_error>(
       updates_in_one_pass(optimizer),
@@ -81,21 +83,6 @@ void require_replayable(const torch::optim::Optimizer& optimizer,
   require<std::logic_error>(std::ranges::all_of(parameters, captured),
                             "step: a CUDA graph is being captured, and would replay only the part "
                             "of the step that is on its GPU; put all parameters there");
-}
-
-void ParameterList::refresh(torch::optim::Optimizer& optimizer, const char* call) {
-  sync_groups(optimizer);
-  std::size_t count = 0;
-  bool same = true;
-  for (const auto& group : optimizer.param_groups()) {
-    for (const at::Tensor& parameter : group.params()) {
-      same = same && count < tensors_.size() && parameter.is_same(tensors_[count]);
-      ++count;
-    }
-  }
-  if (same && count == tensors_.size()) return;
-  list_once(optimizer, call);
-  tensors_ = all_parameters(optimizer);
 }
 
 }  // namespace ampengine::detail
@@ -162,21 +149,46 @@ void add_adagrad_state(optim::Optimizer& optimizer, const optim::OptimizerParamG
   }
 }
 
+/// The parameters of an optimizer's first groups, so that adding a group need not read them all
+/// again. An optimizer has no place for it, so it is attached to the first parameter.
+struct ListedParameters {
+  const void* last_group = nullptr;  ///< The memory of its list, to tell that it is the same.
+  std::size_t count = 0;
+  std::unordered_set<const void*> addresses;
+};
+
+bool lists(const optim::Optimizer& optimizer, const at::Tensor& parameter) {
+  const auto& groups = optimizer.param_groups();
+  const auto first = std::ranges::find_if(groups, [](auto& g) { return !g.params().empty(); });
+  if (first == groups.end()) return false;
+  auto& listed = attach<ListedParameters>(first->params().front());
+  if (listed.count > groups.size() ||
+      (listed.count > 0 && groups[listed.count - 1].params().data() != listed.last_group)) {
+    listed = {};
+  }
+  for (; listed.count < groups.size(); ++listed.count) {
+    listed.addresses.merge(addresses_of(groups[listed.count].params()));
+    listed.last_group = groups[listed.count].params().data();
+  }
+  // The user may have taken it out of its group since.
+  const void* address = parameter.unsafeGetTensorImpl();
+  return listed.addresses.contains(address) &&
+         addresses_of(all_parameters(optimizer)).contains(address);
+}
+
 }  // namespace
 
 void append_group(optim::Optimizer& whole, const ParamGroup& group, const char* call) {
-  sync_groups(whole);
+  sync_groups(whole, /*only_new=*/true);
   optim::Optimizer& optimizer = *members_of(whole).back();
   require(dynamic_cast<optim::LBFGS*>(&optimizer) == nullptr, call,
           ": LBFGS works on one group only; make a new LBFGS with all the parameters");
-  const std::unordered_set<const void*> listed = addresses_of(all_parameters(whole));
 
   std::vector<at::Tensor> parameters = unique_tensors(group.params, call);
   for (const at::Tensor& parameter : parameters) {
     require(parameter.is_leaf(), call, ": a tensor of shape ", parameter.sizes(),
             " is the result of an operation; only leaf tensors can be optimized");
-    require(!listed.contains(parameter.unsafeGetTensorImpl()), call, ": a parameter of shape ",
-            parameter.sizes(),
+    require(!lists(whole, parameter), call, ": a parameter of shape ", parameter.sizes(),
             " is also in an earlier group; list a tied weight in one group only");
     require(!is_fused(optimizer) || kernel_dtype(parameter.scalar_type()), call,
             ": a parameter has type ", parameter.scalar_type(),
@@ -191,7 +203,7 @@ void append_group(optim::Optimizer& whole, const ParamGroup& group, const char* 
   }
   add_adagrad_state(
       optimizer, optimizer.param_groups().emplace_back(std::move(parameters), std::move(options)));
-  sync_groups(whole);
+  sync_groups(whole, /*only_new=*/true);
 }
 
 }  // namespace detail

@@ -29,17 +29,6 @@ std::unordered_set<const void*> addresses_of(const std::vector<at::Tensor>& tens
 std::uint64_t capture_of_first_gpu(const std::vector<at::Tensor>& parameters);
 /// Throws if a graph is being captured, and its replays would not do all that this step does.
 void require_replayable(const torch::optim::Optimizer& optimizer,
-                        const std::vector<at::Tensor>& parameters, std::uint64_t capture);
-
-/// Notices when an optimizer's parameters are no longer those it last saw.
-class ParameterList {
- public:
-  /// Calls `list_once` if they changed.
-  void refresh(torch::optim::Optimizer& optimizer, const char* call);
-  [[nodiscard]] const std::vector<at::Tensor>& tensors() const { return tensors_; }
-
- private:
-  std::vector<at::Tensor> tensors_;
-};
+                        const std::vector<at::Tensor>& parameters);
 
 }  // namespace ampengine::detail

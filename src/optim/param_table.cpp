@@ -1,5 +1,6 @@
 #include "optim/param_table.h"
 
+#include <ATen/ops/constant_pad_nd.h>
 #include <c10/core/DeviceGuard.h>
 
 #include <algorithm>
@@ -10,7 +11,7 @@
 #include "distributed/group.h"
 #include "kernels/passes.h"
 #include "optim/aten_update.h"
-#include "optim/param_state.h"
+#include "optim/step_schedule.h"
 #include "runtime/devices.h"
 
 namespace ampengine::detail {
@@ -33,60 +34,26 @@ void warn_of_no_kernels(c10::DeviceType type) {
 
 }  // namespace
 
-kernels::ParamRow ParamTensors::row() const {
-  const auto with_average = [&](kernels::ParamRow row) {
-    if (average.defined()) row.average = average.mutable_data_ptr();
-    row.average_share = average_share;
-    return row;
-  };
-  if (ready) {
-    kernels::ParamRow row = ready->first;
-    row.norm_share = norm_share;
-    return with_average(row);
-  }
-  // Asking for a mutable pointer would copy a lazy clone. Callers that multiply have called
-  // `own_gradients`.
-  kernels::ParamRow row{.grad = const_cast<void*>(grad.const_data_ptr()),
-                        .size = grad.numel(),
-                        .first_element = first_element,
-                        .parameter = static_cast<std::int64_t>(parameter),
-                        .norm_share = norm_share,
-                        .group = group,
-                        .dtype = dtype_of(grad)};
-  if (state == nullptr) return row;
-  const auto point = []<class T>(T*& pointer, const at::Tensor& tensor) {
-    if (tensor.defined()) pointer = static_cast<T*>(tensor.mutable_data_ptr());
-  };
-  point(row.weight, weight);
-  point(row.master, master);
-  point(row.remainder, remainder);
-  for (int n = 0; n < kernels::kMaxState; ++n) point(row.state[n], state->arrays[n]);
-  point(row.scratch, state->scratch);
-  point(row.step, state->step);
-  if (weight.dim() == 2) std::ranges::copy(weight.sizes(), row.shape);
-  row.weight_dtype = dtype_of(weight);
-  row.rule = state->rule;
-  return with_average(row);
-}
-
 /// The parameters on one device. If it has no kernels, ATen operators work on the tensors, and the
 /// table is on the host with one chunk for each.
 struct ParamTable::OnDevice {
   OnDevice(c10::Device of_tensors, const kernels::Backend* kernels)
       : device(of_tensors), backend(kernels), table_device(kernels ? device : c10::kCPU) {}
 
-  void load(const std::vector<kernels::GroupOptions>& groups) {
-    rows.clear();
-    rules.reset();
-    for (const ParamTensors* param : params) {
-      kernels::ParamRow& row = rows.emplace_back(param->row());
-      if (backend == nullptr) row.size = 1;
-      rules.set(row.rule);
-    }
+  void add(const ParamTensors& param, double average_share) {
+    params.push_back(&param);
+    kernels::ParamRow& row = rows.emplace_back(param.row());
+    row.average_share = average_share;
+    if (backend == nullptr) row.size = 1;
+    rules.set(row.rule);
+  }
+
+  void upload(const std::vector<kernels::GroupOptions>& groups) {
     kernels::plan_chunks(rows, chunk_rows);
-    table = {.rows = row_buffer.upload(rows),
-             .chunk_rows = chunk_buffer.upload(chunk_rows),
-             .groups = group_buffer.upload(groups),
+    const bool on_host = table_device.is_cpu();
+    table = {.rows = on_host ? rows.data() : row_buffer.upload(rows),
+             .chunk_rows = on_host ? chunk_rows.data() : chunk_buffer.upload(chunk_rows),
+             .groups = on_host ? groups.data() : group_buffer.upload(groups),
              .factors = factors.reserve<kernels::StepFactors>(rows.size()),
              .chunk_sums = chunk_sums.reserve<kernels::Sums>(chunk_rows.size()),
              .total = total.reserve<kernels::Sums>(1),
@@ -103,15 +70,14 @@ struct ParamTable::OnDevice {
   }
 
   /// The decision, or a copy of it where it was made on another device.
-  const kernels::StepDecision* local(DeviceDecision& decision) {
+  const kernels::StepDecision* local(DeviceValue<kernels::StepDecision>& decision) {
     if (decision.device() == table_device) return decision.on(table_device);
     const auto* copy = decision_copy.reserve<kernels::StepDecision>(1);
     decision_copy.bytes().copy_(decision.bytes());
     return copy;
   }
 
-  /// Returns the bytes of the `Sums` over all gradients.
-  const at::Tensor& scan() {
+  void scan() {
     if (backend != nullptr) {
       run<kernels::ScanGradients>(nullptr);
     } else {
@@ -119,7 +85,6 @@ struct ParamTable::OnDevice {
         kernels::store_sums(table, i, scan_with_aten(*params[i]));
     }
     run<kernels::SumTotal>(nullptr);
-    return total.bytes();
   }
 
   /// Turns the sums over this rank's shards into those over the whole parameters.
@@ -137,7 +102,8 @@ struct ParamTable::OnDevice {
     // Skip on overflow. GPU kernels check `found_inf` themselves, so the host need not wait.
     if (table_device.is_cpu() && decision->found_inf) return;
     if (backend == nullptr) {
-      for (const ParamTensors* param : params) update_with_aten(*param, *decision, shards);
+      for (std::size_t i = 0; i < rows.size(); ++i)
+        update_with_aten(*params[i], rows[i], *decision, shards);
       return;
     }
     kernels::Rules::for_each([&]<class Rule>() {
@@ -154,17 +120,6 @@ struct ParamTable::OnDevice {
     });
   }
 
-  void count_overflows(const kernels::StepDecision* decision) {
-    const auto bytes = (rows.back().parameter + 1) * sizeof(kernels::OverflowCount);
-    if (overflows.empty() || overflows.back().nbytes() < bytes) {
-      const at::Tensor larger = allocate_bytes(bytes, table_device).zero_();
-      if (!overflows.empty()) larger.narrow(0, 0, overflows.back().numel()).copy_(overflows.back());
-      overflows.push_back(larger);
-    }
-    table.overflows = static_cast<kernels::OverflowCount*>(overflows.back().mutable_data_ptr());
-    run<kernels::CountOverflows>(decision);
-  }
-
   c10::Device device;
   const kernels::Backend* backend;
   c10::Device table_device;
@@ -172,7 +127,6 @@ struct ParamTable::OnDevice {
   std::vector<kernels::ParamRow> rows;
   std::vector<std::int32_t> chunk_rows;
   std::bitset<kernels::Rules::kSize> rules;  ///< The optimizers that the rows use.
-  std::vector<at::Tensor> overflows;  ///< The last is in use. A CUDA graph may write to the others.
   DeviceBuffer row_buffer{table_device}, chunk_buffer{table_device}, group_buffer{table_device};
   DeviceBuffer factors{table_device}, chunk_sums{table_device}, total{table_device};
   DeviceBuffer row_sums{table_device}, decision_copy{table_device};
@@ -194,14 +148,23 @@ ParamTable::OnDevice& ParamTable::part_for(c10::Device device) {
     found = parts_.insert(found, std::make_unique<OnDevice>(device, backend));
   }
   (*found)->params.clear();
+  (*found)->rows.clear();
+  (*found)->rules.reset();
   return *active_.emplace_back(found->get());
 }
 
-void ParamTable::load(const StepTensors& tensors) {
+void ParamTable::load_rows(const StepTensors& tensors) {
   active_.clear();
   for (const ParamTensors& param : tensors.params)
-    part_for(param.device()).params.push_back(&param);
-  for (OnDevice* part : active_) part->load(tensors.groups);
+    part_for(param.device()).add(param, tensors.average_share);
+  for (OnDevice* part : active_) part->upload(tensors.groups);
+}
+
+void ParamTable::load(const StepTensors& tensors, double factor) {
+  load_rows(tensors);
+  if (known_factor_ != factor) decision_.write({.grad_factor = factor});
+  known_factor_ = factor;
+  decision_.on(decision_device());
 }
 
 c10::Device ParamTable::decision_device() const {
@@ -211,14 +174,52 @@ c10::Device ParamTable::decision_device() const {
   return c10::kCPU;
 }
 
-ParamTable::Totals ParamTable::scan() {
+Totals ParamTable::totals() const {
   Totals totals;
-  for (OnDevice* part : active_) totals.push_back(part->scan());
+  for (const OnDevice* part : active_) totals.push_back(part->total.bytes());
   return totals;
 }
 
-void ParamTable::decide(const Totals& totals, kernels::DecisionInputs inputs, c10::Device device) {
-  inputs.total_count = 0;
+bool ParamTable::scan_and_decide(StepTensors& tensors, const DecisionOptions& options) {
+  if (tensors.params.empty() && options.spread == nullptr) return false;
+  if (options.spread != nullptr)
+    tensors.share_among_ranks(*options.spread,
+                              options.shards != nullptr ? options.shards->size() : 1);
+  load_rows(tensors);
+  for (OnDevice* part : active_) part->scan();
+  Totals sums = totals();
+  if (options.with_other_ranks) {
+    // The others must skip too if this rank has noted an overflow. It travels as a peak above 1.
+    static_assert(offsetof(kernels::Sums, peak) == sizeof(double) && sizeof(kernels::Sums) == 24);
+    options.noted->on(options.scaler->device().is_cuda() ? options.scaler->device()
+                                                         : decision_device());
+    const at::Tensor peak = options.noted->bytes().view(at::kFloat).to(at::kDouble).mul_(2);
+    sums.push_back(at::constant_pad_nd(peak, {1, 1}).view(at::kByte));
+    sums = options.with_other_ranks(sums, decision_device());
+  }
+  decide(sums, options, tensors.max_grad_norm);
+  if (options.scaler == nullptr) return true;
+  for (OnDevice* part : active_) part->run<kernels::CountOverflows>(part->local(decision_));
+  return true;
+}
+
+void ParamTable::decide(const Totals& totals, const DecisionOptions& options,
+                        double max_grad_norm) {
+  // Once the scale is on a GPU it stays there, so that optimizers do not move it back and forth.
+  const c10::Device device = options.scaler != nullptr && options.scaler->device().is_cuda()
+                                 ? options.scaler->device()
+                                 : decision_device();
+  known_factor_.reset();
+  kernels::DecisionInputs inputs{
+      .decision = decision_.on(device),
+      .scaler = options.scaler != nullptr ? options.scaler->on(device) : nullptr,
+      .max_norm = options.max_norm,
+      .max_grad_norm = max_grad_norm,
+      .noted = options.noted != nullptr ? options.noted->on(device) : nullptr,
+      .purpose = options.purpose,
+      .scaled = options.scaled,
+      .keep_position = options.keep_position};
+  if (options.schedule != nullptr) options.schedule->add_to(inputs, device);
   for (const at::Tensor& each : totals)
     inputs.total_count += static_cast<std::int64_t>(each.nbytes() / sizeof(kernels::Sums));
   if (totals.size() == 1 && totals[0].device() == device) {
@@ -237,41 +238,29 @@ void ParamTable::decide(const Totals& totals, kernels::DecisionInputs inputs, c1
   backend_or_host(device).decide(inputs, current_stream(device));
 }
 
-void ParamTable::count_overflows(DeviceDecision& decision) {
-  for (OnDevice* part : active_) part->count_overflows(part->local(decision));
-}
-
-void ParamTable::multiply(DeviceDecision& decision) {
+void ParamTable::multiply(const StepTensors& tensors) {
   for (OnDevice* part : active_) {
-    const kernels::StepDecision* local = part->local(decision);
+    const kernels::StepDecision* local = part->local(decision_);
     if (part->backend != nullptr) {
       part->run<kernels::MultiplyGradients>(local);
     } else {
       for (const ParamTensors* param : part->params) multiply_with_aten(*param, local->grad_factor);
     }
   }
+  tensors.finish_writing();
 }
 
-void ParamTable::update(DeviceDecision& decision, distributed::Group* shards) {
-  for (OnDevice* part : active_) part->update(part->local(decision), shards);
+void ParamTable::update(const StepTensors& tensors, distributed::Group* shards) {
+  for (OnDevice* part : active_) part->update(part->local(decision_), shards);
+  tensors.finish_writing();
 }
 
-void ParamTable::add_overflows(std::vector<kernels::OverflowCount>& sum) const {
-  for (const auto& part : parts_) {
-    if (part->overflows.empty()) continue;
-    const at::Tensor bytes = part->overflows.back().cpu();
-    const auto* own = static_cast<const kernels::OverflowCount*>(bytes.const_data_ptr());
-    for (std::size_t i = 0; i < std::min(sum.size(), bytes.nbytes() / sizeof(*own)); ++i) {
-      sum[i] = {.skips = sum[i].skips + own[i].skips,
-                .last_skip = std::max(sum[i].last_skip, own[i].last_skip)};
-    }
-  }
+std::shared_ptr<const Readback> ParamTable::read_decision() const {
+  return std::make_shared<Readback>(decision_.bytes());
 }
 
-void ParamTable::forget_overflows() {
-  for (const auto& part : parts_) {
-    if (!part->overflows.empty()) part->overflows.back().zero_();
-  }
+at::Tensor ParamTable::skipped() const {
+  return decision_.bytes()[offsetof(kernels::StepDecision, found_inf)];
 }
 
 }  // namespace ampengine::detail

@@ -7,8 +7,8 @@
 
 #include "base/require.h"
 #include "distributed/placement.h"
-#include "optim/masters.h"
-#include "runtime/devices.h"
+#include "optim/param.h"
+#include "optim/param_state.h"
 
 namespace ampengine::detail {
 namespace {
@@ -37,6 +37,39 @@ at::Tensor gradient_values(const at::Tensor& parameter, Access access) {
 
 }  // namespace
 
+kernels::ParamRow ParamTensors::row() const {
+  kernels::ParamRow row = ready != nullptr ? ready->row : kernels::ParamRow();
+  row.norm_share = norm_share;
+  row.group = group;
+  if (ready != nullptr) return row;
+  // Asking for a mutable pointer would copy a lazy clone. Callers that multiply have called
+  // `own_gradients`.
+  row.grad = const_cast<void*>(grad.const_data_ptr());
+  row.size = grad.numel();
+  row.first_element = first_element;
+  row.overflows = overflows;
+  row.dtype = row.weight_dtype = dtype_of(grad);
+  if (state == nullptr) return row;
+  const auto point = []<class T>(T*& pointer, const at::Tensor& tensor) {
+    if (tensor.defined()) pointer = static_cast<T*>(tensor.mutable_data_ptr());
+  };
+  point(row.weight, weight);
+  point(row.master, master);
+  point(row.remainder, remainder);
+  point(row.average, average);
+  for (int n = 0; n < kernels::kMaxState; ++n) point(row.state[n], state->arrays[n]);
+  point(row.scratch, state->scratch);
+  point(row.step, state->step);
+  if (weight.dim() == 2) std::ranges::copy(weight.sizes(), row.shape);
+  row.weight_dtype = dtype_of(weight);
+  row.rule = state->rule;
+  return row;
+}
+
+c10::Device ParamTensors::device() const {
+  return ready != nullptr ? ready->device : grad.device();
+}
+
 void require_supported(const at::Tensor& tensor, std::size_t parameter, const char* call) {
   require(kernel_dtype(tensor.scalar_type()).has_value(), call, ": parameter ", parameter,
           " or its gradient has type ", tensor.scalar_type(),
@@ -51,7 +84,7 @@ std::vector<std::size_t> overlapping(const std::vector<ParamTensors>& params,
   };
   std::vector<Range> ranges;
   for (std::size_t i = 0; i < params.size(); ++i) {
-    if (params[i].ready && member == &ParamTensors::weight) continue;
+    if (params[i].ready != nullptr) continue;
     const at::Tensor& tensor = params[i].*member;
     // A tensor that is the only user of its storage cannot overlap another, unless it is itself
     // listed twice. Weights never are. A gradient that is listed once has just two references: its
@@ -81,14 +114,11 @@ void StepTensors::own_gradients() const {
 }
 
 void StepTensors::finish_writing() const {
-  const auto bump_versions = [&](std::int64_t begin, std::int64_t end) {
-    for (const ParamTensors& param : std::span(params).subspan(begin, end - begin)) {
-      const at::Tensor& written = param.weight.defined() ? param.weight : param.grad;
-      if (!written.is_inference()) written.unsafeGetTensorImpl()->bump_version();
-    }
-  };
-  kernels::cpu::share_out(libtorch_threads(), std::ssize(params), kTensorsForAThread,
-                          bump_versions);
+  for (const ParamTensors& param : params) {
+    const at::Tensor& written = param.weight.defined() ? param.weight : param.grad;
+    if (param.ready == nullptr && !written.is_inference())
+      written.unsafeGetTensorImpl()->bump_version();
+  }
   for (const auto& [original, copy] : dense_copies) original.copy_(copy);
 }
 
@@ -117,6 +147,11 @@ StepTensors gather_gradients(const std::vector<at::Tensor>& parameters, Access a
     result.own_gradients();
   }
   return result;
+}
+
+void widen_gradient(const at::Tensor& parameter) {
+  const at::Tensor& grad = parameter.grad();
+  if (grad.defined() && is_narrow(grad)) parameter.mutable_grad() = grad.detach().to(at::kFloat);
 }
 
 void multiply_gradients(const std::vector<at::Tensor>& parameters, const at::Tensor& factor) {

@@ -5,7 +5,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <optional>
 #include <utility>
 #include <vector>
 
@@ -15,6 +14,7 @@
 namespace ampengine::detail {
 
 class FusedOptions;
+struct CachedRow;
 struct FusedParamState;
 
 /// One parameter's tensors: dense, with their elements in the same order. Only `grad` is defined
@@ -29,27 +29,24 @@ struct ParamTensors {
   at::Tensor master = {};     ///< With one, `weight` is 16-bit, and `grad` the same or fp32.
   at::Tensor remainder = {};  ///< The same.
   at::Tensor average = {};    ///< If one is kept; see `kernels::ParamRow`.
-  double average_share = 0;
+  kernels::OverflowCount* overflows = nullptr;
   const FusedParamState* state = nullptr;
   const FusedOptions* options = nullptr;  ///< Its group's.
-  /// Set by `gather_ready`, so that later loops need not read the tensors again. The weight is then
-  /// the only user of its storage.
-  std::optional<std::pair<kernels::ParamRow, c10::Device>> ready = std::nullopt;
+  /// If set, it stands for all the tensors above, and the weight is the only user of its storage.
+  const CachedRow* ready = nullptr;
 
   /// What the kernels need to know of all this.
   [[nodiscard]] kernels::ParamRow row() const;
-  [[nodiscard]] c10::Device device() const { return ready ? ready->second : grad.device(); }
+  [[nodiscard]] c10::Device device() const;
 };
 
-/// With fewer tensors than this, a loop over them is not worth waking a thread for.
-inline constexpr std::int64_t kTensorsForAThread = 512;
-
 struct StepTensors {
-  std::vector<ParamTensors> params;
-  std::vector<kernels::GroupOptions> groups;
+  std::vector<ParamTensors> params = {};
+  std::vector<kernels::GroupOptions> groups = {};
   double max_grad_norm = HUGE_VAL;  ///< The optimizer's own option, if it has one.
+  double average_share = 0;         ///< See `kernels::ParamRow`.
   /// Tensors that kernels cannot address, each with the dense copy that they get instead.
-  std::vector<std::pair<at::Tensor, at::Tensor>> dense_copies;
+  std::vector<std::pair<at::Tensor, at::Tensor>> dense_copies = {};
 
   /// Sets each `norm_share` for a norm over all ranks, of which `shards` hold one copy together.
   void share_among_ranks(const std::vector<at::Tensor>& parameters, int shards = 1);
@@ -69,6 +66,9 @@ enum class Access : std::uint8_t { kRead, kWrite };
 /// one that shares memory with another by a copy, so that each value is multiplied once.
 StepTensors gather_gradients(const std::vector<at::Tensor>& parameters, Access access,
                              const char* call);
+
+/// Makes a 16-bit gradient fp32. Autograd then adds later gradients to it in fp32.
+void widen_gradient(const at::Tensor& parameter);
 
 /// In place. `factor` is one number, on any device.
 void multiply_gradients(const std::vector<at::Tensor>& parameters, const at::Tensor& factor);

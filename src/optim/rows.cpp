@@ -2,7 +2,7 @@
 
 #include <ATen/ops/cat.h>
 
-#include "hooks/gradient_hooks.h"
+#include "hooks/leaves.h"
 #include "optim/joined.h"
 #include "optim/optimizer_state.h"
 #include "optim/param_state.h"
@@ -94,7 +94,7 @@ Commit prepare_rows(torch::optim::Optimizer& optimizer, const at::Tensor& parame
   return [=] {
     for (const Commit& commit : commits) commit();
     set_resized_data(parameter, values);
-    // The gradient stays the same tensor, so that it is still known which loss scale it has.
+    // The gradient stays the same tensor, so that a later step can tell that it is left over.
     grad.defined() ? parameter.grad().set_data(grad) : parameter.mutable_grad().reset();
   };
 }

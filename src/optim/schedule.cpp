@@ -2,37 +2,17 @@
 
 #include <algorithm>
 #include <cmath>
-#include <deque>
-#include <mutex>
 #include <vector>
 
 #include "base/require.h"
 
 namespace ampengine {
-namespace {
-
-/// A `Schedule` cannot gain a field, which would break programs that unpack it or make it
-/// `constexpr`. So a custom one has its table's place here as its `warmup_steps`.
-struct CustomTables {
-  static CustomTables& get() {
-    static auto* tables = new CustomTables;  // never destroyed: optimizers may outlive main
-    return *tables;
-  }
-
-  std::mutex mutex;
-  std::deque<std::vector<double>> all;
-};
-
-}  // namespace
 
 kernels::ScheduleOptions detail::checked_schedule(const Schedule& schedule, const char* call) {
   if (schedule.decay == Decay::kCustom) {
-    auto& [mutex, all] = CustomTables::get();
-    const std::scoped_lock lock(mutex);
-    const auto place = static_cast<std::size_t>(schedule.warmup_steps);
-    require(place < all.size() && std::ssize(all[place]) == schedule.total_steps, call,
-            ": the schedule is kCustom, but not as custom_schedule made it");
-    return {.total_steps = schedule.total_steps, .factors = all[place].data()};
+    require(schedule.factors && !schedule.factors->empty(), call,
+            ": the schedule is kCustom, but has no factors; make it with custom_schedule");
+    return {.total_steps = std::ssize(*schedule.factors), .factors = schedule.factors->data()};
   }
   require(schedule.warmup_steps >= 0 && schedule.total_steps >= 0, call, ": warmup_steps is ",
           schedule.warmup_steps, " and total_steps ", schedule.total_steps,
@@ -57,13 +37,9 @@ Schedule detail::schedule_of(std::vector<double> factors, const char* call) {
     require(factors[i] >= 0 && std::isfinite(factors[i]), call, ": the factor of step ", i, " is ",
             factors[i], "; it must be finite and at least 0");
   }
-  auto& [mutex, all] = CustomTables::get();
-  const std::scoped_lock lock(mutex);
-  const std::int64_t place = std::ranges::find(all, factors) - all.begin();
-  const Schedule schedule{
-      .decay = Decay::kCustom, .warmup_steps = place, .total_steps = std::ssize(factors)};
-  if (place == std::ssize(all)) all.push_back(std::move(factors));
-  return schedule;
+  return {.decay = Decay::kCustom,
+          .total_steps = std::ssize(factors),
+          .factors = std::make_shared<const std::vector<double>>(std::move(factors))};
 }
 
 Schedule custom_schedule(std::int64_t total_steps,
@@ -78,16 +54,16 @@ Schedule custom_schedule(std::int64_t total_steps,
 }
 
 Schedule linear_schedule(std::int64_t warmup_steps, std::int64_t total_steps) {
-  const Schedule schedule{.warmup_steps = warmup_steps, .total_steps = total_steps};
+  Schedule schedule{.warmup_steps = warmup_steps, .total_steps = total_steps};
   detail::checked_schedule(schedule, "linear_schedule");
   return schedule;
 }
 
 Schedule cosine_schedule(std::int64_t warmup_steps, std::int64_t total_steps, double floor) {
-  const Schedule schedule{.decay = Decay::kCosine,
-                          .warmup_steps = warmup_steps,
-                          .total_steps = total_steps,
-                          .floor = floor};
+  Schedule schedule{.decay = Decay::kCosine,
+                    .warmup_steps = warmup_steps,
+                    .total_steps = total_steps,
+                    .floor = floor};
   detail::checked_schedule(schedule, "cosine_schedule");
   return schedule;
 }

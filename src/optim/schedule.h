@@ -9,7 +9,7 @@ namespace ampengine::detail {
 
 /// Throws for a schedule whose fields are out of range.
 kernels::ScheduleOptions checked_schedule(const Schedule& schedule, const char* call);
-/// Checks the factors. Equal tables are kept once.
+/// Checks the factors.
 Schedule schedule_of(std::vector<double> factors, const char* call);
 
 }  // namespace ampengine::detail

@@ -1,5 +1,4 @@
-#include "optim/sharded_state.h"
-
+// `ParamStore` with `DataParallelOptions::shard_state`.
 #include <algorithm>
 
 #include "distributed/placement.h"
@@ -8,6 +7,7 @@
 #include "optim/joined.h"
 #include "optim/param_groups.h"
 #include "optim/param_state.h"
+#include "optim/param_store.h"
 
 namespace ampengine::detail {
 namespace {
@@ -40,7 +40,7 @@ std::vector<std::optional<int>> deal_out(const torch::optim::Optimizer& optimize
       std::optional<int>& owner = owners.emplace_back();
       if (!whole) continue;
       const FusedParamState* state = fused_state_of(optimizer, parameter);
-      if (const auto shard = distributed::shard_of(parameter)) owner = shard->sharding.owner;
+      if (const Shard* shard = distributed::shard_of(parameter)) owner = shard->sharding.owner;
       if (state != nullptr && state->sharding) owner = state->sharding->owner;
       const std::int64_t load = parameter.requires_grad() ? parameter.numel() : 0;
       if (owner) {
@@ -62,10 +62,10 @@ std::vector<std::optional<int>> deal_out(const torch::optim::Optimizer& optimize
 /// A `Shard`'s tensor stays the same one for as long as the sharding does.
 void bind_shard(const at::Tensor& parameter, const Sharding& sharding) {
   const at::Tensor view = sharding.own(parameter.variable_data()).variable_data();
-  std::shared_ptr<Shard> shard = distributed::shard_of(parameter);
-  if (!shard || shard->sharding != sharding) {
-    shard = std::make_shared<Shard>(Shard{.sharding = sharding, .values = view});
-    distributed::set_shard(parameter, shard);
+  Shard* shard = distributed::shard_of(parameter);
+  if (shard == nullptr || shard->sharding != sharding) {
+    distributed::set_shard(parameter, std::make_shared<Shard>(Shard{sharding, view}));
+    shard = distributed::shard_of(parameter);
   } else if (!shard->values.is_alias_of(view) || shard->values.dtype() != view.dtype() ||
              shard->values.storage_offset() != view.storage_offset()) {
     shard->values.set_data(view);
@@ -93,91 +93,75 @@ void require_shardable(const torch::optim::Optimizer& optimizer, const char* cal
   }
 }
 
-void ShardedState::take_over(const char* call) const {
-  const std::vector<at::Tensor> parameters = all_parameters(optimizer);
-  const std::vector<std::optional<int>> owners = deal_out(optimizer, call);
-  for (std::size_t i = 0; i < parameters.size(); ++i) {
-    const std::shared_ptr<Shard> old = distributed::shard_of(parameters[i]);
-    if (!old || old->sharding.owner == owners[i]) continue;
-    std::optional<Masters> kept;
-    if (Masters::were_kept_for(parameters[i])) kept.emplace(std::vector{parameters[i]});
-    ShardedState{.optimizer = optimizer, .masters = kept ? &*kept : nullptr, .average = nullptr}
-        .unshard({parameters[i]}, call);
+void ParamStore::start_sharding(const char* call) {
+  // An earlier optimizer may have cut a master in another way, as Muon does.
+  const std::vector<std::optional<int>> owners = deal_out(*optimizer_, call);
+  for (std::size_t i = 0; i < params_.size(); ++i) {
+    const Shard* old = distributed::shard_of(weights_[i]);
+    if (old != nullptr && old->sharding.owner != owners[i]) unshard({params_[i].get()}, call);
   }
+  bind_shards(call);
+  sharded_ = true;
 }
 
-void ShardedState::bind(const char* call) const {
+void ParamStore::bind_shards(const char* call) {
   const c10::NoGradGuard no_grad;
-  list_once(optimizer, call);
-  require_shardable(optimizer, call);
-  const std::vector<at::Tensor> parameters = all_parameters(optimizer);
-  require_separate(parameters, call);
-  const std::vector<std::optional<int>> owners = deal_out(optimizer, call);
-  for (std::size_t i = 0; i < parameters.size(); ++i) {
-    const at::Tensor& parameter = parameters[i];
-    const Sharding sharding(parameter, shard_ranks(), owners[i]);
-    const FusedParamState* state = fused_state_of(optimizer, parameter);
+  require_shardable(*optimizer_, call);
+  require_separate(weights_, call);
+  const std::vector<std::optional<int>> owners = deal_out(*optimizer_, call);
+  for (std::size_t i = 0; i < weights_.size(); ++i) {
+    const at::Tensor& weight = weights_[i];
+    const Sharding sharding(weight, shard_ranks(), owners[i]);
+    const FusedParamState* state = fused_state_of(*optimizer_, weight);
     require<std::logic_error>(
         state == nullptr ||
-            (state->sharding ? state->sharding == sharding : state->fits(parameter, state->rule)),
+            (state->sharding ? state->sharding == sharding : state->fits(weight, state->rule)),
         call, ": parameter ", i,
         " has changed its shape or memory format, which shard_state cannot "
         "follow; use keep_rows or append_rows, or erase its entry in state()");
-    const std::shared_ptr<Shard> old = distributed::shard_of(parameter);
-    require<std::logic_error>(!old || old->sharding.owner == sharding.owner, call, ": parameter ",
-                              i,
+    const Shard* old = distributed::shard_of(weight);
+    require<std::logic_error>(old == nullptr || old->sharding.owner == sharding.owner, call,
+                              ": parameter ", i,
                               " is sharded in another way by a later optimizer, as only one of "
                               "them is Muon for it; let one optimizer train it");
-    if (old && old->sharding != sharding) {  // they start again from the weight
-      if (masters != nullptr) masters->forget(old->values);
-      if (average != nullptr) average->set(old->values, {});
-    }
-    bind_shard(parameter, sharding);
+    bind_shard(weight, sharding);
   }
 }
 
-void ShardedState::shard(const char* call) const {
-  bind(call);
+void ParamStore::shard(const char* call) {
+  refresh(call);
+  if (!sharded_) return;
+  bind_shards(call);
   const c10::NoGradGuard no_grad;
-  for (const at::Tensor& parameter : all_parameters(optimizer)) {
-    const std::shared_ptr<Shard> shard = distributed::shard_of(parameter);
-    const Sharding& sharding = shard->sharding;
-    const at::Tensor& held = shard->values;
-    FusedParamState* state = fused_state_of(optimizer, parameter);
-    const auto cut = [&](const at::Tensor& whole) { return sharding.own(whole).clone(); };
-    if (state != nullptr && !state->sharding) state->shard(sharding, parameter.tensor_data());
-    if (masters != nullptr) masters->move(parameter, held, cut);
-    if (average != nullptr && average->of(parameter).defined()) {
-      average->set(held, cut(average->of(parameter)));
-      average->set(parameter, {});
-    }
+  for (const auto& param : params_) {
+    const Sharding& sharding = distributed::shard_of(param->weight)->sharding;
+    FusedParamState* state = fused_state_of(*optimizer_, param->weight);
+    if (state != nullptr && !state->sharding) state->shard(sharding, param->weight.tensor_data());
+    param->shard(sharding);
   }
 }
 
-void ShardedState::unshard(const std::vector<at::Tensor>& parameters, const char* call) const {
+void ParamStore::make_whole(const char* call) {
+  std::vector<Param*> cut;
+  for (const auto& param : params_) {
+    if (distributed::shard_of(param->weight) != nullptr) cut.push_back(param.get());
+  }
+  if (!cut.empty()) unshard(cut, call);
+}
+
+void ParamStore::unshard(const std::vector<Param*>& some, const char* call) const {
   const c10::NoGradGuard no_grad;
   shard_ranks().meet(call, " to gather sharded state");
-  for (const at::Tensor& parameter : parameters) {
-    if (FusedParamState* state = fused_state_of(optimizer, parameter))
+  for (Param* param : some) {
+    if (FusedParamState* state = fused_state_of(*optimizer_, param->weight))
       state->unshard(shard_ranks(), call);
-    const std::shared_ptr<Shard> shard = distributed::shard_of(parameter);
-    if (!shard) continue;
-    const auto gather = [&](const at::Tensor& own) {
-      return gathered({.sharding = shard->sharding, .values = own}, shard_ranks(), call)
-          .to(own.device());
-    };
-    if (masters != nullptr) masters->move(shard->values, parameter, gather);
-    if (average != nullptr && average->of(shard->values).defined()) {
-      average->set(parameter, gather(average->of(shard->values)));
-      average->set(shard->values, {});
-    }
-    distributed::set_shard(parameter, nullptr);
+    param->unshard(shard_ranks(), call);
   }
 }
 
-bool ShardedState::has_sharded_state() const {
-  return std::ranges::any_of(all_parameters(optimizer), [&](const at::Tensor& parameter) {
-    const FusedParamState* state = fused_state_of(optimizer, parameter);
+bool ParamStore::has_sharded_state() const {
+  return std::ranges::any_of(weights_, [&](const at::Tensor& weight) {
+    const FusedParamState* state = fused_state_of(*optimizer_, weight);
     return state != nullptr && state->sharding;
   });
 }

@@ -1,74 +1,127 @@
-#include "optim/weight_average.h"
-
+// `ParamStore`'s exponential moving average of the weights.
 #include <ATen/ops/where.h>
+#include <c10/core/GradMode.h>
 
-#include <cstddef>
-
+#include "distributed/world.h"
+#include "optim/param_store.h"
 #include "runtime/devices.h"
+#include "runtime/layout.h"
 
 namespace ampengine::detail {
 namespace {
 
-at::Tensor values_to_average(const at::Tensor& parameter, Masters* masters) {
-  const at::Tensor exact =
-      masters != nullptr ? masters->exact_values(parameter) : parameter.tensor_data();
-  return exact.to(wide_type(exact));
+bool has_average(const Param& param) {
+  return param.average.defined() && param.average.sizes() == param.held().sizes();
 }
 
 }  // namespace
 
-at::Tensor WeightAverage::of(const at::Tensor& parameter) const {
-  const auto found = entries_.find(parameter.unsafeGetTensorImpl());
-  const bool fits = found != entries_.end() && found->second.values.sizes() == parameter.sizes();
-  return fits ? found->second.values : at::Tensor();
+void ParamStore::track_average(double decay) {
+  require(decay >= 0 && decay < 1, "track_average: decay is ", decay,
+          "; it must be at least 0 and below 1");
+  require_own_weights("track_average");
+  average_decay_ = decay;
 }
 
-void WeightAverage::set(const at::Tensor& parameter, const at::Tensor& values) {
-  if (values.defined()) {
-    entries_[parameter.unsafeGetTensorImpl()] = {.parameter = parameter, .values = values};
-  } else {
-    entries_.erase(parameter.unsafeGetTensorImpl());
+void ParamStore::start_averages() {
+  if (!average_decay_) return;
+  for (const auto& param : params_) {
+    if (has_average(*param) || !(param->weight.requires_grad() || param->held().grad().defined()))
+      continue;
+    require<std::logic_error>(
+        !is_capturing(param->weight.device()),
+        "step: a parameter's average is not there yet; run a step before capturing a CUDA graph");
+    param->average = param->exact().to(wide_type(param->weight), false, /*copy=*/true);
   }
 }
 
-void WeightAverage::start(const std::vector<at::Tensor>& parameters, Masters* masters) {
-  for (const at::Tensor& parameter : parameters) {
-    if ((parameter.requires_grad() || parameter.grad().defined()) && !of(parameter).defined()) {
-      require<std::logic_error>(
-          !is_capturing(parameter.device()),
-          "step: a parameter's average is not there yet; run a step before capturing a CUDA graph");
-      set(parameter, values_to_average(parameter, masters).clone());
-    }
-  }
-}
-
-void WeightAverage::add_to(StepTensors& tensors, const std::vector<at::Tensor>& parameters) {
-  for (ParamTensors& param : tensors.params) {
-    at::Tensor& values = entries_.at(parameters[param.parameter].unsafeGetTensorImpl()).values;
-    param.average = values =
-        laid_out_like(param.weight, values, moment_type(param.weight.scalar_type()));
-    param.average_share = 1 - decay;
-  }
-}
-
-void WeightAverage::move_others(const std::vector<at::Tensor>& parameters, const StepTensors& done,
-                                Masters* masters, const DeviceDecision& decision) {
-  if (done.params.size() == parameters.size()) return;
-  std::vector<bool> moved(parameters.size());
-  for (const ParamTensors& param : done.params) moved[param.parameter] = true;
-  const at::Tensor skipped = decision.bytes()[offsetof(kernels::StepDecision, found_inf)];
-  for (std::size_t i = 0; i < parameters.size(); ++i) {
-    if (moved[i] || !of(parameters[i]).defined()) continue;
-    const at::Tensor now = values_to_average(parameters[i], masters);
-    const at::Tensor values = of(parameters[i]).to(now.options());
+void ParamStore::move_averages(const std::vector<bool>& moved, const at::Tensor& skipped) {
+  for (std::size_t i = 0; average_decay_ && i < params_.size(); ++i) {
+    Param& param = *params_[i];
+    if ((i < moved.size() && moved[i]) || !has_average(param)) continue;
+    const at::Tensor now = param.exact().to(wide_type(param.weight));
+    const at::Tensor& average = param.average = param.average.to(now.options());
     if (!skipped.is_cpu()) {
-      values.copy_(
-          at::where(skipped.to(values.device()).ne(0), values, values.lerp(now, 1 - decay)));
+      average.copy_(at::where(skipped.to(average.device()).ne(0), average,
+                              average.lerp(now, 1 - *average_decay_)));
     } else if (skipped.item<std::uint8_t>() == 0) {
-      values.lerp_(now, 1 - decay);
+      average.lerp_(now, 1 - *average_decay_);
     }
-    set(parameters[i], values);
   }
+}
+
+Commit ParamStore::show_average(const std::vector<at::Tensor>& buffers) {
+  constexpr const char* kCall = "AverageScope";
+  require<std::logic_error>(average_decay_.has_value(), kCall,
+                            ": no average is kept; call track_average() before training");
+  const c10::NoGradGuard no_grad;
+  shard(kCall);
+  const auto ranks = []() -> auto& { return distributed::World::get().group(ParallelMode::DATA); };
+  if (sharded_) ranks().meet(kCall);
+  std::vector<std::pair<at::Tensor, at::Tensor>> live;
+  for (const at::Tensor& buffer : buffers) live.emplace_back(buffer, buffer.detach().clone());
+  for (const auto& param : params_) {
+    if (has_average(*param)) live.emplace_back(param->weight, param->weight.detach().clone());
+  }
+  const auto put_back = [live] {
+    for (const auto& [tensor, values] : live) {
+      const c10::InferenceMode as_the_tensor(tensor.is_inference());
+      const c10::NoGradGuard in_place;
+      if (tensor.sizes() != values.sizes() || tensor.layout() != at::kStrided) {
+        tensor.set_data(values);
+      } else {
+        without_expansion(tensor, tensor).copy_(without_expansion(values, tensor));
+      }
+    }
+  };
+  try {
+    for (const auto& param : params_) {
+      if (!has_average(*param)) continue;
+      const at::Tensor own = param->average.to(param->weight.scalar_type());
+      param->weight.copy_(
+          param->sharding ? gathered({.sharding = *param->sharding, .values = own}, ranks(), kCall)
+                          : own);
+    }
+  } catch (...) {
+    put_back();
+    throw;
+  }
+  ++average_scopes_;
+  return [this, put_back] {
+    put_back();
+    --average_scopes_;
+  };
+}
+
+void ParamStore::require_own_weights(const char* call) const {
+  require<std::logic_error>(average_scopes_ == 0, call,
+                            ": called inside an AverageScope, where the model has the averaged "
+                            "weights; end the scope first, or use save_weights for those");
+}
+
+// Without a saved average, one that is kept here starts again, at the loaded weights.
+Commit ParamStore::prepare_average_load(StateReader& from) {
+  std::optional<double> decay;
+  if (from.has_scalar("average_decay")) from.read("average_decay", decay.emplace());
+  require(decay.value_or(0) < 1, from.call(), ": \"average_decay\" must be below 1");
+  std::vector<std::pair<at::Tensor, bool>> loaded(params_.size());
+  for (std::size_t i = 0; decay && i < params_.size(); ++i) {
+    const std::string name = joined("average.", i);
+    if (!from.has_tensor(name)) continue;
+    loaded[i] = {from.copy_for(name, weights_[i], wide_type(weights_[i])),
+                 from.sharding(name).has_value()};
+  }
+  return [=, this] {
+    if (decay) average_decay_ = decay;
+    for (std::size_t i = 0; i < params_.size(); ++i) {
+      Param& param = *params_[i];
+      auto [values, is_shard] = loaded[i];
+      if (values.defined() && param.sharding && !is_shard) values = param.held_part(values).clone();
+      const bool in_place = values.defined() && has_average(param) && values.is_cuda() &&
+                            param.average.options().type_equal(values.options());
+      param.average = in_place ? param.average.copy_(values) : values;  // for a CUDA graph
+    }
+  };
 }
 
 }  // namespace ampengine::detail

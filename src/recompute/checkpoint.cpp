@@ -1,7 +1,7 @@
 // The forward builds its usual graph, but each tensor that an operator saves is replaced by a
 // numbered placeholder. The first placeholder that backward unpacks runs the function again, which
 // fills them all. Backward so runs the same nodes in the same order as without a checkpoint.
-#include "ampengine/amp/checkpoint.h"
+#include "ampengine/recompute/checkpoint.h"
 
 #include <algorithm>
 #include <atomic>

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "ampengine/diagnostics/kernel_info.h"
+#include "ampengine/runtime/kernel_info.h"
 #include "kernels/gemm/blocking.h"
 #include "kernels/gemm/gemm.h"
 #include "runtime/devices.h"

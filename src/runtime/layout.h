@@ -18,6 +18,21 @@ inline c10::ScalarType moment_type(c10::ScalarType values) {
   return values == at::kDouble ? at::kDouble : at::kFloat;
 }
 
+inline bool is_narrow(const at::Tensor& tensor) {
+  return tensor.scalar_type() == at::kHalf || tensor.scalar_type() == at::kBFloat16;
+}
+
+/// The type in which sums and averages of the tensor's values are kept.
+inline c10::ScalarType wide_type(const at::Tensor& tensor) {
+  return is_narrow(tensor) ? at::kFloat : tensor.scalar_type();
+}
+
+/// A view of the elements that a sparse or nested tensor stores, and any other tensor itself.
+inline at::Tensor stored_values(const at::Tensor& tensor) {
+  if (tensor.is_sparse()) return tensor._values();
+  return tensor.layout() == at::kStrided && !tensor.is_nested() ? tensor : tensor.values();
+}
+
 /// Whether the tensor's memory is exactly its values, in some order.
 inline bool is_plain(const at::Tensor& tensor) {
   return tensor.is_non_overlapping_and_dense() && !tensor.is_neg() && !tensor._is_zerotensor();

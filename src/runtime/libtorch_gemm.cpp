@@ -96,8 +96,8 @@ void multiply(const OneProduct& p, at::Tensor out, bool in_fp32, bool overflows_
     return;
   }
   at::Tensor sums = wide_product(p.a, p.b);
-  if (p.alpha != 1) sums.mul_(p.alpha);
   if (overflows_as_fp16) sums = at::where(sums.to(at::kHalf).isinf(), sums.mul(HUGE_VAL), sums);
+  if (p.alpha != 1) sums.mul_(p.alpha);
   p.addend.defined() ? at::add_out(out, sums, p.addend, p.beta) : out.copy_(sums);
 }
 

@@ -1,11 +1,14 @@
 #include "step/loss_scale.h"
 
 #include <c10/core/DeviceGuard.h>
+#include <c10/util/ScopeExit.h>
 
 #include <iomanip>
 #include <utility>
 
 #include "base/log.h"
+#include "hooks/backward_graph.h"
+#include "hooks/widening_scope.h"
 #include "runtime/devices.h"
 
 namespace ampengine::detail {
@@ -85,51 +88,55 @@ LossScaleSnapshot LossScaleSnapshot::after_loading(const std::string& prefix,
 LossScale::LossScale(const LossScaleSnapshot& start)
     : start_(start), state_(start.state), options_(start.options), never_used_(start.enabled) {}
 
-at::Tensor LossScale::scale(const at::Tensor& loss) {
+at::Tensor LossScale::scale(const at::Tensor& loss, GradientOwner* caller) {
   require(loss.defined() && loss.is_floating_point(),
           "scale: the loss is undefined or not of a floating type; pass the criterion's result");
   never_used_ = false;
-  in_use_ = was_used_ = true;
-  if (!enabled()) return loss;
-  in_graph_ = in_graph_ || is_capturing(loss.device());
-  if (device().is_cpu() && loss.is_cuda() && backend_for(loss.device()) != nullptr)
-    state_.on(loss.device());
-  // Backward keeps this factor. A view would be changed under it by the next update.
-  const at::Tensor factor = copy_on(device().is_cpu() ? device() : loss.device());
-  if (!value_.defined()) value_ = factor;
-  return loss.to(c10::promoteTypes(loss.scalar_type(), at::kFloat)).mul(factor);
+  in_use_ = true;
+  if (!enabled() && !serves_wrapper_) return loss;
+  watch_backward_passes();
+  LossMark mark{.scaler = serves_wrapper_ ? this : nullptr, .version = version_, .caller = caller};
+  if (enabled()) {
+    if (device().is_cpu() && loss.is_cuda() && backend_for(loss.device()) != nullptr)
+      state_.on(loss.device());
+    // Backward keeps this factor. A view would be changed under it by the next update.
+    const at::Tensor view = state_.bytes().narrow(0, 0, sizeof(float)).view(at::kFloat).squeeze();
+    mark.scale = view.to(device().is_cpu() ? device() : loss.device(), at::kFloat,
+                         /*non_blocking=*/false, /*copy=*/true);
+  }
+  // So that its node extends the forward's recorded range, and each step does not start a new one.
+  const auto leave =
+      c10::make_scope_exit([outer = enter_widening(/*on=*/true)] { leave_widening(outer); });
+  at::Tensor scaled =
+      enabled() ? loss.to(c10::promoteTypes(loss.scalar_type(), at::kFloat)).mul(mark.scale)
+                : loss.alias();
+  mark_loss(scaled, std::make_shared<LossMark>(std::move(mark)));
+  return scaled;
 }
 
-at::Tensor LossScale::copy_on(c10::Device device) const {
-  const at::Tensor view = state_.bytes().narrow(0, 0, sizeof(float)).view(at::kFloat).squeeze();
-  return view.to(device, at::kFloat, /*non_blocking=*/false, /*copy=*/true);
-}
-
-const at::Tensor& LossScale::value() {
-  if (enabled() && !value_.defined()) value_ = copy_on(device());
-  return value_;
+void LossScale::serve_wrapper() {
+  require<std::logic_error>(!stays_on_gradients() || !in_use_,
+                            "scaler(): the new scaler is in the middle of a step; assign it after "
+                            "its update()");
+  serves_wrapper_ = true;
 }
 
 void LossScale::warn_if_never_used() {
-  if (!std::exchange(never_used_, false)) return;
+  if (!std::exchange(never_used_, false) || serves_wrapper_) return;
   log(LogLevel::kWarning,
       "step: the gradients were divided by the loss scale, but no loss was scaled; call "
-      "optimizer.backward(loss) or scaler.scale(loss).backward(), not loss.backward(). "
-      "Optimizers that share a loss must share one GradScaler");
+      "scaler.scale(loss).backward(), not loss.backward(). Optimizers that share a loss must share "
+      "one GradScaler");
 }
 
 std::int64_t LossScale::update(bool scanned) {
   in_use_ = false;
-  uses_->handed_out = uses_->read = uses_->passed_on = false;
   if (!scanned) return 0;
-  value_.reset();
+  ++version_;
   const c10::Device here = device();
   const c10::DeviceGuard guard(here);
   backend_or_host(here).update_scale(state_.on(here), options_.on(here), current_stream(here));
-  if (is_capturing(here)) {
-    in_graph_ = true;
-    return 0;
-  }
+  if (is_capturing(here)) return 0;
   log_scales();
   return stuck_steps();
 }
@@ -170,7 +177,7 @@ void LossScale::restore(const LossScaleSnapshot& snapshot) {
   state_.write(snapshot.state);
   options_.write(snapshot.options);
   start_ = snapshot;
-  value_.reset();
+  ++version_;
   unlogged_.clear();
   if (logged_scale_) logged_scale_ = snapshot.state.scale;
   earlier_state_.reset();

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <deque>
 #include <memory>
 #include <optional>
@@ -9,6 +8,7 @@
 #include "kernels/decide.h"
 #include "optim/state_reader.h"
 #include "runtime/device_memory.h"
+#include "step/backward_pass.h"
 
 namespace ampengine::detail {
 
@@ -32,42 +32,30 @@ class LossScale {
  public:
   explicit LossScale(const LossScaleSnapshot& start);
 
-  /// What the user has done with the scale since its last update.
-  struct Uses {
-    std::atomic<bool> handed_out = false;  ///< In a loss from `GradScaler::scale`.
-    std::atomic<bool> read = false;        ///< By `GradScaler::get_scale`.
-    /// In the gradient of a tensor that is no parameter, from which a plain backward may go on.
-    std::atomic<bool> passed_on = false;
-  };
-
-  [[nodiscard]] at::Tensor scale(const at::Tensor& loss);
-  /// A copy of the scale on its device, which is the same tensor until the scale may have changed.
-  /// Undefined if scaling is off.
-  [[nodiscard]] const at::Tensor& value();
+  /// `caller` is the step whose `backward` is about to run on the result, if any.
+  [[nodiscard]] at::Tensor scale(const at::Tensor& loss, GradientOwner* caller = nullptr);
   /// Chooses the next scale, if `scanned` says that a step has looked at gradients. Returns 0, or
   /// how many steps in a row were skipped once that has reached `max_skipped_steps`.
   [[nodiscard]] std::int64_t update(bool scanned);
 
   [[nodiscard]] bool enabled() const { return start_.enabled; }
-  /// Whether a loss has been scaled since the last `update`.
-  [[nodiscard]] bool in_use() const { return in_use_; }
-  [[nodiscard]] bool was_used() const { return was_used_; }
-  /// Whether a CUDA graph scales a loss or updates the scale.
-  [[nodiscard]] bool in_graph() const { return in_graph_; }
-  [[nodiscard]] const std::shared_ptr<Uses>& uses() const { return uses_; }
+  /// From now on the scale comes off inside each backward pass. Throws if a gradient may have it.
+  void serve_wrapper();
+  [[nodiscard]] bool serves_wrapper() const { return serves_wrapper_; }
+  /// Whether `.grad` is multiplied by the scale, as PyTorch's contract for a `GradScaler` has it.
+  [[nodiscard]] bool stays_on_gradients() const { return enabled() && !serves_wrapper_; }
   /// Warns, once, if gradients are being unscaled although no loss ever was scaled.
   void warn_if_never_used();
   /// From now on, logs each change of the scale: on a GPU, once the host has heard of it.
   void log_changes() { logged_scale_ = state_.read().scale; }
 
   [[nodiscard]] c10::Device device() const { return state_.device(); }
-  [[nodiscard]] kernels::LossScaleState* state_on(c10::Device device) { return state_.on(device); }
+  [[nodiscard]] DeviceValue<kernels::LossScaleState>& state() { return state_; }
   /// Waits for the GPU.
   [[nodiscard]] LossScaleSnapshot snapshot() const;
   void restore(const LossScaleSnapshot& snapshot);
 
  private:
-  [[nodiscard]] at::Tensor copy_on(c10::Device device) const;
   void log_scales();
   std::int64_t stuck_steps();
 
@@ -78,11 +66,9 @@ class LossScale {
   std::optional<float> logged_scale_;
   std::deque<Readback> unlogged_;
   bool never_used_;
-  bool in_use_ = false;
-  bool was_used_ = false;
-  bool in_graph_ = false;
-  at::Tensor value_;
-  std::shared_ptr<Uses> uses_ = std::make_shared<Uses>();
+  bool in_use_ = false;  ///< A loss has been scaled since the last `update`.
+  bool serves_wrapper_ = false;
+  std::int64_t version_ = 0;  ///< Grows whenever the scale may have changed.
 };
 
 }  // namespace ampengine::detail

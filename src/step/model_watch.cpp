@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/log.h"
-#include "hooks/gradient_hooks.h"
+#include "hooks/backward_graph.h"
 #include "optim/param_groups.h"
 
 namespace ampengine::detail {

@@ -15,9 +15,9 @@ class ModelWatch {
  public:
   explicit ModelWatch(std::shared_ptr<torch::nn::Module> model);
 
-  /// `parameters` are the optimizer's.
   /// Tells whether a parameter has got a gradient.
   using Reached = c10::function_ref<bool(const at::Tensor&)>;
+  /// `parameters` are the optimizer's.
   void after_backward(const std::vector<at::Tensor>& parameters, const at::Tensor& loss,
                       Reached reached);
 

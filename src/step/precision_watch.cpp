@@ -2,20 +2,15 @@
 
 #include <c10/core/GradMode.h>
 
-#include <algorithm>
 #include <cmath>
-#include <functional>
-#include <iomanip>
 
-#include "base/require.h"
+#include "optim/param_tensors.h"
 
 namespace ampengine::detail {
 
-void PrecisionWatch::sample(const std::vector<at::Tensor>& parameters, double multiplier) {
-  const c10::NoGradGuard no_grad;
+void PrecisionWatch::sample(const std::vector<at::Tensor>& parameters) {
   begin_sample();
-  const StepTensors tensors = gather_gradients(parameters, Access::kRead, "step");
-  for (const ParamTensors& param : tensors.params) add(param, multiplier);
+  for (std::size_t i = 0; i < parameters.size(); ++i) add(i, parameters[i]);
 }
 
 void PrecisionWatch::begin_sample() {
@@ -23,7 +18,7 @@ void PrecisionWatch::begin_sample() {
   updates_to_wait_ = interval_ - 1;
 }
 
-void PrecisionWatch::add(const ParamTensors& param, double multiplier) {
+void PrecisionWatch::add(std::size_t index, const at::Tensor& parameter) {
   constexpr std::int64_t kSlice = std::int64_t{1} << 20U;  // bounds the temporaries
   // Of an fp64 number, whose exponent field is 0 for zero and all ones where it is not finite.
   constexpr int kFractionBits = 52;
@@ -31,13 +26,13 @@ void PrecisionWatch::add(const ParamTensors& param, double multiplier) {
   constexpr int kBias = 1023;
 
   const c10::NoGradGuard no_grad;
-  const at::Tensor values = in_memory_order(param.grad);
-  if (values.numel() == 0) return;
+  const StepTensors tensors = gather_gradients({parameter}, Access::kRead, "step");
+  if (tensors.params.empty() || tensors.params[0].grad.numel() == 0) return;
+  const at::Tensor values = in_memory_order(tensors.params[0].grad);
   at::Tensor counts = values.new_zeros({kFields}, at::kLong);
   at::Tensor squares = values.new_zeros({}, at::kDouble);
   for (const at::Tensor& slice : values.split(kSlice)) {
-    const at::Tensor sizes =
-        slice.to(at::kDouble, /*non_blocking=*/false, /*copy=*/true).mul_(multiplier);
+    const at::Tensor sizes = slice.to(at::kDouble, /*non_blocking=*/false, /*copy=*/true);
     squares += sizes.dot(sizes);
     counts += sizes.view(at::kLong)
                   .bitwise_right_shift_(kFractionBits)
@@ -46,7 +41,7 @@ void PrecisionWatch::add(const ParamTensors& param, double multiplier) {
   }
   counts = counts.cpu();
   const auto* count = counts.const_data_ptr<std::int64_t>();
-  Sample& sample = samples_[param.parameter];
+  Sample& sample = samples_[index];
   sample = {.size = static_cast<double>(values.numel()),
             .norm = std::sqrt(squares.item<double>()),
             .not_finite = count[kFields - 1],
@@ -79,118 +74,3 @@ bool PrecisionWatch::describe(std::size_t parameter, double scale, GradientPreci
 }
 
 }  // namespace ampengine::detail
-
-namespace ampengine {
-
-// The text of a precision report.
-namespace detail {
-namespace {
-
-/// A fault in one layer spreads to all that backward reaches after it, so the last in the model's
-/// order is where it starts.
-struct Suspects {
-  Suspects(const PrecisionReport& report,
-           const std::function<bool(const GradientPrecision&)>& is_one) {
-    for (const GradientPrecision& each : report.parameters) {
-      if (!is_one(each)) continue;
-      last = &each;
-      ++count;
-    }
-  }
-  [[nodiscard]] std::string others() const {
-    return count > 1 ? joined(" (as for ", count - 1, " more, which backward reaches later)") : "";
-  }
-  [[nodiscard]] std::string keep_in_fp32() const {
-    return joined(
-        "Keep \"", last->name.substr(0, last->name.rfind('.')),
-        "\" in fp32, with keep_fp32 and an Autocast scope that is off, or train in bf16.");
-  }
-
-  const GradientPrecision* last = nullptr;
-  std::size_t count = 0;
-};
-
-std::string overflow_advice(const PrecisionReport& report, bool in_fp16) {
-  std::int64_t most = 0;
-  for (const GradientPrecision& each : report.parameters) most = std::max(most, each.skips);
-  if (report.skipped_steps == 0) return {};
-  if (most == 0)
-    return joined("All ", report.skipped_steps,
-                  " skips came before the last load, or from another rank's gradients.");
-  const Suspects suspects(report,
-                          [&](const GradientPrecision& each) { return each.skips == most; });
-  const std::string finding =
-      joined("The gradient of \"", suspects.last->name, "\" overflowed in ", most, " of ",
-             report.skipped_steps, " skipped steps", suspects.others(), ". ");
-  if (!in_fp16)
-    return finding +
-           "Outside fp16, range is seldom the cause: look for NaN in the data, or lower the "
-           "learning rate.";
-  if (report.scale >= 1024 && suspects.last->overflow_share == 0)
-    return finding + "The scale is still high, so this is only its normal search for the limit.";
-  if (suspects.count > 1 && suspects.count == report.parameters.size())
-    return finding + "As all overflow together, look at the forward and the loss first. " +
-           suspects.keep_in_fp32();
-  return finding + suspects.keep_in_fp32();
-}
-
-std::string underflow_advice(const PrecisionReport& report, bool in_fp16) {
-  // Zeros alone are no sign, unless they are all there is: an embedding's unused rows are zero.
-  const Suspects suspects(report, [&](const GradientPrecision& each) {
-    const double small = in_fp16 ? each.subnormal_share : each.underflow_share;
-    return small > (1 - each.zero_share) / 2 || (in_fp16 && each.zero_share == 1);
-  });
-  if (suspects.last == nullptr) return {};
-  const std::string subject = joined("The gradient of \"", suspects.last->name, "\" ");
-  if (!in_fp16)
-    return subject + "would underflow in fp16 at this scale" + suspects.others() +
-           ". This run is not in fp16, and loses nothing.";
-  if (suspects.last->zero_share == 1)
-    return subject + "is all zeros" + suspects.others() +
-           ": it underflows, unless the layer has no effect. " + suspects.keep_in_fp32();
-  return subject + "underflows: most of it is below fp16's normal range" + suspects.others() +
-         ". " + suspects.keep_in_fp32();
-}
-
-}  // namespace
-
-std::vector<std::string> advice_for(const PrecisionReport& report, bool in_fp16) {
-  if (report.parameters.empty()) return {"No gradient has been sampled yet."};
-  std::vector<std::string> advice = {overflow_advice(report, in_fp16),
-                                     underflow_advice(report, in_fp16)};
-  std::erase(advice, "");
-  if (advice.empty())
-    advice.emplace_back(
-        "No gradient has overflowed, and none underflows. There is nothing to change.");
-  return advice;
-}
-
-}  // namespace detail
-
-std::string PrecisionReport::text() const {
-  using detail::joined;
-  std::size_t width = 10;
-  for (const GradientPrecision& each : parameters) width = std::max(width, each.name.size() + 1);
-  const auto row = [&](const std::string& name, const auto&... cells) {
-    return joined(std::left, std::setw(static_cast<int>(width)), name) +
-           (joined(std::setprecision(3), std::setw(11), cells) + ...) + "\n";
-  };
-  const auto percent = [](double share) {
-    return joined(std::fixed, std::setprecision(1), 100 * share, "%");
-  };
-  std::string result =
-      joined(std::setprecision(10), "loss scale ", scale, ", ", skipped_steps, " skipped steps\n") +
-      row("parameter", "norm", "exponents", "zero", "underflow", "subnormal", "overflow", "skips");
-  for (const GradientPrecision& each : parameters) {
-    const std::string range = each.exponents.empty() ? "none"
-                                                     : joined(each.exponents.begin()->first, "..",
-                                                              each.exponents.rbegin()->first);
-    result +=
-        row(each.name, each.norm, range, percent(each.zero_share), percent(each.underflow_share),
-            percent(each.subnormal_share), percent(each.overflow_share), each.skips);
-  }
-  for (const std::string& sentence : advice) result += sentence + "\n";
-  return result;
-}
-
-}  // namespace ampengine

@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "ampengine/diagnostics/precision_report.h"
-#include "optim/param_tensors.h"
 
 namespace ampengine::detail {
 
@@ -20,11 +19,11 @@ class PrecisionWatch {
   bool is_due() { return updates_to_wait_-- <= 0; }
   /// What the next `is_due` will say.
   [[nodiscard]] bool samples_next() const { return updates_to_wait_ <= 0; }
-  /// `multiplier` unscales the gradients. Waits for the GPU.
-  void sample(const std::vector<at::Tensor>& parameters, double multiplier);
-  /// The same, one gradient at a time.
+  /// Waits for the GPU.
+  void sample(const std::vector<at::Tensor>& parameters);
+  /// These two take a sample one gradient at a time.
   void begin_sample();
-  void add(const ParamTensors& param, double multiplier);
+  void add(std::size_t index, const at::Tensor& parameter);
 
   /// Fills in what the last sample says at this scale. Returns false if it had no such gradient.
   bool describe(std::size_t parameter, double scale, GradientPrecision& to) const;
@@ -41,7 +40,5 @@ class PrecisionWatch {
   std::int64_t updates_to_wait_ = 0;
   std::unordered_map<std::size_t, Sample> samples_;
 };
-
-std::vector<std::string> advice_for(const PrecisionReport& report, bool in_fp16);
 
 }  // namespace ampengine::detail

@@ -1,427 +1,201 @@
+// The training step, in the order of its calls. Five parts do the work:
+// - `params_` owns each parameter, with its master, average, shard and overflow count.
+// - `grads_` knows what `.grad` holds, the accumulation window and the phase.
+// - `reducer_` averages over the ranks.
+// - `updater_` scans the gradients, decides whether to skip, and applies the optimizer.
+// - `checks_` refuses what has no right result, before anything has changed.
 #include "step/step.h"
 
 #include <c10/util/ScopeExit.h>
-#include <torch/optim/lbfgs.h>
+
+#include <algorithm>
 
 #include "ampengine/diagnostics/profiler.h"
 #include "base/log.h"
-#include "distributed/placement.h"
 #include "hooks/dispatch.h"
-#include "hooks/gradient_hooks.h"
-#include "hooks/thread_modes.h"
-#include "optim/gather_for_update.h"
 #include "optim/joined.h"
+#include "optim/param_groups.h"
 #include "runtime/devices.h"
 
 namespace ampengine::detail {
 
-Step::Step(OptimizerRef optimizer, const StepOptions& options, const LossScale& scale,
-           std::shared_ptr<torch::nn::Module> model, const char* call)
-    : optimizer_(std::move(optimizer)),
-      options_(options),
-      window_(*optimizer_, options.accumulation_steps),
-      with_other_ranks_(options.data_parallel.enabled && get_world_size() > 1),
-      gradient_scale_(*optimizer_) {
-  const OrdinaryThread ordinary(*optimizer_);
-  require(options.max_norm.value_or(1) > 0, call, ": max_norm is ", options.max_norm.value_or(1),
-          "; it must be above 0, or unset for no clipping");
-  require(window_.length() >= 1, call, ": accumulation_steps is ", window_.length(),
-          "; it must be at least 1");
-  require(!is_lbfgs() || window_.length() == 1, call, ": accumulation_steps is ", window_.length(),
-          ", but LBFGS needs the whole loss in each call of its closure; add the batches up there");
-  require(options.data_parallel.bucket_bytes > 0, call, ": bucket_bytes is ",
-          options.data_parallel.bucket_bytes, "; it must be above 0");
-  require(!is_lbfgs() || !with_other_ranks_, call,
-          ": LBFGS would search another line on each rank; use another optimizer, or turn "
-          "data_parallel.enabled off");
-  list_once(*optimizer_, call);
-  // Also on one rank, so that a program which works there works on several.
-  if (options.data_parallel.enabled && options.data_parallel.shard_state)
-    require_shardable(*optimizer_, call);
-  if (options.update_in_backward) start_updating_in_backward(scale, call);
-  if (model) model_watch_.emplace(model);
-  if (with_other_ranks_ && get_world_size(ParallelMode::DATA) > 1)
-    join_ranks(scale, std::move(model), call);
-  require(sync_ || !sharded_state().has_sharded_state(), call,
-          ": this rank has only a shard of the optimizer's state; leave data_parallel.enabled on");
-  if (options.with_masters) masters_.emplace(all_parameters(*optimizer_));
-  if (sync_ && !sharded_) unshard_earlier(call);
-  shard(call);
-}
-
 void Step::zero_grad(bool set_to_none) {
-  const OrdinaryThread ordinary(*optimizer_);
-  require_no_update_begun("zero_grad");
-  if (window_.open()) {
-    if (gradient_scale_.has_unscaled()) drop_gradients("zero_grad: after a plain loss.backward()");
-    return;
-  }
-  optimizer_->zero_grad(set_to_none);
-  gradient_scale_.after_clearing();
-  give_up();
+  params_.refresh("zero_grad");
+  const bool ends_update = !grads_.is_open();
+  const bool clears = ends_update || grads_.has_outside_pass();
+  grads_.zero(set_to_none);
+  if (clears) checks_.after_clearing();
+  if (ends_update) reducer_->reset();
+  reducer_->after_write();
 }
 
-void Step::follow(LossScale& scale) {
-  if (phase_ < Phase::kUnscaled) gradient_scale_.follow(scale);
-}
-
-void Step::check_gradients(LossScale& scale, bool with_weight, bool adds, const char* call) {
-  require_own_weights(call);
-  if (phase_ >= Phase::kUnscaled) return;
-  gradient_scale_.require_scaled(scale, adds, call);
-  gradient_scale_.require_cleared(with_weight || window_.length() > 1, call);
-  gradient_scale_.follow(scale);
-}
-
-void Step::backward(LossScale& scale, const at::Tensor& loss, std::optional<double> weight,
-                    bool retain_graph) {
-  require(loss.defined(), "backward: the loss is an undefined tensor; pass the criterion's result");
-  require(loss.numel() == 1, "backward: the loss has shape ", loss.sizes(),
-          "; reduce it to one number with mean() or sum()");
-  require(loss.requires_grad() || weight == 0,
-          "backward: the loss has no autograd history; compute it from the parameters, outside "
-          "NoGradGuard");
-  require(!weight || !is_lbfgs(),
-          "backward: LBFGS takes no weight; pass the loss whose value the closure returns");
-  require<std::logic_error>(phase_ < Phase::kUnscaled,
-                            "backward: called after unscale_(), which would mix scaled and "
-                            "unscaled gradients; call step() or zero_grad() first");
+void Step::backward(const at::Tensor& loss, std::optional<double> weight, bool retain_graph) {
   const NoAutocast no_autocast;
   const ProfileScope profile("backward");
-  check_gradients(scale, weight.has_value(), /*adds=*/true, "backward");
-  if (in_backward_) return backward_and_update(scale, loss, weight, retain_graph);
-  if (phase_ == Phase::kSynced) give_up();  // the last update threw
-  const std::vector<at::Tensor> parameters = all_parameters(*optimizer_);
-  const std::uint64_t capture = capture_id(loss.device());
-  window_.join_capture(capture, weight.has_value(), "backward");
-  const double factor = window_.begin_backward(weight);
-  // The factor is 0 for a batch of no tokens, whose loss is NaN and must add nothing.
-  if (factor != 0) {
-    at::Tensor scaled;
-    {
+  params_.refresh("backward");
+  checks_.before_backward(loss, weight);
+  if (grads_.phase() == Phase::kClosed) reducer_->reset();  // the last update threw
+  grads_.begin_backward(weight);
+  if (weight != 0) {  // the loss of a batch of no tokens is NaN, and must add nothing
+    const std::vector<GradientMark> before = mark_gradients(weights());
+    try {
       const c10::AutoGradMode enable_grad(true);
-      scaled = scale.scale(loss);
-      if (factor != 1) scaled = scaled.to(moment_type(scaled.scalar_type())).mul(factor);
+      reducer_->backward(scale_->scale(loss, this), weight, retain_graph);
+    } catch (...) {
+      recover_from_failed_pass(before);
+      throw;
     }
-    if (options_.dtype) {
-      widen_gradients(parameters);  // those that this backward adds to
-      sum_shared_gradients_in_fp32(scaled);
-    }
-    GradientScale::before_backward(scaled, parameters, scale);
-    run_backward(scale, scaled, parameters, retain_graph);
+    checks_.after_backward(loss, [](const at::Tensor& each) { return each.grad().defined(); });
   }
-  window_.end_backward(weight);
-  phase_ = Phase::kBackward;
-  gradient_scale_.after_backward(parameters, scale);
-  if (factor == 0) return;
-  // With several ranks, `GradientSync` has its own warning about edited gradients.
-  gradients_.after_backward(*optimizer_, scale.enabled() && !sync_);
-  if (model_watch_)
-    model_watch_->after_backward(parameters, loss,
-                                 [](const at::Tensor& each) { return each.grad().defined(); });
+  grads_.end_backward(weight);
+  reducer_->after_backward();
 }
 
-void Step::run_backward(LossScale& scale, const at::Tensor& scaled,
-                        const std::vector<at::Tensor>& parameters, bool retain_graph) {
-  const std::vector<GradientMark> before = mark_gradients(parameters);
-  const GradientScale::ScaledBackward is_scaled;
-  try {
-    // The window's last batch sends its gradients to the other ranks as they come. A CUDA graph
-    // cannot hold a collective that only the step waits for, and its replays write to gradients
-    // unseen, so once there is one, it is the step that sends them.
-    backward_captured_ = backward_captured_ || is_capturing(scaled.device());
-    if (sync_ && window_.next_step_updates() && !backward_captured_) {
-      sync_->backward(scaled, retain_graph, parameters, window_.unit());
-    } else {
-      scaled.backward({}, retain_graph);
-    }
-  } catch (...) {
-    // What the pass has added cannot be taken out again, and a second try would add it twice.
-    if (std::ranges::all_of(before, &GradientMark::unchanged) &&
-        mark_gradients(parameters).size() == before.size()) {
-      window_.undo_backward();
-      if (!before.empty()) gradient_scale_.after_backward(parameters, scale);
-    } else {
-      drop_gradients(before.empty() && !window_.started() ? nullptr
-                                                          : "backward: it failed half-way");
-    }
-    throw;
-  }
+// These three are called for every pass that reaches the parameters; see backward_pass.h.
+Blend Step::begin_pass(PassKind kind) {
+  checks_.before_pass(kind, scale_->enabled());
+  return grads_.begin_pass(kind);
 }
 
-void Step::drop_gradients(const char* cause) {
-  optimizer_->zero_grad();
-  gradient_scale_.after_clearing();
-  if (sync_ && window_.open()) {
-    window_.drop_gradients();  // the other ranks still end the window at the same batch
-  } else {
-    give_up();
+at::Tensor Step::find_overflow() {
+  if (capture() != 0) return {};  // on a GPU the pass has seen every gradient by itself
+  const at::Tensor before = grads_.noted().bytes().view(at::kFloat).clone();
+  updater_.check(decision_for(kernels::Purpose::kNote));
+  const at::Tensor after = grads_.noted().bytes().view(at::kFloat);
+  return after.gt(before.is_cpu() ? before.squeeze() : before).squeeze();
+}
+
+void Step::end_pass(PassKind kind, const at::Tensor& overflowed) {
+  grads_.end_pass(kind, overflowed);
+  checks_.after_pass();
+  if (kind != PassKind::kOwnBackward) reducer_->after_write();
+}
+
+// What a pass has added cannot be taken out again, and a second try would add it twice.
+void Step::recover_from_failed_pass(const std::vector<GradientMark>& before) {
+  if (std::ranges::all_of(before, &GradientMark::unchanged) &&
+      mark_gradients(weights()).size() == before.size()) {
+    grads_.cancel_backward();
+    return;
   }
-  if (cause == nullptr) return;
+  const bool loses_others = !before.empty() || grads_.is_started();
+  grads_.drop(/*keeps_window=*/reducer_->has_replicas());  // they end it at the same batch
+  checks_.after_clearing();
+  reducer_->reset();
+  if (!loses_others) return;
   log(LogLevel::kWarning,
-      c10::str(cause, ", so all gradients since the last update are dropped",
-               window_.length() > 1 ? ", with the accumulation window's earlier batches" : ""));
+      c10::str("backward: it failed half-way, so all gradients since the last update are dropped",
+               grads_.length() > 1 ? ", with the accumulation window's earlier batches" : ""));
 }
 
-void Step::unscale(LossScale& scale) {
-  require<std::logic_error>(!in_backward_,
-                            "unscale_: with update_in_backward, backward() leaves no gradients to "
-                            "read or clip; step()'s result has their norm");
-  // Between batches, `unscale_` can only precede flush(), unless backward() is not being used.
-  const bool before_flush =
-      phase_ == Phase::kIdle && window_.open() && window_.weighted().has_value();
-  require<std::logic_error>(
-      before_flush || window_.next_step_updates() || phase_ >= Phase::kUnscaled,
-      "unscale_: the next step() does not end the accumulation window, so "
-      "the gradients are not complete; call it only before every ",
-      window_.length(), "-th step(), or between step() and flush()");
+void Step::unscale() {
   const ProfileScope profile("unscale");
-  check_gradients(scale, /*with_weight=*/false, /*adds=*/false, "unscale_");
-  Settings settings = sync(scale, /*with_batch=*/!before_flush, /*to_unscale=*/true);
-  if (settings.divisor == 0) settings.divisor = 1;
-  unscale_with(scale, settings);
-}
-
-void Step::require_plain(const char* call) const {
-  require<std::logic_error>(!sharded_ && !in_backward_, call, ": with ",
-                            sharded_ ? "shard_state" : "update_in_backward",
-                            ", call it on the AMPOptimizer, and not on its scaler");
-}
-
-void Step::plain_unscale(LossScale& scale) {
-  if (window_.open()) return unscale(scale);
-  require_plain("unscale_");
-  check_gradients(scale, /*with_weight=*/false, /*adds=*/false, "unscale_");
-  unscale_with(scale, {});
-}
-
-StepResult Step::plain_step(LossScale& scale) {
-  require_plain("step");
-  const NoAutocast no_autocast;
-  check_gradients(scale, /*with_weight=*/false, /*adds=*/false, "step");
-  return update(scale, {.stock_clipping = !scale.enabled()});
-}
-
-StepResult Step::step(LossScale& scale, const std::function<at::Tensor()>& closure) {
-  require(closure || !is_lbfgs(), "step: LBFGS needs a closure; call step(closure)");
-  const auto evaluate = [&closure, callers = AutocastState()] {
-    // Later evaluations come from inside the update, but get the caller's autocast state too.
-    const auto go_back = c10::make_scope_exit([present = AutocastState()] { present.restore(); });
-    callers.restore();
-    const c10::AutoGradMode enable_grad(true);
-    return closure();
-  };
-  const at::Tensor loss = closure ? evaluate() : at::Tensor();
-  check_gradients(scale, /*with_weight=*/false, /*adds=*/false, "step");
-  if (in_backward_) return {finish_update_in_backward(scale), loss};
-  if (!window_.next_step_updates()) {
-    require<std::logic_error>(phase_ < Phase::kUnscaled,
-                              "step: the gradients of a short accumulation window were unscaled; "
-                              "end it with flush()");
-    window_.join_capture(capture_id(scale.device()), /*with_weight=*/false, "step");
-    window_.end_batch();
-    if (phase_ == Phase::kBackward) phase_ = Phase::kIdle;
-    return {StepResult(), loss};
-  }
-  const ProfileScope profile("step");
-  Settings settings = sync(scale, /*with_batch=*/true);
-  if (is_lbfgs()) {
-    settings.closure = evaluate;
-    settings.first_loss = loss;
-  }
-  return {finish(scale, std::move(settings)), loss};
-}
-
-StepResult Step::flush(LossScale& scale) {
-  if (in_backward_) return phase_ == Phase::kIdle ? StepResult() : step(scale, nullptr);
-  if ((!window_.started() && !sync_) || is_lbfgs()) return {};
-  const ProfileScope profile("step");
-  if (window_.started()) check_gradients(scale, /*with_weight=*/false, /*adds=*/false, "flush");
-  return finish(scale, sync(scale, /*with_batch=*/phase_ != Phase::kIdle));
-}
-
-// Sync: closes the accumulation window and averages over the ranks, once for each update.
-Step::Settings Step::sync(const LossScale& scale, bool with_batch, bool to_unscale) {
-  const NoAutocast no_autocast;
-  if (to_unscale && mean_ == Mean::kInShards) divisor_.reset();  // after a failed update
-  if (!divisor_) {
-    const std::uint64_t capture = capture_id(scale.device());
-    window_.join_capture(capture, /*with_weight=*/false, "step");
-    require<std::logic_error>(!with_other_ranks_ || capture == 0,
-                              "step: the ranks meet on the host in each step, so with several "
-                              "ranks it cannot be captured in a CUDA graph; capture only forward "
-                              "and backward");
-    shard("step");
-    drop_shard_gradients();
-    gradients_.before_update(*optimizer_);
-    // A rank with no batch left must not add its last update's gradients.
-    if (!with_batch && !window_.started()) optimizer_->zero_grad();
-    double divisor = window_.close(with_batch);
-    if (sync_) {
-      const distributed::GradientSync::Contribution own{
-          .factor = window_.unit(),
-          .count = divisor * window_.unit(),
-          .weighted = window_.weighted(),
-          .reads = precision_ && precision_->samples_next(),
-          .unscales = to_unscale};
-      mean_ = sync_->average(all_parameters(*optimizer_), own, window_.length() > 1);
-      divisor = mean_ == Mean::kNone ? 0 : 1;
-    }
-    divisor_ = divisor;
-    phase_ = std::max(phase_, Phase::kSynced);
-    if (precision_ && divisor > 0 && capture == 0 && precision_->is_due())
-      precision_->sample(all_parameters(*optimizer_), 1 / (scale.snapshot().state.scale * divisor));
-  }
-  return {.divisor = *divisor_,
-          .masters = masters(),
-          .across_ranks = with_other_ranks_ && distributed::is_spread(all_parameters(*optimizer_))};
-}
-
-// Scan and decide: one read of the gradients gives their norm and any overflow. From those the
-// device decides whether to skip, and on one factor that unscales, averages and clips.
-bool Step::scan_and_decide(ParamTable& table, StepTensors& tensors, LossScale& scale,
-                           const Settings& settings, double max_grad_norm) {
-  if (tensors.params.empty() && !settings.across_ranks) return false;
-  if (settings.across_ranks)
-    tensors.share_among_ranks(parameters(), settings.in_shards ? sync_->shard_group().size() : 1);
-  table.load(tensors);
-  // Once the scale is on a GPU it stays there, so that optimizers do not move it back and forth.
-  const c10::Device device = scale.device().is_cuda() ? scale.device() : table.decision_device();
-  captured_ = captured_ || is_capturing(device);
-  kernels::DecisionInputs inputs{.decision = decision_.on(device),
-                                 .scaler = scale.state_on(device),
-                                 .max_norm = settings.max_norm.value_or(HUGE_VAL),
-                                 .max_grad_norm = max_grad_norm,
-                                 .divisor = settings.divisor,
-                                 .already_unscaled = phase_ >= Phase::kUnscaled,
-                                 .keep_found_inf = scanned_by_unscale_};
-  if (settings.scheduled) schedule_.add_to(inputs, device);
-  table.decide(with_other_ranks_totals(table.scan(), table.decision_device(), settings), inputs,
-               device);
-  table.count_overflows(decision_);
-  scanned_ = true;
-  return true;
+  params_.refresh("unscale_");
+  const bool with_batch = checks_.before_unscale(capture());
+  close(with_batch, Reducer::Reader::kUser);
+  check_and_unscale();
 }
 
 // The update that follows skips if this finds an overflow, whatever is done to the gradients
-// between.
-void Step::unscale_with(LossScale& scale, const Settings& settings) {
-  require<std::logic_error>(phase_ != Phase::kDone,
-                            "unscale_: called after step(); call it before");
-  require<std::logic_error>(phase_ < Phase::kUnscaled,
-                            "unscale_: this optimizer's gradients are already unscaled; call it at "
-                            "most once between two updates of the scale");
-  const c10::NoGradGuard no_grad;
-  parameters_.refresh(*optimizer_, "unscale_");
-  before_unscaling(scale, settings);
-  if (settings.masters != nullptr) widen_gradients(parameters());  // 16 bits could not hold them
-  StepTensors tensors = gather_gradients(parameters(), Access::kWrite, "unscale_");
-  if (scan_and_decide(unscale_table_, tensors, scale, settings)) {
-    unscale_table_.multiply(decision_);
-    tensors.finish_writing();
-    scanned_by_unscale_ = true;
+// between. Only those of a `GradScaler` alone still have a scale to take off.
+void Step::check_and_unscale() {
+  scanned_ = updater_.check(decision_for(kernels::Purpose::kUnscale)) || scanned_;
+  grads_.after_unscaling();
+}
+
+StepResult Step::step(const std::function<at::Tensor()>& closure) {
+  require(closure || !is_lbfgs(*optimizer_), "step: LBFGS needs a closure; call step(closure)");
+  const at::Tensor loss = closure ? closure() : at::Tensor();
+  params_.refresh("step");
+  checks_.before_step(capture());
+  if (!grads_.next_step_updates()) {
+    grads_.end_batch();
+    checks_.after_change();
+    reducer_->after_write();
+    return {StepResult(), loss};
   }
-  unscale_capture_ = capture_of(scale);
-  gradient_scale_.after_unscaling();
-  phase_ = Phase::kUnscaled;
+  if (!is_lbfgs(*optimizer_)) return {update(/*with_batch=*/true), loss};
+  const auto evaluate_again = [&] {
+    grads_.reset();
+    return closure();
+  };
+  return {update(/*with_batch=*/true, {evaluate_again, loss}), loss};
 }
 
-void Step::before_unscaling(LossScale& scale, const Settings& settings) {
-  if (phase_ >= Phase::kUnscaled) return;
-  gradient_scale_.before_unscaling(scale, /*is_mean=*/settings.divisor != 1);
-  gradient_scale_.observe(parameters(), scale);
+StepResult Step::flush() {
+  if ((!grads_.is_started() && !reducer_->has_replicas()) || is_lbfgs(*optimizer_)) return {};
+  params_.refresh("flush");
+  checks_.before_flush();
+  return update(/*with_batch=*/grads_.phase() != Phase::kIdle);
 }
 
-StepResult Step::finish(LossScale& scale, Settings settings) {
+// Ends the accumulation window, and completes the mean over the ranks.
+bool Step::close(bool with_batch, Reducer::Reader reader) {
   const NoAutocast no_autocast;
-  if (settings.divisor == 0) {
+  checks_.before_closing(capture(), reducer_->with_other_ranks());
+  std::optional<PrecisionWatch>& precision = checks_.precision;
+  const bool may_sample = precision && grads_.phase() < Phase::kClosed && capture() == 0;
+  if (may_sample && precision->samples_next())
+    reader = std::max(reader, Reducer::Reader::kPrecisionReport);
+  if (!reducer_->finish(with_batch, reader)) return false;
+  if (may_sample && precision->is_due()) precision->sample(weights());
+  return true;
+}
+
+StepResult Step::update(bool with_batch, const Updater::Closure& closure) {
+  const ProfileScope profile("step");
+  if (!close(with_batch, Reducer::Reader::kNone)) {
     zero_grad(/*set_to_none=*/false);
     return {};
   }
-  // The shards' sums are added up, so all ranks must have them at one scale.
-  if (sharded_ && mean_ == Mean::kToUnscale && phase_ < Phase::kUnscaled)
-    unscale_with(scale, settings);
-  settings.max_norm = options_.max_norm;
-  settings.in_shards = sharded_;
-  // A CUDA graph of a fused step must also follow a schedule that is set after its capture.
-  settings.scheduled = schedule_.is_set() || updates_in_one_pass(*optimizer_);
-  settings.stock_clipping = !options_.dtype && !scale.enabled();
-  StepResult result = update(scale, settings);
-  clear_window();
-  return result;
+  checks_.before_update(capture());
+  require_replayable(*optimizer_, weights());
+  auto note_failure = c10::make_scope_exit([&] { grads_.after_failed_update(); });
+  if (decision_for(kernels::Purpose::kUpdate).scaled && !updates_in_one_pass(*optimizer_))
+    check_and_unscale();  // only a fused optimizer unscales as it reads
+
+  DecisionOptions options = decision_for(kernels::Purpose::kUpdate);
+  options.max_norm = options_.max_norm.value_or(HUGE_VAL);
+  options.schedule = &schedule_;
+  reducer_->prepare_update(options);
+  result_ = updater_.update(options, closure);
+  // On a GPU one rank's host may know of a skip and another's not yet, so there all publish.
+  if (result_ && !(scale_->device().is_cpu() && known_to_skip())) reducer_->publish();
+  return end_update(result_);
 }
 
-StepResult Step::update(LossScale& scale, const Settings& settings) {
-  require<std::logic_error>(phase_ != Phase::kDone,
-                            "step: this optimizer was already stepped; call update() first");
-  const auto note_failure = c10::make_scope_exit([&] {
-    if (phase_ == Phase::kUnscaled) phase_ = Phase::kFailed;
-  });
-  parameters_.refresh(*optimizer_, "step");
-  const std::uint64_t capture = capture_of(scale);
-  require<std::logic_error>(
-      phase_ < Phase::kUnscaled || capture == unscale_capture_,
-      "step: only one of unscale_() and step() is in a CUDA graph, whose replays the other would "
-      "know nothing of; capture both or neither");
-  require_replayable(*optimizer_, parameters(), capture);
-  before_unscaling(scale, settings);
-  result_.reset();
-  if (sharded_ && mean_ != Mean::kInShards) cut_gradients();
-  if (average_) average_->start(held(parameters()), settings.masters);
-  if (updates_in_one_pass(*optimizer_)) {
-    update_fused(scale, settings);
-  } else {
-    update_stock(scale, settings);
-  }
-  phase_ = Phase::kDone;
-  if (scanned_) scale.warn_if_never_used();
+StepResult Step::end_update(std::shared_ptr<const Readback> decision) {
+  result_ = std::move(decision);
+  scanned_ = scanned_ || result_ != nullptr;
+  if (scanned_) scale_->warn_if_never_used();
+  const bool was_weighted = grads_.weighted().value_or(false);
+  grads_.after_update();
+  checks_.after_update(was_weighted);
+  reducer_->reset();
+  reducer_->after_write();
   return StepResult(result_);
 }
 
-// Update: a fused optimizer applies the decision's factor as it loads each gradient, and the host
-// never learns what was decided.
-void Step::update_fused(LossScale& scale, const Settings& settings) {
-  const c10::NoGradGuard no_grad;
-  StepTensors tensors = gather_for_update(*optimizer_, settings.masters, "step", sharded_);
-  const std::vector<at::Tensor> averaged =
-      average_ ? held(parameters()) : std::vector<at::Tensor>();
-  if (average_) average_->add_to(tensors, averaged);
-  if (!scan_and_decide(table_, tensors, scale, settings, tensors.max_grad_norm)) return;
-  table_.update(decision_, sharded_ ? &sync_->shard_group() : nullptr);
-  tensors.finish_writing();
-  if (average_) average_->move_others(averaged, tensors, settings.masters, decision_);
-  result_ = std::make_shared<Readback>(decision_.bytes());
-  // On a GPU one rank's host may know of a skip and another's not yet, so there all gather.
-  if (sharded_ && !(decision_.device().is_cpu() && known_to_skip())) sync_->gather_weights();
-}
-
-void Step::give_up() {
-  gradients_.forget();
-  clear_window();
-  phase_ = phase_ >= Phase::kUnscaled ? Phase::kDone : Phase::kIdle;
-}
-
-void Step::clear_window() {
-  window_.clear();
-  divisor_.reset();
-  drop_shard_gradients();
-}
-
 void Step::reset() {
-  if (phase_ >= Phase::kUnscaled) {
-    gradient_scale_.after_update(parameters());
-    clear_window();
-    phase_ = Phase::kIdle;
+  if (grads_.phase() >= Phase::kUnscaled) {
+    if (grads_.phase() != Phase::kDone) reducer_->reset();
+    grads_.reset();
   }
-  scanned_ = scanned_by_unscale_ = false;
-  unscale_capture_ = 0;
+  scanned_ = false;
   result_.reset();
 }
 
-bool Step::is_lbfgs() const { return dynamic_cast<torch::optim::LBFGS*>(&*optimizer_) != nullptr; }
+DecisionOptions Step::decision_for(kernels::Purpose purpose) {
+  captured_ = captured_ || capture() != 0;
+  return {.scaler = &scale_->state(),
+          .noted = &grads_.noted(),
+          .purpose = purpose,
+          .scaled = scale_->stays_on_gradients() && grads_.phase() < Phase::kUnscaled};
+}
 
-std::uint64_t Step::capture_of(const LossScale& scale) const {
-  return scale.device().is_cuda() ? capture_id(scale.device()) : capture_of_first_gpu(parameters());
+std::uint64_t Step::capture() const {
+  return scale_->device().is_cuda() ? capture_id(scale_->device())
+                                    : capture_of_first_gpu(weights());
 }
 
 bool Step::known_to_skip() const {

@@ -102,7 +102,8 @@ TEST_P(Accumulation, SixteenBitGradientsAddUpInFp32) {
   AMPOptimizer optimizer = descent(257, torch::kBFloat16, torch::kBFloat16);
   batch(optimizer, 1);
   for (int i = 0; i < 255; ++i) batch(optimizer, 0x1p-9);
-  EXPECT_DOUBLE_EQ(batch(optimizer, 0x1p-9).grad_norm(), 1.5 / 257);
+  // The mean is held in `.grad`, and so rounded to fp32.
+  EXPECT_FLOAT_EQ(batch(optimizer, 0x1p-9).grad_norm(), 1.5 / 257);
 }
 
 TEST_P(Accumulation, AnOverflowSkipsItsWindowOnce) {
@@ -137,10 +138,6 @@ TEST_P(Accumulation, CallsOutOfOrderAreRefusedAndLoseNothing) {
   optimizer.step();
   EXPECT_TRUE(throws<logic_error>([&] { optimizer.backward(loss(1), 2); }, "with and without"));
   EXPECT_TRUE(throws([&] { optimizer.backward(loss(1), -1); }, "the weight is -1"));
-  torch::optim::SGD other({parameter({0}, {1})}, 1);
-  EXPECT_TRUE(throws<logic_error>([&] { optimizer.scaler().step(other); }, "that optimizer alone"));
-  EXPECT_TRUE(
-      throws<logic_error>([&] { optimizer.scaler().load_state_dict({}); }, "is accumulating"));
   EXPECT_TRUE(throws([&] { optimizer.backward(loss(1), kNaN); }, "the weight is nan"));
   optimizer.backward(loss(2));
   EXPECT_TRUE(
@@ -151,6 +148,8 @@ TEST_P(Accumulation, CallsOutOfOrderAreRefusedAndLoseNothing) {
   EXPECT_EQ(optimizer.step().grad_norm(), 3);
 
   batch(optimizer, 1);
+  weight_.grad().add_(1);
+  EXPECT_TRUE(throws<logic_error>([&] { optimizer.step(); }, "changed by hand"));
   optimizer.inner().zero_grad();
   EXPECT_TRUE(throws<logic_error>([&] { batch(optimizer, 1); }, "gradients were cleared"));
 

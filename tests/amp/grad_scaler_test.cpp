@@ -46,7 +46,10 @@ TEST_P(Scaling, AValueThatOverflowsWhenUnscaledIsSkipped) {
     const torch::Tensor weight = parameter(Values(20, 1), Values(20, 0), dtype);
     weight.grad()[3] = value;
     FusedAdam adam({weight});
-    EXPECT_TRUE(GradScaler({.init_scale = 0x1p-10}).step(adam).skipped());
+    torch::optim::SGD without_masters({weight}, 1);
+    GradScaler scaler({.init_scale = 0x1p-10});
+    EXPECT_TRUE(
+        (dtype == torch::kFloat32 ? scaler.step(adam) : scaler.step(without_masters)).skipped());
     EXPECT_TRUE(close(weight, Values(20, 1), 0));
   }
 }
@@ -73,7 +76,7 @@ TEST_P(Scaling, AFusedStepAfterUnscaleDoesNotUnscaleAgain) {
 
 TEST_P(Scaling, AnOverflowSeenByUnscaleSkipsTheStep) {
   for (const bool hidden : {false, true}) {
-    const torch::Tensor weight = parameter({1, 2}, {8, 8});
+    const torch::Tensor weight = parameter({1, 2}, {1, 1});
     FusedAdam adam({weight});
     AMPOptimizer optimizer(adam, torch::kFloat16, {.scaler = {.init_scale = 8}});
     optimizer.step();
@@ -90,9 +93,9 @@ TEST_P(Scaling, AnOverflowSeenByUnscaleSkipsTheStep) {
   }
 }
 
-TEST_P(Scaling, ClippingSeesUnscaledGradients) {
+TEST_P(Scaling, AWrapperTakesGradientsThatAreSetByHandForTrueOnes) {
   const AMPOptions options{.max_norm = 1, .scaler = {.init_scale = 1024}};
-  const torch::Tensor weight = parameter({0, 0}, {3 * 1024, 4 * 1024});
+  const torch::Tensor weight = parameter({0, 0}, {3, 4});
   FusedAdam adam({weight}, {.lr = 0});
   EXPECT_DOUBLE_EQ(AMPOptimizer(adam, torch::kFloat16, options).step().grad_norm(), 5);
   EXPECT_TRUE(close(moment(adam, 0), {0.06, 0.08}));
@@ -202,17 +205,20 @@ TEST_P(Scaling, RefusesCallsOutOfOrder) {
   EXPECT_TRUE(scaler.step(adam).stepped());
 }
 
-TEST_P(Scaling, AWrappersScalerServesOthersOnlyBeforeItsOwnStep) {
+TEST_P(Scaling, AWrappersScalerServesOthersBeforeOrAfterItsOwnStep) {
   const torch::Tensor a = parameter({0});
   const torch::Tensor b = parameter({0});
   AMPOptimizer wrapped(get_optimizer("adam", {a}, 0.1), torch::kFloat16,
                        {.scaler = {.growth_interval = 1}});
   torch::optim::SGD other({b}, 1);
-  wrapped.backward((a + b).sum());
-  wrapped.scaler().step(other);
-  wrapped.step();
-  EXPECT_TRUE(throws<std::logic_error>([&] { wrapped.scaler().step(other); }, "changed the scale"));
-  EXPECT_EQ(b.item<double>(), -1);
+  for (const bool before : {true, false}) {
+    other.zero_grad();
+    wrapped.backward((a + b).sum());
+    if (before) wrapped.scaler().step(other);
+    wrapped.step();
+    if (!before) wrapped.scaler().step(other);
+  }
+  EXPECT_EQ(b.item<double>(), -2);
 }
 
 TEST_P(Scaling, AStepThatThrewDoesNotSpoilTheNextBatch) {

@@ -82,7 +82,7 @@ TEST_P(MasterKernels, AWeightThatTheUserWroteWinsElementByElement) {
     Tensor expected = torch::full({37}, 1 + 0x1p-20 - 0x1p-16, device());
     expected.slice(0, 0, 37, 3).fill_(3 - 0x1p-16);
     EXPECT_TRUE(identical(master(optimizer, 0), expected));
-    EXPECT_EQ(weight.grad().dtype(), dtype);
+    EXPECT_EQ(weight.grad().dtype(), dtype == torch::kFloat16 ? torch::kFloat32 : dtype);
 
     weight.data()[1] = expected[1] = 5;
     EXPECT_TRUE(identical(master(optimizer, 0), expected));
@@ -93,7 +93,7 @@ TEST_P(MasterKernels, AnUnscaledGradientMayExceedFp16) {
   const auto net = std::make_shared<Holder>(std::vector{tensor({1})});
   auto [model, optimizer] = convert_to_naive_amp(net, get_optimizer("adam", net->parameters(), 0.1),
                                                  {.scaler = {.init_scale = 0.25}});
-  net->parameters()[0].mutable_grad() = tensor({40000}, torch::kFloat16);
+  optimizer.backward(net->parameters()[0].sum(torch::kFloat32) * 160000);
   EXPECT_TRUE(optimizer.step().stepped());
   EXPECT_TRUE(close(moment(optimizer.inner(), 0), {16000}));
 }
@@ -261,7 +261,6 @@ TEST_P(NaiveAmp, UnscalingKeepsGradientsThatFp16Cannot) {
       convert_to_naive_amp(net, get_optimizer("adam", net->parameters(), 0.1));
   const Tensor weight = net->parameters()[0];
   optimizer.backward(weight.sum(torch::kFloat32) * 0x1p-30);
-  optimizer.unscale_();
   EXPECT_TRUE(identical(weight.grad(), tensor({0x1p-30})));
   optimizer.step();
   EXPECT_TRUE(close(moment(optimizer.inner(), 0), {0.1 * 0x1p-30}));

@@ -38,27 +38,6 @@ TEST_P(Wrappers, AnOptimizerOfAnotherModelGetsOneWarning) {
   EXPECT_NE(warnings_[0].find("none of the optimizer's parameters"), std::string::npos);
 }
 
-TEST_P(Wrappers, ClippingScaledGradientsGetsOneWarning) {
-  for (const auto dtype : {torch::kBFloat16, torch::kFloat16}) {
-    const auto net = small_mlp(device());
-    auto [model, optimizer, criterion] =
-        initialize(net, get_optimizer("adam", net->parameters(), 1e-3),
-                   torch::nn::CrossEntropyLoss(), dtype, {.scaler = {.init_scale = 128}});
-    for (int step = 0; step < 4; ++step) {
-      optimizer.zero_grad(/*set_to_none=*/false);
-      optimizer.backward(criterion(model(x_), labels_));
-      if (step == 0) optimizer.unscale_();
-      if (step == 1) {
-        net->parameters()[0].grad().zero_();  // one layer, as a mask would
-      } else {
-        clip_grad_norm_fp32(net->parameters(), 1e-3);
-      }
-      optimizer.step();
-      EXPECT_EQ(warnings_.size(), dtype == torch::kFloat16 && step >= 2 ? 1 : 0);
-    }
-  }
-}
-
 TEST_P(Wrappers, TheModelFeelsLikeAHolder) {
   auto net = std::make_shared<TwoInputs>();
   auto [model, optimizer, criterion] = initialize(
@@ -185,12 +164,15 @@ TEST_P(Wrappers, ABatchGivenUpAfterUnscaleDoesNotLeak) {
   EXPECT_EQ(weight.item<double>(), -1);
 }
 
-TEST_P(Wrappers, APlainBackwardUnderScalingIsWarnedAbout) {
+TEST_P(Wrappers, AScalerAloneWarnsOfALossThatWasNeverScaled) {
   const torch::Tensor weight = parameter({0});
-  AMPOptimizer optimizer(get_optimizer("adam", {weight}, 0.1));
+  FusedAdam adam({weight});
+  GradScaler scaler;
   weight.sum().backward();
-  optimizer.step();
-  optimizer.step();
+  for (int step = 0; step < 2; ++step) {
+    scaler.step(adam);
+    scaler.update();
+  }
   ASSERT_EQ(warnings_.size(), 1);
   EXPECT_NE(warnings_[0].find("not loss.backward()"), std::string::npos);
 }
@@ -273,7 +255,8 @@ TEST_P(Wrappers, AnotherScalerCanBeAssigned) {
   optimizer.zero_grad();
   second.backward(weight.sum());
   second.step();
-  EXPECT_TRUE(throws<std::logic_error>([&] { optimizer.step(); }, "has already stepped"));
+  optimizer.step();
+  EXPECT_TRUE(close(weight, {-0.5}));
 }
 
 }  // namespace

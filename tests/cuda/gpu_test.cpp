@@ -153,10 +153,10 @@ TEST_P(PlantedFault, ALaunchOnTheWrongStream) {
 
 TEST_P(PlantedFault, AWaitInsideTheStep) {
   const torch::Tensor weight = row({3, 4});
-  AMPOptimizer optimizer(named("adam", weight), torch::kFloat16);
+  const auto adam = named("adam", weight);
   // The step warns that no loss was scaled, and so calls this.
   set_logger([&](LogLevel /*level*/, const std::string& /*text*/) { weight.sum().item<float>(); });
-  EXPECT_TRUE(throws<c10::Error>([&] { optimizer.step(); }, "waited for the device"));
+  EXPECT_TRUE(throws<c10::Error>([&] { GradScaler().step(adam); }, "waited for the device"));
 }
 
 TEST_P(PlantedFault, AReadWithoutAWait) {

@@ -146,6 +146,21 @@ TEST_P(Graphs, BackwardAloneReplaysBetweenEagerSteps) {
   expect_same(replayed, eager);
 }
 
+TEST_P(Graphs, ReplaysOfABackwardLeaveTheMeanOfTheirWindow) {
+  Run run("sgd", 4);
+  const auto graph = capture([&] { run.optimizer.backward(run.loss()); });
+  // A batch of two replays, one of none, and two of one.
+  for (const auto& [replays, mean] : {std::pair{2, 2.0}, {0, 1.0}, {1, 1.0}, {1, 1.0}}) {
+    for (int replay = 0; replay < replays; ++replay) graph->replay();
+    if (replays > 0) {
+      EXPECT_TRUE(close(run.weight.grad(), {0.25 * mean, -0.5 * mean}));
+    }
+    const StepResult result = run.optimizer.step();
+    EXPECT_TRUE(!result.stepped() || std::abs(result.grad_norm() - std::hypot(0.25, 0.5)) < 1e-6);
+  }
+  EXPECT_EQ(steps_taken(run.optimizer.inner(), 0), 2);
+}
+
 TEST_P(Graphs, ADivisorThatReplaysWouldFreezeIsRefused) {
   Run weighted;
   weighted.optimizer.backward(weighted.loss(), 3);

@@ -187,16 +187,15 @@ TEST(Grid, CountsOverflowsInMoreRowsThanABlockHasThreads) {
   sizes.resize(270, 3);
   Problem<float> problem(sizes, Dtype::kF32);
   const auto spoiled = [&](std::size_t i) { return i % 7 == 0 && problem.rows[i].size > 0; };
+  std::vector<kernels::OverflowCount> overflows(problem.rows.size());
   for (std::size_t i = 0; i < problem.rows.size(); ++i) {
-    problem.rows[i].parameter = static_cast<std::int64_t>(i);
+    problem.rows[i].overflows = &overflows[i];
     if (spoiled(i)) problem.tensors[i].grad.storage.back() = NAN;
   }
-  std::vector<kernels::OverflowCount> overflows(problem.rows.size());
-  kernels::DeviceTable table = problem.table();
-  table.overflows = overflows.data();
+  const kernels::DeviceTable table = problem.table();
   const kernels::StepDecision decision{.skip_number = 5, .found_inf = true};
   launch_scan(table);
-  launch<kernels::CountOverflows>({table, &decision});
+  for (int twice = 0; twice < 2; ++twice) launch<kernels::CountOverflows>({table, &decision});
   for (std::size_t i = 0; i < overflows.size(); ++i)
     ASSERT_EQ(overflows[i].skips * overflows[i].last_skip, spoiled(i) ? 5 : 0) << i;
 }
@@ -218,7 +217,8 @@ TEST(Grid, AnAdamStepIsSevenLaunchesOnTheGivenStreamWhateverTheTensorCount) {
                  .decision = &decision,
                  .scaler = &scaler,
                  .schedule = &schedule,
-                 .position = &position},
+                 .position = &position,
+                 .scaled = true},
                 stream);
     launch<kernels::CountOverflows>({problem.table(), &decision}, stream);
     problem.update<kernels::Adam>(decision, stream);

@@ -2,6 +2,7 @@
 
 #include "diagnostics/host_memory.h"
 #include "distributed/support.h"
+#include "io/release_runs.h"
 #include "io/support.h"
 #include "support/scripts.h"
 
@@ -192,36 +193,124 @@ TEST_P(DataRanks, LayersUsedInOneBatchOrOnOneRankAreAveraged) {
   EXPECT_TRUE(close(weights(), {1.0 - size_, -1}));
 }
 
-TEST_P(DataRanks, GradientsThatChangeAfterTheyWereSentAreSentAgain) {
+TEST_P(DataRanks, BackwardLeavesTheMeanForAClipByHand) {
+  for (const auto dtype : {torch::kBFloat16, torch::kFloat16}) {
+    for (const std::int64_t window : {1, 2}) {
+      AMPOptimizer optimizer = two_weights({.accumulation_steps = window}, dtype);
+      for (std::int64_t batch = 0; batch < window; ++batch) {
+        optimizer.zero_grad();
+        optimizer.backward(loss(0, rank_ % 2 == 0 ? 3 : -1) + loss(1, 0));
+        if (batch + 1 == window) nn::utils::clip_grad_norm_(net_->p, 1);
+        optimizer.step();
+      }
+      EXPECT_TRUE(close(weights(), {-1, 0}, 2e-6));
+    }
+  }
+  EXPECT_TRUE(warnings_.empty());
+}
+
+TEST_P(DataRanks, LaterPassesOnSomeRanksJoinTheMean) {
   AMPOptimizer optimizer = two_weights();
   for (int update = 1; update <= 3; ++update) {
     optimizer.zero_grad();
-    if (rank_ == 1) {
-      optimizer.backward(loss(0, kNaN) + loss(1, kNaN));
-      optimizer.zero_grad();
-    }
+    optimizer.backward(loss(0, kNaN));
+    optimizer.zero_grad();  // on all ranks
     optimizer.backward(loss(0, 1) + loss(1, 1));
-    if (rank_ == 0) loss(1, size_).backward();
+    if (rank_ == 0) update == 1 ? loss(1, size_).backward() : optimizer.backward(loss(1, size_));
     optimizer.step();
     EXPECT_TRUE(close(weights(), {-1.0 * update, -2.0 * update}));
   }
+  optimizer.zero_grad();
+  optimizer.backward(loss(0, 8), rank_ == 0 ? 0 : 1);
+  if (rank_ == 0) optimizer.backward(loss(0, 0), size_ - 1);
+  EXPECT_NEAR(optimizer.step().grad_norm(), 4, 1e-6);
 }
 
-TEST_P(DataRanks, AnEditThatAutogradDoesNotSeeIsKeptAndWarnedOf) {
-  for (const bool edit : {false, true}) {
-    AMPOptimizer optimizer = two_weights();
-    optimizer.backward(loss(0, 5) + loss(1, 1));
-    EXPECT_EQ(net_->p[0].grad().norm().item<double>(), 5);
-    EXPECT_EQ(multi_tensor_l2norm({net_->p[0].grad()}), 5);
-    // Reading is no edit, even through a mutable pointer and on LibTorch's threads.
-    at::parallel_for(0, 2, 1, [&](std::int64_t first, std::int64_t /*end*/) {
-      EXPECT_TRUE(device().is_cuda() || net_->p[first].grad().data_ptr() != nullptr);
-    });
-    if (edit) nn::utils::clip_grad_value_(net_->p, 2);
-    optimizer.step();
-    EXPECT_TRUE(close(weights(), {edit ? -2.0 : -5.0, -1}));
-    EXPECT_EQ(warnings_.size(), edit ? 1 : 0);
+TEST_P(DataRanks, ARankCannotTakeBackWhatIsInTheMean) {
+  if (on_stand_in()) GTEST_SKIP() << "the stand-in's collectives block the host";
+  AMPOptimizer optimizer = two_weights();
+  optimizer.backward(loss(0, 1));
+  if (rank_ == 1) optimizer.zero_grad();
+  EXPECT_TRUE(throws<std::logic_error>([&] { optimizer.step(); }, "on all ranks"));
+  optimizer.zero_grad();
+  optimizer.backward(loss(0, 2));
+  optimizer.step();
+  EXPECT_TRUE(close(weights(), {-2, 0}));
+}
+
+TEST_P(DataRanks, AnEditBeforeTheMeanIsRefused) {
+  for (const std::string cause : {"second backward", "short window", "shards"}) {
+    for (const bool unscales : {true, false}) {
+      net_ = std::make_shared<Parameters>(std::vector{tensor({0}), tensor({0})});
+      AMPOptimizer optimizer(get_optimizer("sgd", net_->p, 1), torch::kBFloat16,
+                             {.accumulation_steps = cause == "short window" ? 3 : 1,
+                              .data_parallel = {.shard_state = cause == "shards"}},
+                             net_);
+      if (cause == "second backward") optimizer.backward(loss(0, 0));
+      optimizer.backward(loss(0, rank_ % 2 == 0 ? 3 : -1));
+      if (cause == "short window") optimizer.step();
+      // Reading is no edit, even through a mutable pointer and on LibTorch's threads.
+      EXPECT_GE(multi_tensor_l2norm({net_->p[0].grad()}), 1);
+      at::parallel_for(0, 2, 1, [&](std::int64_t /*first*/, std::int64_t /*end*/) {
+        EXPECT_TRUE(device().is_cuda() || net_->p[0].grad().data_ptr() != nullptr);
+      });
+      if (unscales) optimizer.unscale_();
+      nn::utils::clip_grad_norm_(net_->p, 1);  // it writes through data()
+      if (unscales) {
+        optimizer.flush();
+      } else {
+        EXPECT_TRUE(throws<std::logic_error>([&] { optimizer.flush(); }, "unscale_() before"));
+      }
+      EXPECT_TRUE(close(weights(), {unscales ? -1.0 : 0.0, 0}, 2e-6)) << cause;
+    }
   }
+}
+
+TEST_P(DataRanks, ARankThatFlushesGetsTheOthersClippedMean) {
+  for (const std::int64_t window : {1, 2}) {
+    AMPOptimizer optimizer = two_weights({.accumulation_steps = window});
+    optimizer.watch_precision(1);
+    for (std::int64_t batch = 0; batch < window - (rank_ == 1 ? 1 : 0); ++batch) {
+      optimizer.backward(loss(0, 100));
+      if (batch + 1 == window) nn::utils::clip_grad_value_(net_->p, 1);
+      optimizer.step();
+    }
+    if (rank_ == 1) optimizer.flush();
+    EXPECT_TRUE(close(weights(), {-1, 0}));
+  }
+}
+
+TEST_P(DataRanks, EditsOfTheMeanThatDifferAreAveraged) {
+  AMPOptimizer optimizer = two_weights();
+  optimizer.backward(loss(0, 1));
+  if (rank_ == 1) net_->p[0].grad().add_(size_);
+  optimizer.step();
+  EXPECT_TRUE(close(weights(), {-2, 0}));
+}
+
+TEST_P(DataRanks, AnOverflowThatAHookHidesOnOneRankSkipsOnAll) {
+  for (const bool sharded : {false, true}) {
+    net_ = std::make_shared<Parameters>(std::vector{tensor({0}), tensor({0})});
+    AMPOptimizer optimizer(get_optimizer("sgd", net_->p, 1), torch::kFloat16,
+                           {.data_parallel = {.shard_state = sharded}}, net_);
+    net_->p[0].register_hook([](const Tensor& grad) { return grad.clamp(-1, 1); });
+    optimizer.backward(loss(0, rank_ == 1 ? kInf : 1));
+    EXPECT_TRUE(optimizer.step().skipped());
+    EXPECT_EQ(optimizer.scaler().get_scale(), 32768);
+  }
+}
+
+TEST_P(DataRanks, WrappingStartsMastersAndAveragesAgainWhereItChangesWeights) {
+  net_ = std::make_shared<Parameters>(
+      std::vector{tensor({1 + 0x1p-12 * rank_}), tensor({1.0 * rank_})});
+  const auto sgd = get_optimizer("sgd", net_->p, 0);
+  AMPOptimizer alone = std::get<1>(convert_to_naive_amp(
+      net_, sgd, {.dtype = torch::kBFloat16, .data_parallel = {.enabled = false}}));
+  alone.track_average(0.5);
+  alone.step();
+  const AMPOptimizer together(sgd, torch::kBFloat16, {}, net_);
+  EXPECT_TRUE(close(together.state_dict().tensors.at("master.0"), {1}, 0));
+  EXPECT_TRUE(close(alone.state_dict().tensors.at("average.1"), {0}));
 }
 
 // There are more buckets than may be on their way at once.
@@ -280,7 +369,7 @@ TEST_P(DataRanks, ALoaderResumesFromOneRankWithEachSampleOnce) {
   const Tensor counts = torch::zeros({64});
   for (auto& batch : *alone) {
     for (const std::size_t index : batch) counts[static_cast<std::int64_t>(index)] += 1.0 / size_;
-    if (alone->position() == 6) break;
+    if (alone->samples_seen() == 24) break;
   }
   const auto together = get_dataloader(SixtyFour(), {.batch_size = 4, .shuffle = true});
   together->set_samples_seen(alone->epoch(), alone->samples_seen());
@@ -289,13 +378,6 @@ TEST_P(DataRanks, ALoaderResumesFromOneRankWithEachSampleOnce) {
   }
   all_reduce(counts);
   EXPECT_TRUE(identical(counts, torch::ones({64})));
-
-  const auto net = small_mlp(device());
-  std::stringstream file;
-  save_checkpoint(file, 0, net, {}, {.this_rank_alone = true});
-  load_checkpoint(file, net);
-  together->set_position(0, 2);
-  EXPECT_TRUE(warnings_.size() == 1 && warnings_[0].find("samples_seen") != std::string::npos);
 }
 
 TEST_P(DataRanks, AllSkipTogetherAndLargeFp16GradientsDoNot) {
@@ -442,6 +524,18 @@ TEST_P(DataRanks, EveryRankLearnsOfAFailedSaveOrLoad) {
   EXPECT_TRUE(throws<runtime_error>(
       [&] { load_checkpoint(file_for_rank_0("small.safetensors"), other); }, "misshapen"));
   EXPECT_EQ(other.p[0].sum().item<double>(), 0);
+}
+
+TEST_P(DataRanks, EachReleasesOpenWindowGivesTheSameNextUpdate) {
+  if (size_ != 2 || device().is_cuda()) return;  // those ran on two CPUs
+  for (const char* release : {"44b01be", "4b15e8b", "94ae4f2"}) {
+    ReleaseRun run("ranks");
+    ExtraState extra;
+    load_checkpoint(stored_file(c10::str("release_", release, "_ranks.safetensors")), run.net,
+                    run.optimizer, {.extra = &extra});
+    run.train(ReleaseRun::kSavedAfter, ReleaseRun::kSavedAfter + 1);
+    EXPECT_TRUE(close(run.values(), extra.tensors.at("next"), 1e-6)) << release;
+  }
 }
 
 // Two ranks write the file, in an open window; then one, and four, go on from it.

@@ -68,20 +68,20 @@ TEST(Loader, OneOrderForAnyWorkersAndAPositionThatResumes) {
     const auto loader = numbers(options);
     loader->set_epoch(2);
     Indices joined = taken(*loader, 2);
-    EXPECT_EQ(loader->position(), 2);
+    EXPECT_EQ(loader->samples_seen(), 6);
 
     const auto resumed = numbers(options);
-    resumed->set_position(loader->epoch(), loader->position());
+    resumed->set_samples_seen(loader->epoch(), loader->samples_seen());
     resumed->set_epoch(2);
     std::ranges::copy(taken(*resumed), std::back_inserter(joined));
     EXPECT_EQ(joined, order);
-    EXPECT_EQ(resumed->position(), 4);
+    EXPECT_EQ(resumed->samples_seen(), 10);
     EXPECT_EQ(taken(*resumed), order);
     EXPECT_EQ(taken(*loader), order);
   }
   EXPECT_EQ(taken(*numbers({.batch_size = 4, .drop_last = true})).size(), 8);
   EXPECT_TRUE(throws([] { numbers({.batch_size = 0}); }, "batch_size is 0"));
-  EXPECT_TRUE(throws([] { numbers({})->set_position(0, 11); }, "from 0 to 10"));
+  EXPECT_TRUE(throws([] { numbers({})->set_samples_seen(0, 11); }, "from 0 to 10"));
 }
 
 TEST(Sampler, ASavedPlaceResumesOnAnyNumberOfRanks) {
@@ -141,7 +141,7 @@ class Augmenting : public OnKernels {
                             std::int64_t epoch, std::int64_t position) {
     const auto loader =
         get_dataloader(Augmented(dataset).map(torch::data::transforms::Stack<>()), options);
-    loader->set_position(epoch, position);
+    loader->set_samples_seen(epoch, position * static_cast<std::int64_t>(options.batch_size));
     std::vector<torch::Tensor> batches;
     for (auto& batch : *loader) batches.push_back(batch.data);
     return torch::cat(batches);

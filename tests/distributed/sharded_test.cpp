@@ -268,7 +268,7 @@ TEST_P(ShardedRanks, WhatItCannotServeIsRefusedByName) {
   EXPECT_TRUE(throws([&] { wrap(inner, /*enabled=*/false); }, "only a shard"));
   EXPECT_TRUE(throws<std::logic_error>([&] { inner.step(); }, "only a shard"));
   EXPECT_TRUE(throws<std::logic_error>([&] { torch::save(inner, file); }, "save_checkpoint"));
-  EXPECT_TRUE(throws<std::logic_error>([&] { run.optimizer.scaler().step(inner); }, "shard_state"));
+  EXPECT_TRUE(throws([&] { GradScaler().step(inner); }, "only a shard"));
   EXPECT_TRUE(
       throws([&] { save_checkpoint(file, 1, run.net, run.optimizer, {.this_rank_alone = true}); },
              "this_rank_alone"));

@@ -105,8 +105,6 @@ class HubTest(GptCase):
             (root / "snapshots/f00d" / name).symlink_to(f"../../blobs/{name}")
         self.assertEqual(self.fetch(HF_HOME=str(self.folder / "home")), [])
         self.assertEqual(self.fetch(HF_HUB_CACHE=str(root.parent)), [])
-        write_llama(self.folder / "cache/ampengine/models/owner/small")
-        self.assertEqual(self.fetch(), [])
 
     def test_the_token_comes_from_the_variable_or_else_the_file(self):
         for home, variable, sent in (("one", "", "in-file"), ("two", "given", "given")):

@@ -347,7 +347,7 @@ TEST_P(CheckpointFile, Version1StillOpens) {
   const StateDict state = optimizer.state_dict();
   EXPECT_TRUE(close(state.tensors.at("master.0"), {1 + 0x1p-20 - 0.25, 2 - 0.25}, 0));
   EXPECT_TRUE(close(state.tensors.at("state.1.exp_avg"), {0.5}, 0));
-  EXPECT_TRUE(close(state.tensors.at("window.grad.0"), {1024, 1024}, 0));
+  EXPECT_TRUE(close(state.tensors.at("window.grad.0"), {1, 1}, 0));
   EXPECT_EQ(state.scalars.at("grad_scaler.clean_steps"), 1);
   EXPECT_EQ(optimizer.learning_rate(), 0.5);
   EXPECT_EQ(extra.scalars.at("position"), 12);

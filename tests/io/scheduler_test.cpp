@@ -30,19 +30,12 @@ TEST(SavedScheduler, APlateauGoesOnWithItsPatienceAndCooldown) {
     EXPECT_EQ(rates(resumes_at), (std::vector<double>{1, 1, 1, 0.5, 0.5, 0.5, 0.5, 0.25, 0.25}));
 }
 
-TEST(SavedScheduler, TheOptionStillActsAsAPointerAndKindsAreToldApart) {
+TEST(SavedScheduler, KindsAreToldApart) {
   const torch::nn::Linear net(1, 1);
   torch::optim::SGD sgd(net->parameters(), 1);
   torch::optim::StepLR stepped(sgd, 1, 0.5);
-  CheckpointOptions options{.scheduler = &stepped};
-  const torch::optim::LRScheduler* pointer = options.scheduler;
-  EXPECT_TRUE(options.scheduler && options.scheduler != nullptr && options.scheduler == pointer);
-  options.scheduler->step();
-  (*options.scheduler).step();
   std::stringstream file;
-  save_checkpoint(file, 0, net, sgd, options);
-  options.scheduler = nullptr;
-  EXPECT_FALSE(options.scheduler);
+  save_checkpoint(file, 0, net, sgd, {.scheduler = &stepped});
   Plateau plateau(sgd);
   EXPECT_TRUE(throws<std::runtime_error>(
       [&] { load_checkpoint(file, net, sgd, {.scheduler = &plateau}); }, "missing \"scheduler\""));

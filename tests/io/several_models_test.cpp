@@ -102,9 +102,9 @@ TEST_P(SeveralModels, AFoldersShardsLoadAroundANewHead) {
     EXPECT_TRUE(throws<std::runtime_error>([&] { load_weights(folder_, net); }, cause));
   }
   EXPECT_TRUE(identical(net->parameters(), before));
-  const auto [missing, unexpected] = load_weights(folder_, net, {.skip_mismatched = true});
-  EXPECT_EQ(missing, (std::vector<std::string>{"1.weight", "1.bias"}));
-  EXPECT_EQ(unexpected, missing);
+  const UnmatchedNames left = load_weights(folder_, net, {.skip_mismatched = true});
+  EXPECT_EQ(left.mismatched, (std::vector<std::string>{"1.weight", "1.bias"}));
+  EXPECT_TRUE(left.missing.empty() && left.unexpected.empty());
   EXPECT_TRUE(identical(net->parameters(), {all["0.weight"], all["0.bias"], before[2], before[3]}));
   EXPECT_EQ(load_weights(folder_ / "model.safetensors.index.json").size(), 4);
 }

@@ -25,7 +25,8 @@ TEST_P(UnusualFiles, TypesThatTheModelDoesNotAskForAreUnexpected) {
                            R"(],"data_offsets":[4,10]}})"),
                   std::string(reinterpret_cast<const char*>(&two), 4) + "abcdef"));
     const torch::nn::Linear net(torch::nn::LinearOptions(1, 1).bias(false));
-    EXPECT_EQ(load_weights(file_, net, false).unexpected, std::vector<std::string>{"scales"});
+    EXPECT_EQ(load_weights(file_, net, {.strict = false}).unexpected,
+              std::vector<std::string>{"scales"});
     EXPECT_TRUE(close(net->weight, {2}));
     if (type.starts_with("F6")) {
       EXPECT_TRUE(throws<std::runtime_error>([&] { load_weights(file_); }, "has the type " + type));

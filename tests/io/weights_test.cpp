@@ -58,13 +58,13 @@ TEST_P(Weights, AFileWithoutMetadataLoads) {
                 {reinterpret_cast<const char*>(values.data()), 8}));
   torch::nn::Linear net(2, 1);
   net->to(device());
-  EXPECT_TRUE(throws<runtime_error>([&] { load_weights(file_, net); }, "missing \"bias\""));
-  EXPECT_EQ(load_weights(file_, net, /*strict=*/false).missing, std::vector<std::string>{"bias"});
+  EXPECT_TRUE(throws<runtime_error>([&] { load_weights(file_, net, {}); }, "missing \"bias\""));
+  EXPECT_EQ(load_weights(file_, net, {.strict = false}).missing, std::vector<std::string>{"bias"});
   EXPECT_TRUE(close(net->weight, {1e5, 2}));
   EXPECT_EQ(load_checkpoint(file_, torch::nn::Linear(torch::nn::LinearOptions(2, 1).bias(false))),
             0);
   net->to(torch::kFloat16);
-  EXPECT_TRUE(throws<runtime_error>([&] { load_weights(file_, net, false); },
+  EXPECT_TRUE(throws<runtime_error>([&] { load_weights(file_, net, {.strict = false}); },
                                     "too large for the model's fp16"));
 }
 

@@ -246,11 +246,10 @@ TEST_P(Attention, FollowsAutocastAndPassesOverflowOn) {
   EXPECT_TRUE(throws([&] { causal_attention(x, x, x, 0, x[0][0]); }, "must be Long [1, 5]"));
 }
 
-TEST_P(Attention, ServesAsTheFunctionOfFourArgumentsThatItWas) {
+TEST_P(Attention, CanBePassedByName) {
   const torch::Tensor x = torch::randn({1, 1, 5, 4});
-  using Tensor = const torch::Tensor&;
-  torch::Tensor (*pointer)(Tensor, Tensor, Tensor, double) = &causal_attention;
-  EXPECT_TRUE(identical(pointer(x, x, x, 0), checkpoint(causal_attention, false, x, x, x, 0.0)));
+  EXPECT_TRUE(identical(causal_attention(x, x, x),
+                        checkpoint(causal_attention, false, x, x, x, 0.0, torch::Tensor())));
 }
 
 /// A GPU, and fp64 on the CPU, get LibTorch's kernels, with our masks and repeated heads.

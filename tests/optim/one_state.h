@@ -16,17 +16,14 @@ class OneState : public WithFiles {
   using Formula = std::function<Expected(const torch::Tensor& w, const torch::Tensor& m,
                                          const torch::Tensor& g, double lr)>;
 
-  /// Compares every element with `formula` after each of some scaled, clipped and scheduled steps,
-  /// for each type of weight, with and without masters. `state` is null if there must be none.
+  /// Compares every element with `formula` after each of some clipped and scheduled steps,
+  /// for each type of weight. `state` is null if there must be none.
   static void follow(const char* name, const OptimizerConfig& config, const char* state,
                      const Formula& formula) {
     for (const torch::Dtype dtype :
          {torch::kFloat32, torch::kFloat64, torch::kFloat16, torch::kBFloat16}) {
-      for (const bool masters : {false, true}) {
-        if (masters && !c10::isReducedFloatingType(dtype)) continue;
-        SCOPED_TRACE(c10::str(dtype, masters ? " with masters" : ""));
-        follow_in(dtype, masters, name, config, state, formula);
-      }
+      SCOPED_TRACE(c10::str(dtype));
+      follow_in(dtype, name, config, state, formula);
     }
   }
 
@@ -57,11 +54,10 @@ class OneState : public WithFiles {
 
  private:
   static constexpr double kLr = 0.01;
-  static constexpr double kScale = 64;
   static constexpr double kMaxNorm = 150;
 
-  static void follow_in(torch::Dtype dtype, bool masters, const char* name,
-                        const OptimizerConfig& config, const char* state, const Formula& formula) {
+  static void follow_in(torch::Dtype dtype, const char* name, const OptimizerConfig& config,
+                        const char* state, const Formula& formula) {
     // Around a vector and a chunk, enough for two threads, transposed, and misaligned.
     std::vector<torch::Tensor> weights;
     for (const std::int64_t size : {1, 15, 17, 8191, 8193, 70'001})
@@ -70,12 +66,9 @@ class OneState : public WithFiles {
     weights.push_back(torch::randn(1001).to(device(), dtype).slice(0, 1));
     for (torch::Tensor& weight : weights) weight = weight.detach().requires_grad_();
 
-    const auto inner = get_optimizer(name, weights, kLr, config);
-    const GradScalerOptions scaler{.init_scale = kScale, .enabled = true, .dynamic = false};
-    AMPOptimizer optimizer =
-        masters ? AMPOptimizer(NaiveAMPOptimizer(
-                      inner, {.dtype = dtype, .clip_grad_norm = kMaxNorm, .scaler = scaler}))
-                : AMPOptimizer(inner, torch::kFloat16, {.max_norm = kMaxNorm, .scaler = scaler});
+    const bool masters = c10::isReducedFloatingType(dtype);
+    AMPOptimizer optimizer(get_optimizer(name, weights, kLr, config), torch::kFloat16,
+                           {.max_norm = kMaxNorm});
     optimizer.set_schedule(linear_schedule(0, 10));
     std::vector<torch::Tensor> w = c10::fmap(weights, in_fp64);
     std::vector<torch::Tensor> m = c10::fmap(w, [](const torch::Tensor& x) { return x * 0; });
@@ -84,11 +77,11 @@ class OneState : public WithFiles {
     for (int step = 0; step < 4; ++step) {
       double squares = 0;
       for (const torch::Tensor& weight : weights) {
-        const double size = step % 2 == 0 ? kScale : kScale / 4;  // clipped, and not
+        const double size = step % 2 == 0 ? 1 : 0.25;  // clipped, and not
         weight.mutable_grad() = (torch::randn(weight.sizes()) * size).to(device(), dtype);
-        squares += (in_fp64(weight.grad()) / kScale).square().sum().item<double>();
+        squares += in_fp64(weight.grad()).square().sum().item<double>();
       }
-      const double factor = std::min(1.0, kMaxNorm / (std::sqrt(squares) + 1e-6)) / kScale;
+      const double factor = std::min(1.0, kMaxNorm / (std::sqrt(squares) + 1e-6));
       ASSERT_TRUE(optimizer.step().stepped());
       const StateDict saved = optimizer.state_dict();
       ASSERT_EQ(saved.tensors.size(),

@@ -37,10 +37,9 @@ class Trial {
     if (lamb) shared.max_grad_norm = reference_.max_grad_norm = pick({1.0, 50.0, kInf});
     const std::vector<ParamGroup> groups = {make_group(lamb, seed), make_group(lamb, seed + 2)};
     max_norm_ = pick({20.0, kInf});
-    scale_ = pick({1.0, 128.0, 0.25});
-    optimizer_ = std::make_unique<AMPOptimizer>(
-        get_optimizer(lamb ? "lamb" : "adam", groups, 1, shared), torch::kFloat16,
-        AMPOptions{.max_norm = max_norm_, .scaler = {.init_scale = scale_, .dynamic = false}});
+    optimizer_ =
+        std::make_unique<AMPOptimizer>(get_optimizer(lamb ? "lamb" : "adam", groups, 1, shared),
+                                       torch::kFloat16, AMPOptions{.max_norm = max_norm_});
   }
 
   void run() {
@@ -120,27 +119,30 @@ class Trial {
       torch::Tensor& grad = weights_[i].mutable_grad() = torch::Tensor();
       std::vector<double>& expected = reference_.parameters[i].g = {};
       if (random_() % 8 == 0) continue;
-      grad = draw(weights_[i].sizes(), weights_[i].scalar_type(), scale_ * pick({0.05, 1.0}));
-      expected = values_of(grad.to(torch::kFloat64) / scale_);
+      grad = draw(weights_[i].sizes(), weights_[i].scalar_type(), pick({0.05, 1.0}));
+      expected = values_of(grad);
     }
   }
 
-  // The reference takes up the rounded weights after each step, since one 16-bit rounding that
-  // falls the other way would swamp all else. Its moments run free for the whole trial.
+  // The reference takes up the rounded weights after each step, or their masters, so that errors
+  // do not add up. Its moments run free for the whole trial.
   void check_weights() {
+    const StateDict state = optimizer_->state_dict();
     for (std::size_t i = 0; i < weights_.size(); ++i) {
       auto& expected = reference_.parameters[i];
-      const torch::Dtype dtype = weights_[i].scalar_type();
+      const auto master = state.tensors.find(c10::str("master.", i));
+      const torch::Tensor exact = master != state.tensors.end() ? master->second : weights_[i];
+      ASSERT_TRUE(identical(weights_[i], exact.to(weights_[i].scalar_type())));
+      const torch::Dtype dtype = exact.scalar_type();
       const double arithmetic = dtype == torch::kFloat64 ? 1e-11 : 1e-5;
-      const double least = dtype == torch::kHalf ? 0x1p-25 : 0;  // its subnormals
       const double rounding = epsilon(dtype) / 2 + (dtype == torch::kFloat64 ? 1e-15 : 0x1p-23);
-      ASSERT_TRUE(within(weights_[i], expected.w,
+      ASSERT_TRUE(within(exact, expected.w,
                          [&](std::size_t at) {
                            return rounding * std::abs(expected.w[at]) +
-                                  arithmetic * expected.move_size[at] + least;
+                                  arithmetic * expected.move_size[at];
                          }))
           << "weight " << i << ' ' << c10::str(dtype, weights_[i].sizes(), weights_[i].strides());
-      expected.w = values_of(weights_[i]);
+      expected.w = values_of(exact);
     }
   }
 
@@ -162,7 +164,6 @@ class Trial {
   std::mt19937 random_;
   torch::Device device_;
   double max_norm_ = kInf;
-  double scale_ = 1;
   std::vector<torch::Tensor> weights_;
   ReferenceOptimizer reference_;
   std::unique_ptr<AMPOptimizer> optimizer_;

@@ -59,14 +59,6 @@ TEST_P(Changes, MastersEndWithTheirModel) {
   EXPECT_TRUE(memory.expired());
 }
 
-TEST_P(Changes, SixteenBitWeightsWithoutMastersAreWarnedOf) {
-  torch::nn::Linear net = one_weight();
-  net->to(torch::kBFloat16);
-  initialize(net, get_optimizer("sgd", net->parameters(), 1), torch::nn::MSELoss(),
-             torch::kBFloat16);
-  EXPECT_TRUE(warned_once_of("convert_to_naive_amp"));
-}
-
 TEST_P(Changes, SavingSwappedInWeightsLeavesTheMasters) {
   torch::nn::Linear net = one_weight();
   auto [model, optimizer] = convert_to_naive_amp(

@@ -66,14 +66,10 @@ TEST_P(Joined, AnOverflowInOneSkipsAll) {
   }
 }
 
-TEST(JoinedOnCpu, NoMemberStepsAloneOnScaledGradientsOrBeforeAnotherFails) {
+TEST(JoinedOnCpu, NoMemberStepsBeforeAnotherFails) {
   const torch::Tensor x = torch::ones({1}).requires_grad_();
   const torch::Tensor y = torch::ones({1}).requires_grad_();
   const AnyOptimizer first = get_optimizer("sgd", {x}, 1);
-  AMPOptimizer optimizer(join_optimizers(first, get_optimizer("sgd", {y}, 1)), torch::kFloat16);
-  optimizer.backward((x + y).sum());
-  EXPECT_TRUE(throws<std::logic_error>([&] { first->step(); }, "own step()"));
-  optimizer.zero_grad();
   x.mutable_grad() = torch::ones({1});
   y.mutable_grad() = torch::ones({1}).to_sparse();
   torch::optim::Adam adam({y});
@@ -134,14 +130,11 @@ TEST(CustomSchedule, HoldsItsLastValueAndRefusesBadFactors) {
   const Schedule schedule = custom_schedule(3, [](std::int64_t t) { return t * t; });
   EXPECT_EQ(c10::fmap(std::vector{0, 1, 2, 9}, [&](int t) { return schedule.factor(t); }),
             (std::vector<double>{0, 1, 4, 4}));
-  constexpr Schedule kPlain{.total_steps = 5};
-  const auto [decay, warmup, total, floor] = kPlain;  // as released programs may
-  EXPECT_EQ(total, 5);
   EXPECT_TRUE(
       throws([] { custom_schedule(3, [](std::int64_t t) { return 1 - t; }); }, "step 2 is -1"));
   EXPECT_TRUE(throws([] { custom_schedule(INT64_MAX, nullptr); }, "total_steps is"));
   EXPECT_TRUE(throws([] { static_cast<void>(Schedule{.decay = Decay::kCustom}.factor(0)); },
-                     "not as custom_schedule made it"));
+                     "make it with custom_schedule"));
 }
 
 }  // namespace

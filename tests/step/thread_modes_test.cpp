@@ -72,7 +72,8 @@ class ThreadModes : public OnKernels {
   }
 
   /// Makes each call under `mode`, then trains on outside it. Returns the weights and all results.
-  static std::vector<Tensor> run(const Mode& mode, const std::string& name, bool masters) {
+  static std::vector<Tensor> run(const Mode& mode, const std::string& name, bool masters,
+                                 bool by_autograd = false) {
     torch::nn::Sequential net = small_mlp(device());
     const std::vector<Tensor> all = net->parameters();
     const Tensor x = torch::randn({6, 8}, device());
@@ -97,6 +98,9 @@ class ThreadModes : public OnKernels {
     });
     AMPOptimizer optimizer = wrapped.value_or(AMPOptimizer(inner, std::nullopt));
     std::vector<double> seen;
+    for (const Tensor& each : net->parameters()) {
+      if (by_autograd) each.register_hook([](const Tensor& /*grad*/) {});
+    }
     const auto train = [&](const Mode& in) {
       in([&] { optimizer.zero_grad(false); });
       in([&, first = loss()] { optimizer.backward(first); });
@@ -173,10 +177,13 @@ AMPENGINE_TEST_ON_DEVICES(ThreadModes);
 TEST_P(ThreadModes, TheWrappersCallsAreAsWithoutThem) {
   for (const char* name : {"adamw", "muon", "adagrad"}) {
     for (const bool masters : {false, true}) {
-      const auto expected = run([](const Action& action) { action(); }, name, masters);
       for (const auto& [title, mode] : modes()) {
+        // Anomaly detection must see each gradient, so autograd rounds that of an fp16 weight.
+        const bool by_autograd = masters && title == std::string("anomaly");
+        const auto expected =
+            run([](const Action& action) { action(); }, name, masters, by_autograd);
         SCOPED_TRACE(c10::str(title, ", ", name, masters ? " with masters" : ""));
-        EXPECT_NO_THROW(EXPECT_TRUE(identical(run(mode, name, masters), expected)));
+        EXPECT_NO_THROW(EXPECT_TRUE(identical(run(mode, name, masters, by_autograd), expected)));
       }
     }
   }

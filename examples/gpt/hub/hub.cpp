@@ -192,11 +192,8 @@ fs::path find_model(const std::string& source, const std::optional<std::string>&
   if (revision && !is_plain_path(*revision))
     throw std::runtime_error("--revision " + in_quotes(*revision) + " is no branch, tag or commit");
   try {
-    // Where the first release kept its downloads.
-    fs::path older = user_cache() / "ampengine/models" / source;
     Repository repository(source, revision.value_or("main"));
     if (const auto folder = repository.cached()) return *folder;
-    if (!revision && is_complete(older)) return older;
     if (is_on("HF_HUB_OFFLINE") || is_on("TRANSFORMERS_OFFLINE"))
       throw std::runtime_error("it is not in the cache, and HF_HUB_OFFLINE forbids a download");
     return repository.fetch();

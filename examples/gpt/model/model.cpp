@@ -1,6 +1,6 @@
 #include "model/model.h"
 
-#include <ampengine/amp/checkpoint.h>
+#include <ampengine/recompute/checkpoint.h>
 
 namespace gpt {
 

@@ -43,15 +43,16 @@ class AMPOptimizer {
  public:
   /// `model`, if given, lets messages name parameters and buffers, and is broadcast with the
   /// optimizer's parameters. After `init_distributed`, every rank must construct it and call each
-  /// update's `unscale_`, `step` or `flush`.
+  /// update's `step` or `flush`.
   explicit AMPOptimizer(detail::OptimizerRef optimizer,
                         std::optional<c10::ScalarType> dtype = c10::kHalf,
                         const AMPOptions& options = {},
                         std::shared_ptr<torch::nn::Module> model = nullptr);
 
-  /// Does nothing while gradients are being accumulated for an update that is still to come.
+  /// In the middle of an accumulation window it keeps the window's gradients.
   void zero_grad(bool set_to_none = true);
-  /// Use this in place of `loss.backward()`: it applies the loss scale.
+  /// Use this in place of `loss.backward()`: afterwards no `.grad` has a loss scale. After an
+  /// update's last batch, the parameters hold the mean over its batches and over the ranks.
   void backward(const at::Tensor& loss);
   /// For a loss that is the mean over `weight` tokens or samples. The next update then uses the
   /// mean over all the tokens or samples since the last update, not the mean over batches.
@@ -63,9 +64,9 @@ class AMPOptimizer {
     run_backward(loss, std::nullopt, retain_graph);
   }
   void backward(const at::Tensor& loss, double weight, bool retain_graph);
-  /// Divides the gradients by the scale, in place. Needed only to read or edit them.
+  /// Completes the mean over the ranks where `backward` could not, and ends the update's batches.
   void unscale_();
-  /// Unscales, checks, clips and updates, then chooses the next scale.
+  /// Checks, clips and updates, then chooses the next scale.
   StepResult step();
   /// The closure calls `backward` and returns the loss. LBFGS may call it many times.
   StepResult step(const std::function<at::Tensor()>& closure);
@@ -121,7 +122,7 @@ class AMPOptimizer {
 };
 
 /// While it lives, the optimizer's parameters hold their averages, to evaluate or to
-/// `save_weights`. Afterwards training goes on as if it had never been there.
+/// `save_weights`. Afterwards they and the model's buffers are as they were.
 class AverageScope {
  public:
   explicit AverageScope(const AMPOptimizer& optimizer);

@@ -14,6 +14,7 @@ namespace ampengine {
 class GradScaler;
 namespace detail {
 struct GradScalerImpl;
+class AMPOptimizerImpl;
 GradScalerImpl& impl_of(const GradScaler& scaler);
 }  // namespace detail
 
@@ -38,10 +39,15 @@ struct GradScalerOptions {
 
 /// Loss scaling, in PyTorch's order: `scale(loss).backward()`, then for each optimizer `unscale_`
 /// at most once and `step`, then one `update`. Optimizers are passed by reference or `shared_ptr`.
-/// Copies share one state.
+/// Copies share one state. The scaler of an `AMPOptimizer` takes its scale off inside backward, so
+/// that no `.grad` has it.
 class GradScaler {
  public:
   explicit GradScaler(const GradScalerOptions& options = {});
+  GradScaler(const GradScaler& other) : impl_(other.impl_) {}
+  /// Assigned to `AMPOptimizer::scaler()`, `other` becomes that optimizer's scaler.
+  GradScaler& operator=(const GradScaler& other);
+  ~GradScaler() = default;
 
   /// The loss times the scale, in at least fp32.
   [[nodiscard]] at::Tensor scale(const at::Tensor& loss);
@@ -63,7 +69,10 @@ class GradScaler {
 
  private:
   friend detail::GradScalerImpl& detail::impl_of(const GradScaler& scaler);
+  friend class detail::AMPOptimizerImpl;
+
   std::shared_ptr<detail::GradScalerImpl> impl_;
+  bool in_wrapper_ = false;
 };
 
 }  // namespace ampengine

@@ -88,9 +88,6 @@ struct SamplerView {
   DataParallelSampler* sampler;
 };
 
-/// Warns, once for each load, if the last checkpoint came from another number of ranks.
-void warn_if_ranks_changed();
-
 /// LibTorch's loader, which by itself refuses to start again after a `break`.
 template <class Dataset>
 struct RestartableLoader : torch::data::StatelessDataLoader<FetchingDataset<Dataset>, SamplerView> {
@@ -141,7 +138,6 @@ class DataLoader {
    private:
     void count() {
       if (*this == std::default_sentinel) return;
-      ++loader_->position_;
       loader_->seen_ = std::min(loader_->seen_ + loader_->joint_batch(), loader_->samples_);
     }
 
@@ -168,10 +164,9 @@ class DataLoader {
       throw std::invalid_argument("get_dataloader: batch_size is 0; it must be at least 1");
   }
 
-  /// Starts at the epoch's first batch or, the first time after `set_position` or
-  /// `set_samples_seen`, at that place.
+  /// Starts at the epoch's first batch or, the first time after `set_samples_seen`, at that place.
   Iterator begin() {
-    if (!std::exchange(resumes_, false)) position_ = seen_ = 0;
+    if (!std::exchange(resumes_, false)) seen_ = 0;
     if (!std::exchange(has_begun_, true)) warns_of_draws_ = epoch() != 0;
     if (seen_ > 0) warns_of_draws_ = true;
     sampler_.set_samples_seen(seen_);
@@ -190,10 +185,9 @@ class DataLoader {
     if (epoch != sampler_.epoch()) set_samples_seen(epoch, 0);
   }
   [[nodiscard]] std::int64_t epoch() const { return sampler_.epoch(); }
-  /// The batches of this epoch that the loop has been given, the present one included.
-  [[nodiscard]] std::int64_t position() const { return position_; }
 
-  /// The samples of this epoch that those batches held, on all ranks together.
+  /// The samples of this epoch that the loop has been given, on all ranks together. Those of the
+  /// present batch count.
   [[nodiscard]] std::int64_t samples_seen() const { return seen_; }
 
   /// Makes the next loop go on after a saved `epoch()` and `samples_seen()`, whatever the number of
@@ -205,18 +199,7 @@ class DataLoader {
     }
     sampler_.set_epoch(epoch);
     seen_ = samples;
-    position_ = samples == samples_ ? size() : samples / joint_batch();
     resumes_ = true;
-  }
-
-  /// The same for a saved `position()`, if the ranks and the batch size are as they were.
-  void set_position(std::int64_t epoch, std::int64_t position) {
-    if (position < 0 || position > size()) {
-      throw std::invalid_argument("set_position: position is " + std::to_string(position) +
-                                  "; it must be from 0 to " + std::to_string(size()));
-    }
-    set_samples_seen(epoch, std::min(position * joint_batch(), samples_));
-    if (position > 0 && options_.add_sampler) detail::warn_if_ranks_changed();
   }
 
  private:
@@ -232,7 +215,6 @@ class DataLoader {
   DataParallelSampler sampler_;
   std::atomic<bool> warns_of_draws_ = false;  ///< Set once the run has resumed.
   detail::RestartableLoader<Dataset> loader_;
-  std::int64_t position_ = 0;
   std::int64_t seen_ = 0;
   bool resumes_ = false;
   bool has_begun_ = false;

@@ -9,8 +9,8 @@
 #include <string>
 #include <type_traits>
 
+#include "ampengine/base/logging.h"
 #include "ampengine/detail/module_handle.h"
-#include "ampengine/diagnostics/logging.h"
 
 namespace ampengine {
 

@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include "ampengine/diagnostics/logging.h"
+#include "ampengine/base/logging.h"
 
 namespace ampengine {
 

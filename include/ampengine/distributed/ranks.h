@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string>
 
-#include "ampengine/diagnostics/logging.h"
+#include "ampengine/base/logging.h"
 
 namespace ampengine {
 

@@ -45,8 +45,7 @@ struct AnyOptimizer {
   AMPOptimizerImpl* wrapper = nullptr;
 };
 
-/// A pointer to either of LibTorch's kinds of scheduler, which have no common base. It can be used
-/// as the `LRScheduler*` that it holds.
+/// A pointer to either of LibTorch's kinds of scheduler, which have no common base.
 class AnyScheduler {
  public:
   using Plateau = torch::optim::ReduceLROnPlateauScheduler;
@@ -55,8 +54,7 @@ class AnyScheduler {
   template <std::derived_from<Plateau> Derived>
   AnyScheduler(Derived* plateau) : plateau_(plateau) {}
 
-  operator torch::optim::LRScheduler*() const { return stepped_; }
-  torch::optim::LRScheduler* operator->() const { return stepped_; }
+  [[nodiscard]] torch::optim::LRScheduler* stepped() const { return stepped_; }
   [[nodiscard]] Plateau* plateau() const { return plateau_; }
   [[nodiscard]] bool is_set() const { return stepped_ != nullptr || plateau_ != nullptr; }
 

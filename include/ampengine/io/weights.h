@@ -8,10 +8,11 @@
 
 namespace ampengine {
 
-/// What a load with `strict` off left out.
+/// What a load left out.
 struct UnmatchedNames {
   std::vector<std::string> missing = {};     ///< In the model, not in the file.
   std::vector<std::string> unexpected = {};  ///< In the file, not in the model.
+  std::vector<std::string> mismatched = {};  ///< In both, with different shapes.
 };
 
 /// Writes parameters and buffers as plain safetensors, under the names of PyTorch's `state_dict()`,
@@ -21,17 +22,16 @@ void save_weights(const detail::OutputFile& file, detail::ModuleRef model);
 struct LoadWeightsOptions {
   /// Off, missing and unexpected names are returned, and are no error.
   bool strict = true;
-  /// On, a tensor of another shape is left out, as a new head's is, and listed as both missing and
-  /// unexpected. That is no error even with `strict`.
+  /// On, a tensor of another shape is left out, as a new head's is, and listed as mismatched.
+  /// That is no error even with `strict`.
   bool skip_mismatched = false;
 };
 
 /// Reads a safetensors file, a Hugging Face folder, sharded or not, or the model in a checkpoint.
-/// One of a tied weight's names is enough. If it throws `std::runtime_error`, nothing has changed.
+/// One of a tied weight's names is enough. Masters and weight averages follow. If it throws
+/// `std::runtime_error`, nothing has changed.
 UnmatchedNames load_weights(const detail::InputFile& file, detail::ModuleRef model,
-                            bool strict = true);
-UnmatchedNames load_weights(const detail::InputFile& file, detail::ModuleRef model,
-                            const LoadWeightsOptions& options);
+                            const LoadWeightsOptions& options = {});
 
 /// The same for tensors by name, for files whose names or layouts are not the model's.
 void save_weights(const detail::OutputFile& file, const std::map<std::string, at::Tensor>& tensors);

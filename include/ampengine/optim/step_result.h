@@ -26,7 +26,7 @@ class StepResult {
   /// Whether a gradient was not finite, so that weights and optimizer state stayed as they were.
   /// With `update_in_backward` only those of that parameter did, and the others were updated.
   [[nodiscard]] bool skipped() const;
-  /// The L2 norm of all gradients: unscaled, before clipping.
+  /// The L2 norm of all gradients, before `max_norm` clips them.
   [[nodiscard]] double grad_norm() const;
   /// What the closure returned; undefined without one.
   [[nodiscard]] at::Tensor loss() const { return loss_; }

@@ -14,8 +14,8 @@ struct Epilogue {
   Matrix addend = {};  ///< Optional. It may be `out` itself, or a bias with a row stride of 0.
   float alpha = 1;
   float beta = 1;
-  /// Makes alpha sums infinite past fp16's range even if `out` is fp32. An fp16 gradient then
-  /// overflows at the same loss scale on every device.
+  /// Makes sums past fp16's range infinite, before alpha and even if `out` is fp32. An fp16
+  /// gradient then overflows at the same loss scale on every device.
   bool overflows_as_fp16 = false;
   /// Applies GELU's tanh form to the rounded value, as a separate operator would.
   bool gelu = false;

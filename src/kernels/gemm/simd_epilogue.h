@@ -50,10 +50,11 @@ class SimdEpilogue {
       float* const row = sums.data + i * sums.stride;
       Floats row_squares = {};
       const auto body = [&](std::int64_t j, auto count, auto stride, const S* from) {
-        const Floats product = Lanes::load(row + j) * alpha;
+        const Floats sum = Lanes::load(row + j);
+        const Floats product = sum * alpha;
         Floats result = product;
         if (overflows)
-          result = Lanes::magnitude(result) >= kRoundsToInfinity ? result * INFINITY : result;
+          result = Lanes::magnitude(sum) >= kRoundsToInfinity ? sum * INFINITY : result;
         if constexpr (HasAddend) result += Lanes::gather(from + j * stride, stride, count) * beta;
         Lanes::store(row + j, result);
         if (norms.rows == nullptr) return;
