@@ -16,37 +16,24 @@ using detail::require;
 
 constexpr const char* kStep = "step";
 
-/// Indices into the status vector that `report` makes and the ranks all-reduce. After these come
-/// each rank's count, each rank's `say_in_edits`, which buckets were sent, which are outdated, and
-/// which parameters have gradients.
-enum Field : std::uint8_t {
-  kStale,
-  kWeighted,
-  kUnweighted,
-  kFinal,
-  kNew,
-  kHasMean,
-  kMeanEdited,
-  kEdited,
-  kReads,
-  kNoted,
-  kCounts
-};
-
 Group& data_group() { return World::get().group(ParallelMode::DATA); }
 
 bool is_trained(const at::Tensor& parameter) { return parameter.requires_grad(); }
 
-/// A rank's weight when only edits of one mean are averaged. One that missed them has next to none.
-double say_in_edits(const GradientSync::Contribution& own) {
-  return own.missed_edits ? 0x1p-40 : 1;
+/// A rank's weight in a mean. When only edits of one mean are averaged the ranks count alike, but
+/// for one that missed the edits, which has next to no say.
+double weight_of(const GradientSync::Contribution& rank, bool only_edits) {
+  if (!only_edits) return rank.count;
+  return rank.missed_edits ? 0x1p-40 : 1;
 }
 
-/// The sum of the counts of the group's ranks.
-double count_in(const Group& group, const double* counts) {
+/// The sum of the weights of the group's ranks.
+double weight_of(const Group& group, const std::vector<GradientSync::Contribution>& all,
+                 bool only_edits) {
   const int stride = get_world_size(ParallelMode::MODEL);
   double sum = 0;
-  for (const int rank : group.ranks()) sum += counts[rank / stride];
+  for (const int rank : group.ranks())
+    sum += weight_of(all[static_cast<std::size_t>(rank / stride)], only_edits);
   return sum;
 }
 
@@ -197,28 +184,35 @@ void GradientSync::on_gradient(const at::Tensor& parameter, double factor) {
   }
 }
 
-at::Tensor GradientSync::report(const Contribution& own, bool stale,
-                                const std::vector<bool>& outdated) const {
-  std::vector<double> fields(kCounts + 2 * data_group().ranks().size());
-  fields[kStale] = stale ? 1 : 0;
-  if (own.weighted) fields[*own.weighted ? kWeighted : kUnweighted] = 1;
-  for (const auto& [field, is_so] : {std::pair{kFinal, own.is_final},
-                                     {kNew, own.is_new},
-                                     {kHasMean, own.has_mean},
-                                     {kMeanEdited, own.has_edited_mean || own.missed_edits},
-                                     {kEdited, own.was_edited},
-                                     {kReads, own.reads},
-                                     {kNoted, own.noted}}) {
-    fields[field] = is_so ? 1 : 0;
-  }
-  fields[kCounts + static_cast<std::size_t>(data_group().rank())] = own.count;
-  fields[kCounts + static_cast<std::size_t>(data_group().size() + data_group().rank())] =
-      say_in_edits(own);
-  for (std::size_t i = 0; i < buckets_->size(); ++i) fields.push_back(buckets_->sent(i) ? 1 : 0);
-  fields.insert(fields.end(), outdated.begin(), outdated.end());
+GradientSync::Meeting GradientSync::meet(const Contribution& own, bool stale,
+                                         const std::vector<bool>& outdated) const {
+  std::string flags;
+  for (std::size_t i = 0; i < buckets_->size(); ++i) flags.push_back(buckets_->sent(i) ? 1 : 0);
+  for (const bool each : outdated) flags.push_back(each ? 1 : 0);
   for (std::size_t i = 0; i < buckets_->parameter_count(); ++i)
-    fields.push_back(buckets_->parameter(i).grad().defined() ? 1 : 0);
-  return at::tensor(fields, at::kDouble);
+    flags.push_back(buckets_->parameter(i).grad().defined() ? 1 : 0);
+  flags.push_back(stale ? 1 : 0);
+
+  struct Note {
+    Contribution contribution;
+    std::size_t flags_hash;
+  };
+  const Note note{.contribution = own, .flags_hash = std::hash<std::string>()(flags)};
+  const std::vector<Note> notes = data_group().meet_with(
+      note, kStep,
+      c10::str(" of optimizer ", number_, ", with ", buckets_->parameter_count(), " parameters"));
+  // As a rule the ranks' flags are the same, which saves an exchange.
+  if (std::ranges::count(notes, note.flags_hash, &Note::flags_hash) < std::ssize(notes)) {
+    const at::Tensor on_any = at::tensor(std::vector<std::int8_t>(flags.begin(), flags.end()));
+    data_group().all_reduce(on_any, ReduceOp::kMax, kStep).wait();
+    flags.assign(static_cast<const char*>(on_any.const_data_ptr()), flags.size());
+  }
+  const auto buckets = static_cast<std::ptrdiff_t>(buckets_->size());
+  return {.ranks = c10::fmap(notes, [](const Note& each) { return each.contribution; }),
+          .sent = {flags.begin(), flags.begin() + buckets},
+          .outdated = {flags.begin() + buckets, flags.begin() + 2 * buckets},
+          .has_gradient = {flags.begin() + 2 * buckets, flags.end() - 1},
+          .stale = flags.back() != 0};
 }
 
 GradientSync::Outcome GradientSync::average(const std::vector<at::Tensor>& parameters,
@@ -228,48 +222,42 @@ GradientSync::Outcome GradientSync::average(const std::vector<at::Tensor>& param
   const std::vector<bool> changed = buckets.outdated(own.count);
   // At a later meeting the ranks cannot be sure that all will send.
   if (!own.has_mean) send_gpu_buckets(planned ? std::optional(own.count) : std::nullopt);
-  data_group().meet(kStep, c10::str(" of optimizer ", number_, ", with ", buckets.parameter_count(),
-                                    " parameters"));
-  const at::Tensor summed = report(own, !planned, changed);
-  data_group().all_reduce(summed, ReduceOp::kSum, kStep).wait();
-  const auto* fields = summed.const_data_ptr<double>();
-  const double* counts = fields + kCounts;
-  const double* sent = counts + 2 * data_group().ranks().size();
-  const double* outdated = sent + buckets.size();
-  const double* with_gradients = outdated + buckets.size();
-  const bool stale = fields[kStale] > 0;
-  const bool mixed = fields[kWeighted] > 0 && fields[kUnweighted] > 0;
-  const bool parted = fields[kHasMean] > 0 && fields[kHasMean] < data_group().size();
-  const bool has_any = count_in(data_group(), counts) > 0;
-  const bool wanted = !stale && !mixed && !parted && fields[kEdited] == 0 && has_any &&
-                      fields[kNew] + fields[kMeanEdited] > 0;
-  if (fields[kNew] == 0 && !stale) {
-    own.count = say_in_edits(own);
-    counts += data_group().size();
-  }
-  std::vector<bool> used(buckets.parameter_count());
-  for (std::size_t i = 0; i < used.size(); ++i) used[i] = wanted && with_gradients[i] > 0;
+  const Meeting met = meet(own, !planned, changed);
+  const auto any = [&](const auto& has) { return std::ranges::any_of(met.ranks, has); };
+  const auto all = [&](const auto& has) { return std::ranges::all_of(met.ranks, has); };
+  const bool mixed = any([](const Contribution& rank) { return rank.weighted == true; }) &&
+                     any([](const Contribution& rank) { return rank.weighted == false; });
+  const bool parted = any(&Contribution::has_mean) && !all(&Contribution::has_mean);
+  const bool has_any = any([](const Contribution& rank) { return rank.count > 0; });
+  const bool wanted = !met.stale && !mixed && !parted && !any(&Contribution::was_edited) &&
+                      has_any &&
+                      (any(&Contribution::is_new) || any(&Contribution::has_edited_mean) ||
+                       any(&Contribution::missed_edits));
+  const bool only_edits = !any(&Contribution::is_new);
+  const double weight = weight_of(own, only_edits);
+  const std::vector<bool> used =
+      wanted ? met.has_gradient : std::vector<bool>(buckets.parameter_count());
 
   for (std::size_t bucket = 0; bucket < buckets.size(); ++bucket) {
     const bool needed =
-        sent[bucket] > 0 ||
+        met.sent[bucket] ||
         std::ranges::any_of(buckets[bucket].tensors(), [&](std::size_t i) { return used[i]; });
     // If the parameters have changed, this only matches the collectives that others have begun.
     if (needed && !buckets.sent(bucket))
-      buckets.send(bucket, stale ? std::nullopt : std::optional(own.count));
+      buckets.send(bucket, met.stale ? std::nullopt : std::optional(weight));
   }
   for (std::size_t bucket = 0; bucket < buckets.size(); ++bucket) {
-    if (wanted && outdated[bucket] > 0) buckets.send(bucket, own.count);
+    if (wanted && met.outdated[bucket]) buckets.send(bucket, weight);
   }
   next_bucket_ = 0;
   buckets.finish();
 
   const auto factor = [&](const Group& group) {
-    const double count = count_in(group, counts);
-    return count > 0 ? 1 / count : 0;
+    const double sum = weight_of(group, met.ranks, only_edits);
+    return sum > 0 ? 1 / sum : 0;
   };
-  const Buckets::Means means{.used = std::move(used), .factor = factor, .wide = own.wide};
-  const bool whole = !options_.shard_state || fields[kReads] > 0;
+  const Buckets::Means means{.used = used, .factor = factor, .wide = own.wide};
+  const bool whole = !options_.shard_state || any(&Contribution::reads);
   if (wanted)
     or_end_the_run([&] { whole ? buckets.store_whole(means) : buckets.store_shards(means); });
   buckets.drop_sums();
@@ -281,22 +269,21 @@ GradientSync::Outcome GradientSync::average(const std::vector<at::Tensor>& param
       "step: a rank cleared its gradients after backward(), when the other ranks already had them "
       "in their mean; call zero_grad() on all ranks, or leave a batch out with a weight of 0");
   require<std::logic_error>(
-      fields[kEdited] == 0,
+      !any(&Contribution::was_edited),
       "step: gradients were changed while each rank still had its own, as with shard_state, a "
-      "short "
-      "window or a second backward(); call zero_grad(), and in future unscale_() before the edit");
-  if (stale) {
+      "short window or a second backward(); call zero_grad(), and in future unscale_() before the "
+      "edit");
+  if (met.stale) {
     plan(parameters, {}, kStep);
     own.is_new = true;
     return average(parameters, own);
   }
-  const bool all_final = fields[kFinal] == data_group().size();
+  const bool all_final = all(&Contribution::is_final);
   if (all_final && has_any && model_ && options_.broadcast_buffers) broadcast_buffers();
-  return {.mean = !has_any ? Mean::kNone
-                  : whole  ? Mean::kInGradients
-                           : Mean::kInShards,
+  const Mean where = whole ? Mean::kInGradients : Mean::kInShards;
+  return {.mean = has_any ? where : Mean::kNone,
           .all_final = all_final,
-          .any_noted = fields[kNoted] > 0};
+          .any_noted = any(&Contribution::noted)};
 }
 
 at::Tensor GradientSync::agreed(const at::Tensor& parameter, const at::Tensor& values,

@@ -87,8 +87,16 @@ class GradientSync {
     return (*buckets_)[bucket].device().is_cuda();
   }
   void send_gpu_buckets(std::optional<double> factor);
-  [[nodiscard]] at::Tensor report(const Contribution& own, bool stale,
-                                  const std::vector<bool>& outdated) const;
+  /// Every rank's contribution, and what holds on any of them.
+  struct Meeting {
+    std::vector<Contribution> ranks;
+    std::vector<bool> sent;          ///< For each bucket.
+    std::vector<bool> outdated;      ///< For each bucket: it has changed since it was sent.
+    std::vector<bool> has_gradient;  ///< For each parameter.
+    bool stale;                      ///< The parameters no longer fit the plan.
+  };
+  [[nodiscard]] Meeting meet(const Contribution& own, bool stale,
+                             const std::vector<bool>& outdated) const;
 
   std::shared_ptr<torch::nn::Module> model_;
   DataParallelOptions options_;

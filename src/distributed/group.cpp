@@ -257,22 +257,31 @@ at::Tensor Group::all_completed(c10::Device gpu, const char* call) {
   return token.eq(token_ * size() * size());
 }
 
-void Group::meet(const char* call, const std::string& detail) {
-  if (size() == 1) return;
-  constexpr std::int64_t kLength = 192;
-  const at::Tensor all = gather(text_tensor(call + detail, kLength), call, /*counted=*/false);
-  const auto said = [&](int rank) {
-    const std::string text = text_of(all[rank], kLength);
-    return c10::str("rank ", ranks_[static_cast<std::size_t>(rank)], " called ",
-                    text.substr(0, text.find('\0')));
+std::vector<Group::NoteBytes> Group::meet_with_bytes(const NoteBytes& note, const char* call,
+                                                     const std::string& detail) {
+  if (size() == 1) return {note};
+  struct Message {
+    std::array<char, 192> call{};  ///< It ends with a zero.
+    NoteBytes note;
   };
-  const std::string_view bytes(static_cast<const char*>(all.const_data_ptr()), all.nbytes());
-  for (int rank = 1; rank < size(); ++rank) {
-    if (bytes.substr(static_cast<std::size_t>(rank * kLength), kLength) == bytes.substr(0, kLength))
-      continue;
-    throw std::runtime_error(c10::str(call, ": ", said(0), ", while ", said(rank),
-                                      "; every rank must make the same calls"));
+  Message own{.note = note};
+  (call + detail).copy(own.call.data(), own.call.size() - 1);
+  const at::Tensor sent = at::empty({sizeof(Message)}, at::kByte);
+  std::memcpy(sent.mutable_data_ptr(), &own, sizeof(Message));
+  const at::Tensor received = gather(sent, call, /*counted=*/false);
+  const auto* messages = static_cast<const Message*>(received.const_data_ptr());
+  const auto said = [&](std::size_t rank) {
+    return c10::str("rank ", ranks_[rank], " called ", messages[rank].call.data());
+  };
+  std::vector<NoteBytes> notes;
+  for (std::size_t rank = 0; rank < ranks_.size(); ++rank) {
+    if (messages[rank].call != messages[0].call) {
+      throw std::runtime_error(c10::str(call, ": ", said(0), ", while ", said(rank),
+                                        "; every rank must make the same calls"));
+    }
+    notes.push_back(messages[rank].note);
   }
+  return notes;
 }
 
 std::vector<std::string> Group::all_gather_text(const std::string& text, const char* call) {

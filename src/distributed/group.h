@@ -1,7 +1,11 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/core/functional.h>
 
+#include <array>
+#include <bit>
+#include <cstring>
 #include <functional>
 #include <string>
 #include <vector>
@@ -54,7 +58,20 @@ class Group {
 
   /// A barrier that throws on all ranks unless they give the same `call` and `detail`. Every
   /// exchange starts with it, because Gloo ends the process if message sizes differ.
-  void meet(const char* call, const std::string& detail = {});
+  void meet(const char* call, const std::string& detail = {}) { meet_with_bytes({}, call, detail); }
+  /// `meet`, which also gives each rank every rank's `note`, with no further exchange.
+  template <class Note>
+  std::vector<Note> meet_with(const Note& note, const char* call, const std::string& detail) {
+    static_assert(sizeof(Note) <= sizeof(NoteBytes) && std::is_trivially_copyable_v<Note>);
+    using Bytes = std::array<std::byte, sizeof(Note)>;
+    NoteBytes own{};
+    std::memcpy(own.data(), &note, sizeof(Note));
+    return c10::fmap(meet_with_bytes(own, call, detail), [](const NoteBytes& padded) {
+      Bytes bytes;
+      std::memcpy(bytes.data(), padded.data(), sizeof(Note));
+      return std::bit_cast<Note>(bytes);
+    });
+  }
 
   Pending all_reduce(const at::Tensor& tensor, ReduceOp op, const char* call);
   void broadcast(const at::Tensor& tensor, int from, const char* call);
@@ -86,6 +103,9 @@ class Group {
   void agree(const char* call, const std::function<void()>& work);
 
  private:
+  using NoteBytes = std::array<std::byte, 64>;
+  std::vector<NoteBytes> meet_with_bytes(const NoteBytes& note, const char* call,
+                                         const std::string& detail);
   using Start =
       std::function<c10::intrusive_ptr<c10d::Work>(c10d::Backend&, std::vector<at::Tensor>&)>;
   Pending start(const at::Tensor& tensor, const char* call, const Start& begin);
