@@ -28,9 +28,9 @@ def sweep_products(sizes: tuple[int, ...], count: int) -> list[Spec]:
 
 
 def name_of(product: Spec) -> str:
-    a = f"{product['m']} x {product['k']}" + "^T" * product["a_transposed"]
-    b = f"{product['k']} x {product['n']}" + "^T" * product["b_transposed"]
-    return f"{a} by {b}" + ", fp32" * product["b_in_fp32"]
+    a = f"{product['m']} x {product['k']}" + ("^T" if product["a_transposed"] else "")
+    b = f"{product['k']} x {product['n']}" + ("^T" if product["b_transposed"] else "")
+    return f"{a} by {b}" + (", fp32" if product["b_in_fp32"] else "")
 
 
 def sweep(harness: Harness) -> Iterator[Result]:

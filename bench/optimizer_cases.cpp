@@ -37,9 +37,12 @@ Work ours_with_masters(const Tensors& parameters, const Json& spec) {
       ampengine::get_optimizer(
           "adamw", parameters, kLr,
           {.weight_decay = kDecay, .compact_state = spec.value("compact", false)}),
-      {.dtype = dtype_of(spec),
-       .clip_grad_norm = kMaxNorm,
-       .scaler = {.init_scale = 2, .enabled = true}}));
+      {.dtype = dtype_of(spec), .clip_grad_norm = kMaxNorm}));
+  // As a backward pass leaves them: those of fp16 weights stay in fp32.
+  for (const torch::Tensor& parameter : parameters) {
+    if (parameter.dtype() == torch::kBFloat16)
+      parameter.mutable_grad() = parameter.grad().to(torch::kBFloat16);
+  }
   if (spec.contains("average")) optimizer.track_average(spec.at("average"));
   return [optimizer]() mutable {
     optimizer.step();

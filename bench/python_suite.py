@@ -1,5 +1,6 @@
 """Whole training steps beside Python's PyTorch."""
 
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +17,9 @@ PEAK_FLOPS = 10**11
 
 
 def has_bf16_unit() -> bool:
+    """False too if kernels that do without it are forced, to stand for a processor that has none."""
+    if os.environ.get("AMPENGINE_CPU_KERNELS", "") not in ("", "AVX-512 BF16"):
+        return False
     flags = Path("/proc/cpuinfo").read_text()
     return re.search(r"\b(avx512_|amx_)?bf16\b", flags) is not None
 

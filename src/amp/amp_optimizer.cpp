@@ -43,15 +43,18 @@ AMPOptimizerImpl::AMPOptimizerImpl(OptimizerRef optimizer, std::optional<c10::Sc
                                  .max_norm = options.max_norm,
                                  .accumulation_steps = options.accumulation_steps,
                                  .data_parallel = options.data_parallel};
-  step_ =
-      update_in_backward
-          ? std::make_shared<InBackwardStep>(optimizer, step_options, scaler.scale, model_, call)
-          : std::make_shared<Step>(optimizer, step_options, scaler.scale, model_, call);
-  scaler.steps[&*optimizer] = step_;
+  torch::optim::Optimizer& inner = *optimizer;
+  if (update_in_backward) {
+    step_ = std::make_shared<InBackwardStep>(std::move(optimizer), step_options, scaler.scale,
+                                             model_, call);
+  } else {
+    step_ = std::make_shared<Step>(std::move(optimizer), step_options, scaler.scale, model_, call);
+  }
+  scaler.steps[&inner] = step_;
   if (model_) buffers_.emplace(model_);
   warn_if_too_many_to_save(*step_, model_.get(), call);
 
-  const StateDict loaded_before = link_wrapper(*optimizer, self_);
+  const StateDict loaded_before = link_wrapper(inner, self_);
   if (loaded_before.scalars.empty()) return;
   StateReader reader(loaded_before, call, Copy::kNo);
   const Commit load_average = step_->params().prepare_average_load(reader);

@@ -44,8 +44,8 @@ struct GeluTanh {
 
 }  // namespace
 
-at::Tensor record_gelu_tanh(const at::Tensor& input, const at::Tensor& output) {
-  return LikeBuiltIn<GeluTanh>::apply(input, &output);
+at::Tensor record_gelu_tanh(const at::Tensor& x, const at::Tensor& activated) {
+  return LikeBuiltIn<GeluTanh>::apply(x, &activated);
 }
 
 }  // namespace detail

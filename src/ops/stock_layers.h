@@ -8,9 +8,9 @@
 
 namespace ampengine::detail {
 
-/// Gives `output`, which a matmul has worked out as `gelu_tanh(input)`, that call's history. This
+/// Gives `activated`, which a matmul has worked out as `gelu_tanh(x)`, that call's history. This
 /// one also takes tensors on a GPU.
-at::Tensor record_gelu_tanh(const at::Tensor& input, const at::Tensor& output);
+at::Tensor record_gelu_tanh(const at::Tensor& x, const at::Tensor& activated);
 
 /// Past this width, the plain fp32 sums of the norms' kernels lose digits.
 inline constexpr std::int64_t kWidestNorm = 1 << 16;

@@ -18,8 +18,8 @@ auto kept_tensors(const Param& param, const FusedParamState& state, bool has_mas
   const at::Tensor& digits = !has_master                  ? none
                              : master.remainder.defined() ? master.remainder
                                                           : master.values;
-  return std::array{&state.arrays[0], &state.arrays[1], &state.arrays[2],
-                    &state.step,      &digits,          &param.average};
+  const auto& [first, second, third] = state.arrays;
+  return std::array{&first, &second, &third, &state.step, &digits, &param.average};
 }
 
 bool is_as_cached(const at::Tensor& tensor, c10::ScalarType type, const CachedRow& cached) {

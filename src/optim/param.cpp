@@ -128,7 +128,7 @@ void require_loadable(const at::Tensor& weight, const char* call) {
 
 Commit prepare_copies(const at::Tensor& weight, const at::Tensor& values, bool with_master) {
   if (!with_master && attached<WeightRecord>(weight) == nullptr) return [] {};
-  WeightRecord& record = attach<WeightRecord>(weight);
+  auto& record = attach<WeightRecord>(weight);
   Master& master = record.master;
   with_master = is_narrow(weight) && (with_master || needs_master(weight, record));
   // A load may have given the weight another size, and may yet put the old one back.
@@ -155,7 +155,7 @@ Commit prepare_copies(const at::Tensor& weight, const at::Tensor& values, bool w
 
 Commit prepare_narrowing(const at::Tensor& weight, c10::ScalarType type) {
   const c10::InferenceMode as_the_weight(weight.is_inference());
-  WeightRecord* record = attached<WeightRecord>(weight);
+  auto* record = attached<WeightRecord>(weight);
   const bool keeps_digits = record != nullptr && needs_master(weight, *record);
   if (!keeps_digits || (is_narrow(weight) && record->master.sharding))
     return [=, narrow = weight.tensor_data().to(type)] { weight.set_data(narrow); };

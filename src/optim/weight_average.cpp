@@ -59,6 +59,7 @@ Commit ParamStore::show_average(const std::vector<at::Tensor>& buffers) {
   const auto ranks = []() -> auto& { return distributed::World::get().group(ParallelMode::DATA); };
   if (sharded_) ranks().meet(kCall);
   std::vector<std::pair<at::Tensor, at::Tensor>> live;
+  live.reserve(buffers.size() + params_.size());
   for (const at::Tensor& buffer : buffers) live.emplace_back(buffer, buffer.detach().clone());
   for (const auto& param : params_) {
     if (has_average(*param)) live.emplace_back(param->weight, param->weight.detach().clone());

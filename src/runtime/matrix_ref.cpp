@@ -54,7 +54,7 @@ kernels::cpu::Matrix MatrixRef::in_memory_of(const at::Tensor& tensor) const {
 
 at::Tensor MatrixRef::view_of(const at::Tensor& tensor) const {
   if (!tensor.defined()) return tensor;
-  const at::Tensor upright =
+  at::Tensor upright =
       is_flattened_ ? tensor.view({sizes_[is_transposed_ ? 2 : 1], tensor.size(-1)}) : tensor;
   if (!is_transposed_) return upright;
   return upright.dim() < 2 ? upright.reshape({-1, 1}) : upright.transpose(-2, -1);

@@ -20,6 +20,13 @@ bool has_values(const at::Tensor& weight) {
   return grad.defined() && (is_capturing(grad.device()) || grad.to_dense().any().item<bool>());
 }
 
+void refuse_unclear_pass(bool has_one, const char* call) {
+  require<std::logic_error>(
+      !has_one, call,
+      ": another backward pass has reached the parameters since the last step(), "
+      "and may or may not be a batch; call zero_grad() to drop it, or step() to count it");
+}
+
 }  // namespace
 
 Checks::Checks(const ParamStore& params, const GradState& grads,
@@ -184,9 +191,9 @@ bool Checks::before_unscale(std::uint64_t capture) {
                        "unscale_: the next step() does not end the accumulation window, so the "
                        "gradients are not complete; call it only before every ",
                        grads_->length(), "-th step(), or between step() and flush()");
-  require<logic_error>(!(before_flush && is_last && grads_->has_outside_pass()),
-                       "unscale_: another backward pass has reached the parameters since the last "
-                       "step(), and may or may not be a batch; call zero_grad() to drop it");
+  if (before_flush)
+    refuse_unclear_pass(is_last ? grads_->has_outside_pass() : grads_->has_unclear_pass(),
+                        "unscale_");
   check_gradients("unscale_");
   require_window_kept(/*was_cleared=*/false, "unscale_");
   unscale_capture_ = capture;
@@ -217,6 +224,7 @@ void Checks::before_step(std::uint64_t capture) {
 void Checks::before_flush() {
   params_->require_own_weights("flush");
   if (grads_->is_started()) check_gradients("flush");
+  refuse_unclear_pass(grads_->phase() == Phase::kIdle && grads_->has_unclear_pass(), "flush");
   passes_since_step_ = unseen_steps_ = 0;
   weight_watch_.reset();
 }

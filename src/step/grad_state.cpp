@@ -89,6 +89,7 @@ Blend GradState::begin_pass(PassKind kind) {
       backup.gradients.emplace_back(weight,
                                     weight.grad().defined() ? weight.grad().clone() : at::Tensor());
   }
+  if (before_outside_ && kind > PassKind::kOtherWrapper) before_outside_->may_be_own = true;
   const auto on_gpu = std::ranges::find_if(weights, &at::Tensor::is_cuda);
   if (on_gpu != weights.end()) {
     if (length_ > 1 && !blend_on_gpu_.defined()) {

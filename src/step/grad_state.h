@@ -44,6 +44,10 @@ class GradState {
   [[nodiscard]] bool batch_has_pass() const { return batch_has_pass_; }
   /// Whether a pass that is not the wrapper's own has, and `zero_grad` would take that out again.
   [[nodiscard]] bool has_outside_pass() const { return before_outside_.has_value(); }
+  /// Whether such a pass may have been meant for these parameters, like a plain `loss.backward()`.
+  [[nodiscard]] bool has_unclear_pass() const {
+    return before_outside_ && before_outside_->may_be_own;
+  }
   /// Whether a CUDA graph has a backward pass, whose replays add to `.grad` unseen.
   [[nodiscard]] bool is_captured() const { return captured_; }
   /// Grows whenever a pass or this class writes to the gradients, but not when the user does.
@@ -83,6 +87,7 @@ class GradState {
     at::Tensor noted;
     double held;
     bool batch_has_pass;
+    bool may_be_own = false;  ///< One of the passes since came from no other wrapper.
   };
 
   /// Sets the blend for passes that have this `weight` in a mean over `count`.

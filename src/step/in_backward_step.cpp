@@ -46,7 +46,7 @@ void require_possible(const torch::optim::Optimizer& optimizer, const LossScale&
   }
 }
 
-const StepOptions& in_backward(const StepOptions& options, const char* call) {
+StepOptions in_backward(const StepOptions& options, const char* call) {
   require(!options.max_norm, call,
           ": update_in_backward cannot go with clipping, which needs the norm of all gradients "
           "before the first update; set clip_grad_norm to 0");

@@ -6,8 +6,8 @@
 namespace ampengine::detail {
 namespace {
 
-const StepOptions& checked(const StepOptions& options, const torch::optim::Optimizer& optimizer,
-                           const char* call) {
+StepOptions checked(const StepOptions& options, const torch::optim::Optimizer& optimizer,
+                    const char* call) {
   const std::int64_t length = options.accumulation_steps;
   require(options.max_norm.value_or(1) > 0, call, ": max_norm is ", options.max_norm.value_or(1),
           "; it must be above 0, or unset for no clipping");

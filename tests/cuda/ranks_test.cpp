@@ -19,9 +19,12 @@ class GpuRanks : public OnRanks {
     if (IsSkipped()) return;
     net_ = std::make_shared<Parameters>(std::vector{tensor({0, 0}), tensor({0})});
     net_->register_buffer("buffer", tensor({1}));
-    optimizer_ =
-        std::make_unique<AMPOptimizer>(get_optimizer("adam", net_->p, 0.5), std::nullopt,
-                                       AMPOptions{.data_parallel = {.bucket_bytes = 1}}, net_);
+    wrap({.bucket_bytes = 1});
+  }
+  void wrap(const DataParallelOptions& options) {
+    optimizer_.reset();
+    optimizer_ = std::make_unique<AMPOptimizer>(get_optimizer("adam", net_->p, 0.5), std::nullopt,
+                                                AMPOptions{.data_parallel = options}, net_);
   }
   void backward() {
     optimizer_->zero_grad(false);
@@ -119,6 +122,9 @@ TEST_P(NcclAtExit, AQueuedCollectiveIsFinished) {
 }
 
 TEST_P(NcclAtExit, AStepThatWasGivenUpDoesNotWaitForTheOtherRank) {
+  wrap({.bucket_bytes = 1, .shard_state = true});  // whose ranks meet only in the step
+  backward();
+  optimizer_->step();
   if (rank_ == 1) at::cuda::sleep(20 * kLongSleep);
   const auto awake = end_of_queue();
   backward();

@@ -1,4 +1,5 @@
 // The matmul's int16 format and its guard, on operands that shared scales do not suit.
+#include <numbers>
 #include <random>
 
 #include "runtime/devices.h"
@@ -107,7 +108,7 @@ class Int16 : public OnKernels {
         0.21 * epsilon(dtype) * (exact.square() + 2 * a.square().mm(b.square())).sqrt();
     double worst = 0;
     for (const int dim : {0, 1}) {
-      const Tensor allowed = std::sqrt(3.0) * own_rounding.norm(2, dim) + 1e-300;
+      const Tensor allowed = std::numbers::sqrt3 * own_rounding.norm(2, dim) + 1e-300;
       const auto share = (error.norm(2, dim) / allowed).max().item<double>();
       worst = std::isnan(share) ? HUGE_VAL : std::max(worst, share);
     }

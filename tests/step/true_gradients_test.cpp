@@ -181,6 +181,10 @@ TEST_P(TrueGradients, AGeneratorsPassThroughAnAccumulatingCriticIsDropped) {
           plain ? loss.backward() : of_generator.backward(loss);
           of_generator.step();
         }
+        if (plain) {  // it might as well be a last batch
+          EXPECT_TRUE(throws<std::logic_error>([&] { of_critic.flush(); }, "zero_grad()"));
+          of_critic.zero_grad();
+        }
         of_critic.load_state_dict(of_critic.state_dict());
         of_critic.flush();
         of_generator.flush();

@@ -50,6 +50,6 @@ struct GemmProblem {
 /// fp32. The result depends on the problem alone: not on the number of threads, nor on earlier
 /// calls.
 void gemm(const InstructionSet& set, const Threads& threads, const GemmFormat& format,
-          const GemmProblem& problem);
+          const GemmProblem& given);
 
 }  // namespace ampengine::kernels::cpu

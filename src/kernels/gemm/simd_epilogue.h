@@ -49,7 +49,8 @@ class SimdEpilogue {
     for (int i = 0; i < sums.rows; ++i) {
       float* const row = sums.data + i * sums.stride;
       Floats row_squares = {};
-      const auto body = [&](std::int64_t j, auto count, auto stride, const S* from) {
+      const auto body = [&](std::int64_t j, [[maybe_unused]] auto count,
+                            [[maybe_unused]] auto stride, [[maybe_unused]] const S* from) {
         const Floats sum = Lanes::load(row + j);
         const Floats product = sum * alpha;
         Floats result = product;

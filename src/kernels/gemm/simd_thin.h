@@ -90,7 +90,8 @@ class SimdThin {
         for (int v = 0; v < kVectors; ++v) {
           const Floats values =
               masked(Lanes::template rounded_to<Rounded>(Lanes::load(rows[v] + k)));
-          for (int i = 0; i < Rows; ++i) tile[i][v] += values * masked(Lanes::load(a + i * kc + k));
+          for (int i = 0; i < Rows; ++i)
+            tile[i][v] += values * masked(Lanes::load(a + k + std::ptrdiff_t{i} * kc));
         }
       };
       for (int k = 0; k + kWidth <= kc; k += kWidth) add(k, [](Floats x) { return x; });

@@ -111,15 +111,15 @@ class SimdLanes {
   template <class S>
   __attribute__((noinline)) static Floats gather(const S* from, std::int64_t stride, int count) {
     if (stride == 0 && count == kWidth) return Floats{} + widen(*from);
-    const auto lanes = [&]<std::size_t... I>(std::index_sequence<I...>) {
+    const auto lanes = [&]<int... I>(std::integer_sequence<int, I...>) {
       if constexpr (std::is_same_v<S, float>) {
-        return Floats{(static_cast<int>(I) < count ? from[I * stride] : 0.0F)...};
+        return Floats{(I < count ? from[I * stride] : 0.0F)...};
       } else {
-        const Words words{(static_cast<int>(I) < count ? from[I * stride].bits : 0U)...};
+        const Words words{(I < count ? from[I * stride].bits : 0U)...};
         return std::is_same_v<S, F16> ? Isa::widen_f16(words) : from_bits(words << 16U);
       }
     };
-    return lanes(std::make_index_sequence<kWidth>());
+    return lanes(std::make_integer_sequence<int, kWidth>());
   }
 
   /// Copies `size` values, and rounds them to the type of `to`. The caller will go on with values
