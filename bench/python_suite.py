@@ -17,7 +17,7 @@ PEAK_FLOPS = 10**11
 
 
 def has_bf16_unit() -> bool:
-    """False too if kernels that do without it are forced, to stand for a processor that has none."""
+    """False too if other kernels are forced, to stand for a processor that has none."""
     if os.environ.get("AMPENGINE_CPU_KERNELS", "") not in ("", "AVX-512 BF16"):
         return False
     flags = Path("/proc/cpuinfo").read_text()
