@@ -163,9 +163,26 @@ struct SimdWalk {
   }
 };
 
+/// The processor's own prefetcher needs a few misses to find each new array, which is much of the
+/// time that a small parameter takes. So a row's start is asked for during the chunk before it.
+template <class Pass>
+AMPENGINE_INLINE void prefetch_if_first(const DeviceTable& table, std::int64_t chunk) {
+  const ParamRow& row = table.rows[table.chunk_rows[chunk]];
+  if (row.first_chunk != chunk) return;
+  constexpr bool kIsScan = std::is_same_v<Pass, ScanGradients>;
+  const void* const arrays[] = {row.grad, row.weight, row.state[0], row.state[1]};
+  const std::int64_t bytes = std::min<std::int64_t>(row.size * 4, kIsScan ? 4096 : 2048);
+  for (std::int64_t at = 0; at < bytes; at += 64) {
+    for (int i = 0; i < (kIsScan ? 1 : 4); ++i) {
+      if (arrays[i] != nullptr) __builtin_prefetch(static_cast<const char*>(arrays[i]) + at);
+    }
+  }
+}
+
 template <class Isa, class Pass>
 void run_chunks(const PassInputs& in, std::int64_t begin, std::int64_t end) {
   for (std::int64_t chunk = begin; chunk < end; ++chunk) {
+    if (chunk + 1 < end) prefetch_if_first<Pass>(in.table, chunk + 1);
     Sums sums;
     if constexpr (requires { typename Pass::Again; }) {
       // With two sums in fp64, this pass would be bound by arithmetic instead of memory.
