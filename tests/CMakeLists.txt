@@ -23,6 +23,7 @@ ampengine_warnings(test_kernels)
 add_executable(ampengine_tests
   amp/accumulation_test.cpp
   amp/autocast_test.cpp
+  amp/cast_policy_test.cpp
   amp/checkpoint_test.cpp
   amp/combinations_test.cpp
   amp/grad_scaler_test.cpp
@@ -32,6 +33,7 @@ add_executable(ampengine_tests
   amp/replay_draws_test.cpp
   amp/scripted_test.cpp
   amp/state_dict_test.cpp
+  amp/stock_modules_test.cpp
   amp/stock_ops_test.cpp
   amp/widening_test.cpp
   amp/wrappers_test.cpp
@@ -173,4 +175,7 @@ if(AMPENGINE_BUILD_EXAMPLES)
   target_link_libraries(probe PRIVATE gpt_model)
   target_compile_options(probe PRIVATE -O0)
   ampengine_warnings(probe)
+  add_library(scope MODULE peers/scope.cpp)
+  target_link_libraries(scope PRIVATE ampengine::ampengine)
+  ampengine_warnings(scope)
 endif()

@@ -144,10 +144,7 @@ void TensorCaster::cast(at::Tensor& tensor) {
   if (!tensor.defined() || tensor.scalar_type() != from_ || from_ == to_) return;
   const auto same = [&](const auto& pair) { return pair.first.is_same(tensor); };
   auto found = std::ranges::find_if(done_, same);
-  if (found == done_.end()) {
-    found = done_.emplace(found, tensor, tensor.to(to_));
-    if (watch_ != nullptr) note_cast(*watch_, tensor, found->second);
-  }
+  if (found == done_.end()) found = done_.emplace(found, tensor, tensor.to(to_));
   tensor = found->second;
 }
 

@@ -187,6 +187,29 @@ void share_weight_casts(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   op.redispatchBoxed(after_autocast_key(keys), stack);
 }
 
+/// Whether this is the product of queries and keys as `nn::MultiheadAttention` lays them out: heads
+/// cut from a tensor of (position, batch, feature).
+bool is_scores_of_stock_attention(const at::Tensor& query, const at::Tensor& key) {
+  if (!is_served(query) || !is_served(key) || query.dim() != 3 || key.dim() != 3) return false;
+  const std::int64_t width = query.size(2);
+  const std::int64_t row = query.size(0) * width;
+  return query.strides() == at::IntArrayRef{width, row, 1} && key.stride(1) == 1;
+}
+
+/// `nn::MultiheadAttention` throws if it has a padding mask and its scores are not fp32. That check
+/// is in no operator, and nothing before it tells whether there is a mask.
+void multiply_batches(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                      torch::jit::Stack* stack) {
+  const std::span<c10::IValue> operands = std::span(*stack).last(2);
+  if (!autocast_type_of_model_call() ||
+      !is_scores_of_stock_attention(operands[0].toTensor(), operands[1].toTensor())) {
+    return share_weight_casts(op, keys, stack);
+  }
+  const NoAutocast no_autocast;
+  for (c10::IValue& operand : operands) operand = operand.toTensor().to(at::kFloat);
+  op.callBoxed(stack);
+}
+
 /// oneDNN reorders an image with separate channels before and after each convolution, and pooling
 /// and batch norm are slow on one too. The layers that follow keep the order that this gives.
 void convolve_channels_last(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
@@ -212,9 +235,10 @@ AMPENGINE_BEFORE_AUTOCAST(library) {
   serve_op<ops::gelu, serve_gelu>(library);
   serve_op<ops::dropout, serve_dropout>(library);
   serve_op<ops::scaled_dot_product_attention, serve_attention>(library);
+  library.impl("bmm", torch::CppFunction::makeFromBoxedFunction<multiply_batches>());
   library.impl("conv2d", torch::CppFunction::makeFromBoxedFunction<convolve_channels_last>());
   for (const char* name : {"conv1d", "conv3d", "conv_transpose1d", "conv_transpose2d.input",
-                           "conv_transpose3d.input", "bmm", "baddbmm", "addbmm"}) {
+                           "conv_transpose3d.input", "baddbmm", "addbmm"}) {
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<share_weight_casts>());
   }
 }

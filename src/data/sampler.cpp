@@ -28,10 +28,15 @@ DataParallelSampler::DataParallelSampler(std::size_t dataset_size, bool shuffle,
       ranks_(static_cast<std::size_t>(ranks)) {
   require(rank >= 0 && rank < ranks, "DataParallelSampler: rank is ", rank, " of ", ranks,
           "; it must be from 0 to one less than their number");
-  set_epoch(0);
+  start_epoch(0);
 }
 
 void DataParallelSampler::set_epoch(std::int64_t epoch) {
+  has_set_epoch_ = true;
+  start_epoch(epoch);
+}
+
+void DataParallelSampler::start_epoch(std::int64_t epoch) {
   epoch_ = epoch;
   arrange(0);
 }
@@ -66,9 +71,10 @@ void DataParallelSampler::set_samples_seen(std::int64_t samples) {
 }
 
 void DataParallelSampler::reset(std::optional<std::size_t> new_size) {
-  if (!new_size) return set_samples_seen(0);
-  dataset_size_ = *new_size;
-  set_epoch(epoch_);
+  const bool moves_on = !has_set_epoch_ && taken_ > 0 && taken_ == indices_.size();
+  if (!new_size && !moves_on) return set_samples_seen(0);
+  dataset_size_ = new_size.value_or(dataset_size_);
+  start_epoch(moves_on ? epoch_ + 1 : epoch_);
 }
 
 std::optional<std::vector<std::size_t>> DataParallelSampler::next(std::size_t batch_size) {
@@ -80,6 +86,7 @@ std::optional<std::vector<std::size_t>> DataParallelSampler::next(std::size_t ba
 
 void DataParallelSampler::save(torch::serialize::OutputArchive& archive) const {
   archive.write("epoch", c10::IValue(epoch_));
+  archive.write("moves_on", c10::IValue(!has_set_epoch_));
   archive.write("taken", c10::IValue(static_cast<std::int64_t>(taken_)));
   archive.write("samples_seen", c10::IValue(samples_seen()));
 }
@@ -91,7 +98,10 @@ void DataParallelSampler::load(torch::serialize::InputArchive& archive) {
     require<std::runtime_error>(epoch.isInt() && seen.isInt() && seen.toInt() >= 0 &&
                                     std::cmp_less_equal(seen.toInt(), dataset_size_),
                                 "load: the archive holds no DataParallelSampler for this dataset");
-    set_epoch(epoch.toInt());
+    c10::IValue moves_on;
+    if (archive.try_read("moves_on", moves_on) && moves_on.isBool() && !moves_on.toBool())
+      has_set_epoch_ = true;
+    start_epoch(epoch.toInt());
     return set_samples_seen(seen.toInt());
   }
   // The first release saved only this rank's own count.
@@ -100,7 +110,7 @@ void DataParallelSampler::load(torch::serialize::InputArchive& archive) {
       archive.try_read("epoch", epoch) && archive.try_read("taken", taken) && epoch.isInt() &&
           taken.isInt() && taken.toInt() >= 0 && taken.toInt() <= std::ssize(indices_),
       "load: the archive holds no DataParallelSampler for this dataset and number of ranks");
-  set_epoch(epoch.toInt());
+  start_epoch(epoch.toInt());
   taken_ = static_cast<std::size_t>(taken.toInt());
 }
 

@@ -100,6 +100,7 @@ void Checks::before_backward(const at::Tensor& loss, std::optional<double> weigh
   require(loss.requires_grad() || weight == 0,
           "backward: the loss has no autograd history; compute it from the parameters, outside "
           "NoGradGuard");
+  refuse_idle_passes();
   require(!weight || !is_lbfgs_,
           "backward: LBFGS takes no weight; pass the loss whose value the closure returns");
   const double value = weight.value_or(1);
@@ -168,8 +169,23 @@ void Checks::after_pass() {
   }
 }
 
+// A few batches may rightly miss the parameters. So may all, if those are the model's own, such as
+// a head that is not in use yet.
+void Checks::refuse_idle_passes() {
+  constexpr int kMostIdlePasses = 90;
+  if (idle_passes_ < kMostIdlePasses) return;
+  idle_passes_ = 1;
+  const std::vector<at::Tensor>& weights = params_->weights();
+  require<logic_error>(
+      std::ranges::none_of(weights, &at::Tensor::requires_grad) ||
+          (model_watch_ && model_watch_->has_any_of(weights)),
+      "backward: no loss so far has reached any of the optimizer's parameters, so nothing is being "
+      "trained; make the optimizer from this model's parameters(), not from a copy's");
+}
+
 void Checks::after_backward(const at::Tensor& loss, ModelWatch::Reached reached) {
-  if (!std::exchange(had_backward_, true) && std::ranges::none_of(params_->weights(), reached)) {
+  if (idle_passes_ && std::ranges::any_of(params_->weights(), reached)) idle_passes_.reset();
+  if (idle_passes_ && ++*idle_passes_ == 1) {
     log(LogLevel::kWarning,
         "backward: the loss reached none of the optimizer's parameters, so step() has nothing to "
         "train; check that the optimizer was made from this model's parameters()");

@@ -44,6 +44,7 @@ class Checks {
   void join_capture(std::uint64_t capture, bool with_weight, const char* call);
   void require_window_kept(bool was_cleared, const char* call) const;
   void refuse_own_steps();
+  void refuse_idle_passes();
   void forget_plain_pass_if_cleared();
   [[nodiscard]] bool were_cleared() const;
 
@@ -52,7 +53,8 @@ class Checks {
   bool is_lbfgs_;
   bool is_fused_;
   std::optional<ModelWatch> model_watch_;
-  bool had_backward_ = false;
+  /// The backward passes so far, while none has reached a parameter.
+  std::optional<int> idle_passes_ = 0;
   bool has_plain_pass_ = false;
 
   std::vector<GradientMark> marks_;  ///< The gradients as the wrapper left them, in a window.

@@ -34,6 +34,12 @@ void ModelWatch::after_backward(const std::vector<at::Tensor>& parameters, const
   check_unregistered(parameters, loss, reached);
 }
 
+bool ModelWatch::has_any_of(const std::vector<at::Tensor>& parameters) const {
+  const std::unordered_set<const void*> wanted = addresses_of(parameters);
+  return std::ranges::any_of(
+      known_, [&](const WeakTensor& known) { return wanted.contains(known._unsafe_get_target()); });
+}
+
 void ModelWatch::check_registered(const std::vector<at::Tensor>& parameters) {
   std::size_t count = 0;
   bool same = true;

@@ -20,6 +20,7 @@ class ModelWatch {
   /// `parameters` are the optimizer's.
   void after_backward(const std::vector<at::Tensor>& parameters, const at::Tensor& loss,
                       Reached reached);
+  [[nodiscard]] bool has_any_of(const std::vector<at::Tensor>& parameters) const;
 
  private:
   using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;

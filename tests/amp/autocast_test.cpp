@@ -67,7 +67,7 @@ TEST_P(Casting, AForwardSeesTheCurrentWeights) {
   EXPECT_EQ(torch::conv1d(x, weight).item<double>(), 2);
 }
 
-TEST_P(Casting, AnOverflowThroughBatchNormIsReportedByName) {
+TEST_P(Casting, AnOverflowLeavesBatchNormAsItWasOrOnAGpuIsReported) {
   torch::nn::Sequential net(
       {{"conv", torch::nn::Conv2d(1, 2, 3)}, {"norm", torch::nn::BatchNorm2d(2)}});
   net->register_buffer("mask", torch::full({1}, -kInf));
@@ -75,8 +75,19 @@ TEST_P(Casting, AnOverflowThroughBatchNormIsReportedByName) {
   auto [model, optimizer, criterion] =
       initialize(net, get_optimizer("adam", net->parameters(), 0.1),
                  [](const torch::Tensor& y) { return y.sum(); });
+  model(torch::randn({2, 1, 4, 4}, device()));
+  const auto statistics = [&] {
+    const auto buffers = net->named_buffers();
+    return torch::cat({buffers["norm.running_mean"], buffers["norm.running_var"]});
+  };
+  const torch::Tensor before = statistics();
+  EXPECT_NE(before[0].item<float>(), 0);
   optimizer.backward(criterion(model(torch::full({2, 1, 4, 4}, 1e6, device()))));
   EXPECT_TRUE(optimizer.step().skipped());
+  if (device().is_cpu()) {
+    EXPECT_TRUE(identical(statistics(), before));
+    return;
+  }
   model->eval();
   model(torch::randn({2, 1, 4, 4}, device()));
   ASSERT_FALSE(warnings_.empty());

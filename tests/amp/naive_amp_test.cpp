@@ -160,7 +160,8 @@ struct Caching : nn::Module {
 };
 
 TEST_P(NaiveAmp, CastsInsideContainersAndLeavesTheCallersAlone) {
-  const NaiveAMPModel model(std::make_shared<Nested>(), {.dtype = torch::kBFloat16});
+  const NaiveAMPModel model(std::make_shared<Nested>(),
+                            {.dtype = torch::kBFloat16, .cast_inputs = true});
   const Tensor x = tensor({1.5});
   const Nested::Map map = {{"a", {tensor({2})}}};
   const auto [first, second, number] =

@@ -6,16 +6,7 @@ namespace {
 
 using torch::Tensor;
 
-class Range : public OnKernels {
- protected:
-  /// The warnings from three forwards of a model with 16-bit weights.
-  std::size_t warnings_for(const Tensor& argument, torch::Dtype dtype) {
-    warnings_.clear();
-    const NaiveAMPModel model(torch::nn::Identity(), {.dtype = dtype});
-    for (int i = 0; i < 3; ++i) model(argument.to(device()));
-    return warnings_.size();
-  }
-};
+class Range : public OnKernels {};
 AMPENGINE_TEST_ON_DEVICES(Range);
 
 TEST_P(Range, Fp16ResultsThatCanOverflowAreFp32) {
@@ -55,18 +46,13 @@ TEST_P(Range, OnTheCpuAWidenedResultStillFitsBesideFp16) {
   EXPECT_EQ(x.to(torch::kBFloat16).exp().scalar_type(), torch::kBFloat16);
 }
 
-TEST_P(Range, ACastThatChangesAnArgumentsMeaningIsReportedOnce) {
-  const Tensor time_steps = torch::tensor({999.0, 998.0, 997.0});
-  EXPECT_EQ(warnings_for(time_steps, torch::kBFloat16), 1);
-  EXPECT_NE(warnings_.at(0).find("shape [3]: it holds whole numbers"), std::string::npos);
-  EXPECT_EQ(warnings_for(time_steps, torch::kFloat16), 0);
-  EXPECT_EQ(warnings_for(time_steps * 5, torch::kFloat16), 1);
-  EXPECT_EQ(warnings_for(torch::tensor({0.5, 1e5}), torch::kFloat16), 1);
-  for (const Tensor& ordinary :
-       {torch::randn({50, 50}), torch::randn({50, 50}) * 1000,
-        torch::randint(256, {99}, torch::kFloat32), torch::tensor({0.0, -10'000.0, -1e9, -kInf}),
-        time_steps.to(torch::kFloat64), torch::ones({0})}) {
-    EXPECT_EQ(warnings_for(ordinary, torch::kBFloat16), 0) << ordinary.sizes();
+TEST_P(Range, ArgumentsReachASixteenBitModelWhole) {
+  const Tensor argument = tensor({998.5, 1e5, std::numeric_limits<float>::lowest()});
+  for (const auto dtype : {torch::kBFloat16, torch::kFloat16}) {
+    EXPECT_TRUE(
+        identical(NaiveAMPModel(torch::nn::Identity(), {.dtype = dtype})(argument), argument));
+    const NaiveAMPModel casts(torch::nn::Identity(), {.dtype = dtype, .cast_inputs = true});
+    EXPECT_TRUE(identical(casts(argument), argument.to(dtype).to(torch::kFloat32)));
   }
 }
 

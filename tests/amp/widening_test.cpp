@@ -118,7 +118,7 @@ TEST_P(Widening, OutFormsAndErrorsAreLibTorchs) {
   torch::Tensor out = torch::empty({0}, torch::kBFloat16);
   EXPECT_TRUE(identical(torch::mm_out(out, a, a.t()), torch::mm(a, a.t())));
   EXPECT_TRUE(throws<c10::Error>([&] { torch::mm(a, a); }, "cannot be multiplied"));
-  EXPECT_THROW(torch::mm_out(out, a, a.t().to(torch::kFloat32)), c10::Error);
+  EXPECT_THROW(torch::mm_out(out, a, a.t().to(torch::kFloat64)), c10::Error);
 }
 
 TEST_P(Widening, Fp32TakesOurKernelOnlyWhenAsked) {

@@ -26,7 +26,7 @@ struct TwoInputs : torch::nn::Module {
   torch::nn::Linear inner = register_module("inner", torch::nn::Linear(8, 4));
 };
 
-TEST_P(Wrappers, AnOptimizerOfAnotherModelGetsOneWarning) {
+TEST_P(Wrappers, AnOptimizerOfAnotherModelIsWarnedOfAndThenRefused) {
   auto [model, optimizer, criterion] = initialize(
       small_mlp(device()), get_optimizer("adam", small_mlp(device())->parameters(), 1e-3),
       torch::nn::CrossEntropyLoss());
@@ -36,6 +36,19 @@ TEST_P(Wrappers, AnOptimizerOfAnotherModelGetsOneWarning) {
   }
   ASSERT_EQ(warnings_.size(), 1);
   EXPECT_NE(warnings_[0].find("none of the optimizer's parameters"), std::string::npos);
+  const auto train = [](auto& wrapped, AMPOptimizer& its_optimizer, const torch::Tensor& x) {
+    for (int step = 2; step < 100; ++step) {
+      its_optimizer.backward(wrapped(x).sum());
+      its_optimizer.step();
+    }
+  };
+  EXPECT_TRUE(throws<std::logic_error>([&] { train(model, optimizer, x_); }, "not from a copy's"));
+
+  torch::nn::Sequential net = small_mlp(device());
+  const torch::Tensor unused = net->register_parameter("later_head", tensor({0}));
+  auto [with_head, of_head, loss] = initialize(net, get_optimizer("adam", {unused}, 1e-3),
+                                               torch::nn::MSELoss(), torch::kBFloat16);
+  EXPECT_NO_THROW(train(with_head, of_head, x_));
 }
 
 TEST_P(Wrappers, TheModelFeelsLikeAHolder) {

@@ -84,6 +84,30 @@ TEST(Loader, OneOrderForAnyWorkersAndAPositionThatResumes) {
   EXPECT_TRUE(throws([] { numbers({})->set_samples_seen(0, 11); }, "from 0 to 10"));
 }
 
+TEST(Loader, AWholePassMovesOnToTheNextEpochUnlessTheProgramSetsIt) {
+  const auto epoch = [](std::uint64_t number) {
+    return all_of(DataParallelSampler(10, true, number));
+  };
+  const auto loader = numbers({.batch_size = 5, .shuffle = true, .seed = 0, .num_workers = 2});
+  taken(*loader, 1);
+  EXPECT_EQ(taken(*loader), epoch(0));
+  EXPECT_EQ(taken(*loader, 2), epoch(1));
+  EXPECT_EQ(taken(*loader), epoch(2));
+  loader->set_samples_seen(7, 10);
+  EXPECT_EQ(taken(*loader), Indices());
+  EXPECT_EQ(taken(*loader), epoch(8));
+  loader->set_epoch(3);
+  for (int pass = 0; pass < 2; ++pass) EXPECT_EQ(taken(*loader), epoch(3));
+
+  const auto cut = numbers({.batch_size = 4, .drop_last = true});
+  for (const int batches : {1, 2, 2}) taken(*cut, batches);
+  EXPECT_EQ(cut->epoch(), 1);
+
+  const auto stock = torch::data::make_data_loader(
+      Numbers().map(torch::data::transforms::Stack<>()), DataParallelSampler(10, true), 5);
+  for (std::uint64_t pass = 0; pass < 3; ++pass) EXPECT_EQ(taken(*stock), epoch(pass));
+}
+
 TEST(Sampler, ASavedPlaceResumesOnAnyNumberOfRanks) {
   for (const auto& [before, after] : {std::pair{1, 2}, {2, 1}, {3, 4}, {4, 3}}) {
     Indices seen;

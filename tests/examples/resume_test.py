@@ -80,7 +80,7 @@ class ResumeTest(GptCase):
             "--log-every=1",
         ]
         self.train(*flags, "--out=whole")
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             process = self.start_gpt(*flags, "--out=stopped", "--resume")
             read_until(process, "step")
             process.send_signal(number)

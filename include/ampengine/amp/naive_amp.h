@@ -31,8 +31,9 @@ struct NaiveAMPOptions {
   /// Here an unset `growth_interval` is 1000 and an unset `hysteresis` 2.
   GradScalerOptions scaler = {};
   DataParallelOptions data_parallel = {};
-  /// Off, fp32 arguments reach the module as they are, and autocast casts them where it must.
-  bool cast_inputs = true;
+  /// Rounds fp32 arguments to `dtype`. Off, they arrive whole, and autocast casts them where it
+  /// must.
+  bool cast_inputs = false;
   /// `backward` updates each weight as soon as its gradient is whole, and frees the gradient. It
   /// needs a fused optimizer, and excludes clipping, loss scaling, accumulation and several ranks.
   bool update_in_backward = false;
@@ -58,16 +59,10 @@ void narrow_weights(torch::nn::Module& model, const NaiveAMPOptions& options);
 /// Replaces masters by remainders or shards where that is wanted, before the first step.
 void settle_masters(const NaiveAMPOptimizer& optimizer);
 
-class ArgumentWatch;
-std::shared_ptr<ArgumentWatch> watch_arguments();
-/// Warns, once, if the cast overflowed or turned whole numbers into others.
-void note_cast(ArgumentWatch& watch, const at::Tensor& argument, const at::Tensor& cast);
-
 /// Casts each distinct tensor once, so that in `f(x, x)` both arguments are still one tensor.
 class TensorCaster {
  public:
-  TensorCaster(c10::ScalarType from, c10::ScalarType to, ArgumentWatch* watch = nullptr)
-      : from_(from), to_(to), watch_(watch) {}
+  TensorCaster(c10::ScalarType from, c10::ScalarType to) : from_(from), to_(to) {}
 
   /// A copy of `value` with its tensors cast, or `value` itself if it can hold none.
   template <class T>
@@ -86,14 +81,13 @@ class TensorCaster {
 
   c10::ScalarType from_;
   c10::ScalarType to_;
-  ArgumentWatch* watch_;
   std::vector<std::pair<at::Tensor, at::Tensor>> done_;
 };
 
 }  // namespace detail
 
-/// A module holder that gives its module 16-bit weights, in place. Its forward casts fp32 arguments
-/// down, runs under autocast, and casts 16-bit results up.
+/// A module holder that gives its module 16-bit weights, in place. Its forward runs under autocast,
+/// and casts 16-bit results up.
 template <class Module>
 class NaiveAMPModel : public AMPModel<Module> {
  public:
@@ -142,8 +136,7 @@ class NaiveAMPModel : public AMPModel<Module> {
  private:
   template <class... Args>
   auto forward_narrow(Args&&... args) const {
-    [[maybe_unused]] detail::TensorCaster down(c10::kFloat, cast_inputs_ ? dtype_ : c10::kFloat,
-                                               arguments_.get());
+    [[maybe_unused]] detail::TensorCaster down(c10::kFloat, cast_inputs_ ? dtype_ : c10::kFloat);
     if constexpr (requires { this->get()->forward(down(std::forward<Args>(args))...); }) {
       return AMPModel<Module>::forward(down(std::forward<Args>(args))...);
     } else {
@@ -154,7 +147,6 @@ class NaiveAMPModel : public AMPModel<Module> {
 
   c10::ScalarType dtype_;
   bool cast_inputs_;
-  std::shared_ptr<detail::ArgumentWatch> arguments_ = detail::watch_arguments();
 };
 
 template <class Holder>

@@ -137,8 +137,14 @@ class DataLoader {
 
    private:
     void count() {
-      if (*this == std::default_sentinel) return;
-      loader_->seen_ = std::min(loader_->seen_ + loader_->joint_batch(), loader_->samples_);
+      const bool at_end = *this == std::default_sentinel;
+      if (!at_end)
+        loader_->seen_ = std::min(loader_->seen_ + loader_->joint_batch(), loader_->samples_);
+      const std::int64_t left = loader_->samples_ - loader_->seen_;
+      // The order is repeated up to a multiple of the ranks, which may fill a last batch.
+      const bool drops_rest =
+          loader_->options_.drop_last && left <= loader_->joint_batch() - loader_->ranks_;
+      loader_->pass_was_whole_ = at_end || left == 0 || drops_rest;
     }
 
     DataLoader* loader_;
@@ -165,7 +171,10 @@ class DataLoader {
   }
 
   /// Starts at the epoch's first batch or, the first time after `set_samples_seen`, at that place.
+  /// After a whole pass it is the next epoch's, unless the program ever calls `set_epoch`.
   Iterator begin() {
+    if (std::exchange(pass_was_whole_, false) && !resumes_ && !has_set_epoch_)
+      sampler_.set_epoch(epoch() + 1);
     if (!std::exchange(resumes_, false)) seen_ = 0;
     if (!std::exchange(has_begun_, true)) warns_of_draws_ = epoch() != 0;
     if (seen_ > 0) warns_of_draws_ = true;
@@ -182,6 +191,7 @@ class DataLoader {
 
   /// Chooses the order. Setting the present epoch again changes nothing.
   void set_epoch(std::int64_t epoch) {
+    has_set_epoch_ = true;
     if (epoch != sampler_.epoch()) set_samples_seen(epoch, 0);
   }
   [[nodiscard]] std::int64_t epoch() const { return sampler_.epoch(); }
@@ -216,6 +226,8 @@ class DataLoader {
   std::atomic<bool> warns_of_draws_ = false;  ///< Set once the run has resumed.
   detail::RestartableLoader<Dataset> loader_;
   std::int64_t seen_ = 0;
+  bool pass_was_whole_ = false;
+  bool has_set_epoch_ = false;
   bool resumes_ = false;
   bool has_begun_ = false;
 };

@@ -34,7 +34,8 @@ class DataParallelSampler : public torch::data::samplers::Sampler<> {
                                bool drop_last = false)
       : DataParallelSampler(detail::known_size(dataset.size()), shuffle, seed, drop_last) {}
 
-  /// Restarts, in the order of this epoch. No other call changes the order.
+  /// Restarts, in the order of this epoch. Until it is first called, a `reset` after a whole pass
+  /// moves on to the next epoch.
   void set_epoch(std::int64_t epoch);
   [[nodiscard]] std::int64_t epoch() const { return epoch_; }
   /// This rank's samples in an epoch.
@@ -53,6 +54,7 @@ class DataParallelSampler : public torch::data::samplers::Sampler<> {
   [[nodiscard]] std::size_t share_of(std::size_t samples) const {
     return (samples + (drop_last_ ? 0 : ranks_ - 1)) / ranks_;
   }
+  void start_epoch(std::int64_t epoch);
   /// Lists this rank's share of the order, from place `first` on.
   void arrange(std::size_t first);
 
@@ -63,6 +65,7 @@ class DataParallelSampler : public torch::data::samplers::Sampler<> {
   std::size_t rank_;
   std::size_t ranks_;
   std::int64_t epoch_ = 0;
+  bool has_set_epoch_ = false;
   std::size_t first_ = 0;
   std::vector<std::size_t> indices_;
   std::size_t taken_ = 0;
