@@ -127,8 +127,14 @@ class OperatorTest(unittest.TestCase):
 
     def assert_all_run(self, cases):
         self.assertGreater(len(cases), 100)
-        faults = {name: first_fault(calls, not name.startswith(NOT_COMPARED)) for name, calls in cases.items() if name not in LEFT_OUT}
-        self.assertEqual("\n".join(f"{name}: {fault}" for name, fault in faults.items() if fault), "")
+        faults = {
+            name: first_fault(calls, not name.startswith(NOT_COMPARED))
+            for name, calls in cases.items()
+            if name not in LEFT_OUT
+        }
+        self.assertEqual(
+            "\n".join(f"{name}: {fault}" for name, fault in faults.items() if fault), ""
+        )
 
     def test_the_scope_is_open(self):
         with scope(torch.float16):
@@ -139,7 +145,9 @@ class OperatorTest(unittest.TestCase):
 
     def test_in_place_forms(self):
         ops = [op for op in self.operators if op.inplace_variant]
-        self.assert_all_run({op.full_name + "_": calls_of(op, op.inplace_variant, True) for op in ops})
+        self.assert_all_run(
+            {op.full_name + "_": calls_of(op, op.inplace_variant, True) for op in ops}
+        )
 
     def test_out_forms(self):
         ops = [op for op in self.operators if op.supports_out]
