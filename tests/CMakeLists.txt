@@ -40,6 +40,7 @@ add_executable(ampengine_tests
   diagnostics/memory_test.cpp
   diagnostics/precision_test.cpp
   diagnostics/utilities_test.cpp
+  distributed/data_parallel_files_test.cpp
   distributed/data_parallel_test.cpp
   distributed/loader_test.cpp
   distributed/model_parallel_test.cpp

@@ -11,6 +11,7 @@
 #include <span>
 
 #include "hooks/dispatch.h"
+#include "runtime/layout.h"
 
 namespace ampengine::detail {
 namespace {
@@ -18,9 +19,7 @@ namespace {
 using Arguments = std::span<c10::IValue>;
 
 bool is_on_cpu(const at::Tensor& tensor) { return tensor.defined() && tensor.is_cpu(); }
-bool is_16_bit(const at::Tensor& tensor) {
-  return is_on_cpu(tensor) && (tensor.dtype() == at::kHalf || tensor.dtype() == at::kBFloat16);
-}
+bool is_16_bit(const at::Tensor& tensor) { return is_on_cpu(tensor) && is_narrow(tensor); }
 bool is_written(const c10::Argument& argument) {
   return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
 }

@@ -50,6 +50,10 @@ class Param {
   /// The same part of `values`, which have the weight's shape and may be a stub.
   [[nodiscard]] at::Tensor held_part(const at::Tensor& values) const;
 
+  /// One that a resize has left behind does not count.
+  [[nodiscard]] bool has_average() const {
+    return average.defined() && average.sizes() == held().sizes();
+  }
   /// Whether an update goes to a master, which it makes if there is none yet.
   [[nodiscard]] bool uses_master() const;
   /// The weight's master, cut like `held`. One that another optimizer has cut otherwise is dropped.

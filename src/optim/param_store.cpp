@@ -94,8 +94,7 @@ StateDict ParamStore::state(Copy copy, const char* call) {
           param.sharding ? distributed::make_stub({.sharding = *param.sharding, .values = values})
                          : saved_form(values, copy);
     };
-    if (param.average.defined() && param.average.sizes() == param.held().sizes())
-      add("average.", param.average);
+    if (param.has_average()) add("average.", param.average);
     Master& master = param.record.master;
     if (!is_narrow(param.weight) || !master.exists() || master.sharding != param.sharding) continue;
     if (master.has_remainder(param.held())) {

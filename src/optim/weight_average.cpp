@@ -8,13 +8,6 @@
 #include "runtime/layout.h"
 
 namespace ampengine::detail {
-namespace {
-
-bool has_average(const Param& param) {
-  return param.average.defined() && param.average.sizes() == param.held().sizes();
-}
-
-}  // namespace
 
 void ParamStore::track_average(double decay) {
   require(decay >= 0 && decay < 1, "track_average: decay is ", decay,
@@ -26,7 +19,7 @@ void ParamStore::track_average(double decay) {
 void ParamStore::start_averages() {
   if (!average_decay_) return;
   for (const auto& param : params_) {
-    if (has_average(*param) || !(param->weight.requires_grad() || param->held().grad().defined()))
+    if (param->has_average() || !(param->weight.requires_grad() || param->held().grad().defined()))
       continue;
     require<std::logic_error>(
         !is_capturing(param->weight.device()),
@@ -38,7 +31,7 @@ void ParamStore::start_averages() {
 void ParamStore::move_averages(const std::vector<bool>& moved, const at::Tensor& skipped) {
   for (std::size_t i = 0; average_decay_ && i < params_.size(); ++i) {
     Param& param = *params_[i];
-    if ((i < moved.size() && moved[i]) || !has_average(param)) continue;
+    if ((i < moved.size() && moved[i]) || !param.has_average()) continue;
     const at::Tensor now = param.exact().to(wide_type(param.weight));
     const at::Tensor& average = param.average = param.average.to(now.options());
     if (!skipped.is_cpu()) {
@@ -62,7 +55,7 @@ Commit ParamStore::show_average(const std::vector<at::Tensor>& buffers) {
   live.reserve(buffers.size() + params_.size());
   for (const at::Tensor& buffer : buffers) live.emplace_back(buffer, buffer.detach().clone());
   for (const auto& param : params_) {
-    if (has_average(*param)) live.emplace_back(param->weight, param->weight.detach().clone());
+    if (param->has_average()) live.emplace_back(param->weight, param->weight.detach().clone());
   }
   const auto put_back = [live] {
     for (const auto& [tensor, values] : live) {
@@ -77,7 +70,7 @@ Commit ParamStore::show_average(const std::vector<at::Tensor>& buffers) {
   };
   try {
     for (const auto& param : params_) {
-      if (!has_average(*param)) continue;
+      if (!param->has_average()) continue;
       const at::Tensor own = param->average.to(param->weight.scalar_type());
       param->weight.copy_(
           param->sharding ? gathered({.sharding = *param->sharding, .values = own}, ranks(), kCall)
@@ -118,7 +111,7 @@ Commit ParamStore::prepare_average_load(StateReader& from) {
       Param& param = *params_[i];
       auto [values, is_shard] = loaded[i];
       if (values.defined() && param.sharding && !is_shard) values = param.held_part(values).clone();
-      const bool in_place = values.defined() && has_average(param) && values.is_cuda() &&
+      const bool in_place = values.defined() && param.has_average() && values.is_cuda() &&
                             param.average.options().type_equal(values.options());
       param.average = in_place ? param.average.copy_(values) : values;  // for a CUDA graph
     }

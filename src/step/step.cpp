@@ -151,7 +151,7 @@ StepResult Step::update(bool with_batch, const Updater::Closure& closure) {
   checks_.before_update(capture());
   require_replayable(*optimizer_, weights());
   auto note_failure = c10::make_scope_exit([&] { grads_.after_failed_update(); });
-  if (decision_for(kernels::Purpose::kUpdate).scaled && !updates_in_one_pass(*optimizer_))
+  if (!updates_in_one_pass(*optimizer_) && decision_for(kernels::Purpose::kUpdate).scaled)
     check_and_unscale();  // only a fused optimizer unscales as it reads
 
   DecisionOptions options = decision_for(kernels::Purpose::kUpdate);
