@@ -91,12 +91,34 @@ add_executable(ampengine_tests
   step/true_gradients_test.cpp
   step/update_in_backward_test.cpp
   support/fixtures.cpp)
-target_link_libraries(ampengine_tests PRIVATE ampengine::ampengine test_kernels test_main)
-target_compile_options(ampengine_tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)  # halves the build; the library does the work
-target_compile_definitions(ampengine_tests PRIVATE ${test_data}
-  "AMPENGINE_TEST_CUDA=$<BOOL:${AMPENGINE_WITH_CUDA}>"
-  "AMPENGINE_TEST_GLOO=$<BOOL:${AMPENGINE_GLOO}>" "AMPENGINE_TEST_NCCL=$<BOOL:${AMPENGINE_NCCL}>")
-ampengine_warnings(ampengine_tests)
+# CI runs these on the newest LibTorch too. They cover src/hooks, which uses its internals.
+add_executable(hook_tests EXCLUDE_FROM_ALL
+  amp/autocast_test.cpp
+  amp/cast_policy_test.cpp
+  amp/checkpoint_test.cpp
+  amp/long_sums_test.cpp
+  amp/replay_draws_test.cpp
+  amp/scripted_test.cpp
+  amp/stock_modules_test.cpp
+  amp/stock_ops_test.cpp
+  amp/widening_test.cpp
+  diagnostics/memory_test.cpp
+  ops/linear_test.cpp
+  ops/norm_test.cpp
+  step/rows_test.cpp
+  step/thread_modes_test.cpp
+  step/true_gradients_test.cpp
+  step/update_in_backward_test.cpp
+  support/fixtures.cpp)
+foreach(target ampengine_tests hook_tests)
+  target_link_libraries(${target} PRIVATE ampengine::ampengine test_kernels test_main)
+  target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)  # halves the build; the library does the work
+  target_compile_definitions(${target} PRIVATE ${test_data}
+    "AMPENGINE_TEST_CUDA=$<BOOL:${AMPENGINE_WITH_CUDA}>"
+    "AMPENGINE_TEST_GLOO=$<BOOL:${AMPENGINE_GLOO}>" "AMPENGINE_TEST_NCCL=$<BOOL:${AMPENGINE_NCCL}>")
+  ampengine_warnings(${target})
+endforeach()
+ampengine_compile_by_folder(hook_tests)
 if(AMPENGINE_WITH_CUDA)
   target_sources(ampengine_tests PRIVATE cuda/gpu_test.cpp cuda/graph_test.cpp cuda/ranks_test.cpp optim/blend.cu)
   set_target_properties(ampengine_tests PROPERTIES LINKER_LANGUAGE CXX CUDA_RUNTIME_LIBRARY None)

@@ -1,44 +1,44 @@
 #include <torch/nn/module.h>
 
+#include <algorithm>
+
 #include "amp/wrappers.h"
 #include "ampengine/amp/forward_scope.h"
-#include "base/log.h"
+#include "base/require.h"
 #include "hooks/thread_modes.h"
 #include "runtime/devices.h"
 
 namespace ampengine::detail {
 
-BufferWatch::BufferWatch(std::shared_ptr<torch::nn::Module> model) : model_(std::move(model)) {
-  find_new();
-}
+BufferWatch::BufferWatch(std::shared_ptr<torch::nn::Module> model)
+    : model_(std::move(model)), spoilt_at_start_(find_spoilt()) {}
 
-std::string BufferWatch::find_new() {
-  const std::scoped_lock lock(mutex_);
+std::set<std::string> BufferWatch::find_spoilt() const {
   const OrdinaryThread ordinary;
-  std::string names;
+  std::set<std::string> names;
   for (const auto& item : model_->named_buffers()) {
     const at::Tensor& buffer = item.value();
-    const bool readable = buffer.defined() && buffer.is_floating_point() &&
+    const bool readable = buffer.defined() && buffer.is_floating_point() && buffer.numel() > 0 &&
                           buffer.element_size() > 1 && buffer.layout() == at::kStrided &&
                           !buffer.is_meta() && !is_capturing(buffer.device());
-    if (!readable || known_.contains(item.key()) || buffer.isfinite().all().item<bool>()) continue;
-    known_.insert(item.key());
-    names += (names.empty() ? "" : ", ") + item.key();
+    if (readable && !(buffer.detach().max().item<double>() < HUGE_VAL)) names.insert(item.key());
   }
   return names;
 }
 
-void BufferWatch::check() {
-  const std::string names = find_new();
-  if (names.empty()) return;
-  log(LogLevel::kWarning,
-      "a forward that overflowed left these buffers not finite: " + names +
-          ". Evaluation will be wrong until they are reset (BatchNorm: reset_running_stats)");
+void BufferWatch::check() const {
+  std::vector<std::string> names;
+  std::ranges::set_difference(find_spoilt(), spoilt_at_start_, std::back_inserter(names));
+  require<std::runtime_error>(
+      names.empty(), "a forward has left NaN or infinity in the model's buffers ",
+      c10::Join(", ", names),
+      ", which skipping a step cannot undo; reset them, and update them only with finite values");
 }
 
 void BufferWatch::note_forward() {
   const bool training = model_->is_training();
-  if (trained_.exchange(training) && !training) check();
+  if (trained_ && !training) check();
+  trained_ = training;
 }
 
 std::shared_ptr<BufferWatch> watch_buffers(std::shared_ptr<torch::nn::Module> model) {

@@ -18,8 +18,10 @@ namespace {
 
 using Arguments = std::span<c10::IValue>;
 
-bool is_on_cpu(const at::Tensor& tensor) { return tensor.defined() && tensor.is_cpu(); }
-bool is_16_bit(const at::Tensor& tensor) { return is_on_cpu(tensor) && is_narrow(tensor); }
+bool is_under_autocast(const at::Tensor& tensor) {
+  return tensor.defined() && autocast_type_of_model_call(tensor.device().type());
+}
+bool is_16_bit(const at::Tensor& tensor) { return is_under_autocast(tensor) && is_narrow(tensor); }
 bool is_written(const c10::Argument& argument) {
   return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
 }
@@ -31,14 +33,18 @@ struct Types {
     if (argument.isTensorList()) {
       for (const c10::IValue& item : argument.toListRef()) add(item, with_numbers);
     }
-    if (!argument.isTensor() || !is_on_cpu(argument.toTensor())) return;
+    if (!argument.isTensor() || !is_under_autocast(argument.toTensor())) return;
     const at::Tensor& tensor = argument.toTensor();
-    if (!narrow && is_16_bit(tensor)) narrow = tensor.scalar_type();
+    if (!narrow && is_narrow(tensor)) {
+      narrow = tensor.scalar_type();
+      is_fp16_scope = autocast_type_of_model_call(tensor.device().type()) == at::kHalf;
+    }
     if ((tensor.is_floating_point() || tensor.is_complex()) && (with_numbers || tensor.dim() > 0))
       has_others = has_others || tensor.scalar_type() != narrow;
   }
 
   std::optional<c10::ScalarType> narrow;  ///< The first 16-bit one.
+  bool is_fp16_scope = false;             ///< On that tensor's device.
   bool has_others = false;
 };
 
@@ -77,7 +83,7 @@ void call_in_fp32(const c10::OperatorHandle& op, torch::jit::Stack& stack) {
   c10::SmallVector<std::pair<at::Tensor, at::Tensor>, 2> written;
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     cast_tensors(arguments[i], [&](const at::Tensor& tensor) {
-      if (!is_16_bit(tensor)) return tensor;
+      if (!tensor.defined() || !is_narrow(tensor)) return tensor;
       at::Tensor wide = tensor.to(at::kFloat);
       if (is_written(declared[i])) written.emplace_back(tensor, wide);
       return wide;
@@ -106,7 +112,8 @@ bool fit_to_first(const c10::FunctionSchema& schema, Arguments arguments) {
     if (is_too_large(schema.arguments()[i], arguments[i], type))
       arguments[i] = std::copysign(largest(type), arguments[i].toScalar().toDouble());
     cast_tensors(arguments[i], [&](const at::Tensor& tensor) {
-      const bool is_cast = is_16_bit(tensor) || (is_on_cpu(tensor) && tensor.dtype() == at::kFloat);
+      const bool is_cast =
+          is_16_bit(tensor) || (is_under_autocast(tensor) && tensor.dtype() == at::kFloat);
       return is_cast ? tensor.to(type) : tensor;
     });
   }
@@ -114,8 +121,7 @@ bool fit_to_first(const c10::FunctionSchema& schema, Arguments arguments) {
 }
 
 bool applies(CastPolicy policy, const c10::FunctionSchema& schema, Arguments arguments) {
-  const std::optional<c10::ScalarType> autocast_type = autocast_type_of_model_call();
-  if (!autocast_type || (policy == CastPolicy::kFp32ForFp16 && autocast_type != at::kHalf))
+  if (!autocast_type_of_model_call(at::kCPU) && !autocast_type_of_model_call(at::kCUDA))
     return false;
   const std::vector<c10::Argument>& declared = schema.arguments();
   Types types;
@@ -128,9 +134,8 @@ bool applies(CastPolicy policy, const c10::FunctionSchema& schema, Arguments arg
   }
   if (policy == CastPolicy::kFp32) return types.narrow || types.has_others;
   if (!types.narrow) return false;
-  if (policy == CastPolicy::kFp32ForFp16 ||
-      (policy != CastPolicy::kScalarRange && types.has_others))
-    return true;
+  if (policy == CastPolicy::kFp32ForFp16) return types.is_fp16_scope;
+  if (policy != CastPolicy::kScalarRange && types.has_others) return true;
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     if (is_too_large(declared[i], arguments[i], *types.narrow)) return true;
   }

@@ -1,4 +1,4 @@
-// Which of LibTorch's operators need their 16-bit arguments cast, beyond what its CPU autocast
+// Which of LibTorch's operators need their 16-bit arguments cast, beyond what its autocast
 // does. cast_policy_table.cpp lists them, and cast_policy.cpp does the casts.
 #pragma once
 

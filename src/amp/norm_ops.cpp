@@ -1,4 +1,5 @@
-// LibTorch's batch, instance and group norms under 16-bit autocast on the CPU.
+// LibTorch's batch, instance and group norms inside an `Autocast` scope.
+#include <ATen/ATen.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
@@ -9,22 +10,45 @@
 
 #include "hooks/dispatch.h"
 #include "runtime/devices.h"
+#include "runtime/layout.h"
 
 namespace ampengine::detail {
 namespace {
 
 bool is_finite(const at::Tensor& statistic) {
+  if (statistic.scalar_type() != at::kFloat || !statistic.is_contiguous())
+    return statistic.isfinite().all().item<bool>();
   const std::span values(statistic.const_data_ptr<float>(),
                          static_cast<std::size_t>(statistic.numel()));
   return std::ranges::all_of(values, [](float value) { return std::isfinite(value); });
+}
+
+/// Copies the updated statistics to the stored ones, unless any is not finite. Like LibTorch's own
+/// update of them, this does not count as a write for autograd.
+void store_if_finite(const std::vector<at::Tensor>& updated,
+                     const std::vector<at::Tensor>& stored) {
+  if (stored.empty()) return;
+  const NoAutocast no_autocast;
+  const c10::NoGradGuard no_grad;
+  if (stored.front().is_cpu()) {
+    if (!std::ranges::all_of(updated, is_finite)) return;
+    for (std::size_t i = 0; i < stored.size(); ++i) stored[i].variable_data().copy_(updated[i]);
+    return;
+  }
+  // The host does not wait for a GPU. A NaN makes the norm NaN.
+  const at::Tensor are_finite = at::linalg_vector_norm(at::cat(updated), HUGE_VAL).lt(HUGE_VAL);
+  for (std::size_t i = 0; i < stored.size(); ++i) {
+    at::Tensor to = stored[i].variable_data();
+    at::where_out(to, are_finite, updated[i], to);
+  }
 }
 
 /// With 16-bit weights, LibTorch's CPU batch and group norms save their means in 16 bits. That
 /// rounding error then enters every term of the weight's gradient with the same sign, and can
 /// outgrow the sum. Given fp32 weights beside a 16-bit input, they keep the means in fp32.
 ///
-/// The running statistics are updated in copies. A batch that has overflowed is skipped by the
-/// step, and must not leave them NaN for good.
+/// On any device and in any precision, the running statistics are updated in copies. A batch that
+/// has overflowed is skipped by the step, and must not leave them NaN for good.
 void normalise(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
   const std::span<c10::IValue> arguments = std::span(*stack).last(schema.arguments().size());
@@ -35,21 +59,22 @@ void normalise(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
   const bool updates = is_set("training") || is_set("use_input_stats");
   std::vector<at::Tensor> stored;
   std::vector<at::Tensor> updated;
-  for (std::size_t i = 1; i < arguments.size() && autocast_type_of_model_call(); ++i) {
+  for (std::size_t i = 1; i < arguments.size() && is_model_call(); ++i) {
     if (!arguments[i].isTensor()) continue;
     const at::Tensor tensor = arguments[i].toTensor();
-    if (!tensor.defined() || !is_ordinary_cpu_tensor(tensor)) continue;
+    if (!tensor.defined() || !(tensor.is_cpu() || tensor.is_cuda()) || tensor.numel() == 0 ||
+        tensor.layout() != at::kStrided || needs_stock_operators(tensor))
+      continue;
     const bool is_updated = updates && schema.arguments()[i].name().starts_with("running_");
-    arguments[i] = tensor.to(at::kFloat, /*non_blocking=*/false, /*copy=*/is_updated);
+    const bool widens = tensor.is_cpu() && is_narrow(tensor) && autocast_type_of_model_call();
+    if (widens || is_updated)
+      arguments[i] = tensor.to(widens ? at::kFloat : tensor.scalar_type(), false, /*copy=*/true);
     if (!is_updated) continue;
     stored.push_back(tensor);
     updated.push_back(arguments[i].toTensor());
   }
   op.redispatchBoxed(after_autocast_key(keys), stack);
-  if (!std::ranges::all_of(updated, is_finite)) return;
-  // Like LibTorch's own update of them, this does not count as a write for autograd.
-  for (std::size_t i = 0; i < stored.size(); ++i)
-    stored[i].variable_data().copy_(updated[i].detach());
+  store_if_finite(updated, stored);
 }
 
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization,cert-err58-cpp)

@@ -187,27 +187,31 @@ void share_weight_casts(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   op.redispatchBoxed(after_autocast_key(keys), stack);
 }
 
-/// Whether this is the product of queries and keys as `nn::MultiheadAttention` lays them out: heads
-/// cut from a tensor of (position, batch, feature).
-bool is_scores_of_stock_attention(const at::Tensor& query, const at::Tensor& key) {
-  if (!is_served(query) || !is_served(key) || query.dim() != 3 || key.dim() != 3) return false;
-  const std::int64_t width = query.size(2);
-  const std::int64_t row = query.size(0) * width;
-  return query.strides() == at::IntArrayRef{width, row, 1} && key.stride(1) == 1;
+/// Whether these are heads as `nn::MultiheadAttention` cuts them from a tensor of (position, batch,
+/// feature).
+bool is_cut_into_heads(const at::Tensor& x) {
+  return x.defined() && x.layout() == at::kStrided && !x.is_nested() && x.dim() == 3 &&
+         x.strides() == at::IntArrayRef{x.size(2), x.size(0) * x.size(2), 1};
 }
 
 /// `nn::MultiheadAttention` throws if it has a padding mask and its scores are not fp32. That check
 /// is in no operator, and nothing before it tells whether there is a mask.
 void multiply_batches(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                       torch::jit::Stack* stack) {
-  const std::span<c10::IValue> operands = std::span(*stack).last(2);
-  if (!autocast_type_of_model_call() ||
-      !is_scores_of_stock_attention(operands[0].toTensor(), operands[1].toTensor())) {
-    return share_weight_casts(op, keys, stack);
+  const at::Tensor a = torch::jit::peek(*stack, 0, 2).toTensor();
+  const at::Tensor b = torch::jit::peek(*stack, 1, 2).toTensor();
+  const bool is_scores = is_cut_into_heads(a) && b.defined() && b.layout() == at::kStrided &&
+                         !b.is_nested() && b.dim() == 3 && b.stride(1) == 1;
+  const auto type = autocast_type_of_model_call();
+  if (type && (is_scores || is_cut_into_heads(b)) && is_served(a) && is_served(b) && a.dim() == 3 &&
+      a.size(0) == b.size(0) && a.size(2) == b.size(1)) {
+    torch::jit::drop(*stack, 2);
+    stack->emplace_back(own_bmm(a, b, *type, is_scores ? at::kFloat : *type));
+    return;
   }
-  const NoAutocast no_autocast;
-  for (c10::IValue& operand : operands) operand = operand.toTensor().to(at::kFloat);
-  op.callBoxed(stack);
+  share_weight_casts(op, keys, stack);
+  if (is_scores && a.is_cuda() && is_in_cuda_scope() && is_model_call() && is_narrow(a))
+    stack->back() = stack->back().toTensor().to(at::kFloat);
 }
 
 /// oneDNN reorders an image with separate channels before and after each convolution, and pooling

@@ -4,7 +4,6 @@
 #include <atomic>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <set>
 #include <string>
 
@@ -13,24 +12,21 @@
 
 namespace ampengine::detail {
 
-/// Skipping a step protects the weights, but a forward that overflowed has already written to
-/// buffers such as BatchNorm's running statistics. This reports those by name, each once.
+/// Skipping a step protects the weights, and the norms protect their statistics. But a forward that
+/// overflowed may have written to a buffer of the user's own. This refuses to go on with that.
 class BufferWatch {
  public:
-  /// Buffers that are not finite from the start, such as masks of -inf, are never reported.
   explicit BufferWatch(std::shared_ptr<torch::nn::Module> model);
 
-  /// Waits for the GPU.
-  void check();
+  /// Throws if a buffer has come to hold NaN or +inf. Masks hold -inf. It waits for the GPU.
+  void check() const;
   void note_forward();
 
  private:
-  /// Adds the buffers that are not finite to `known_`, and lists those that were not in it.
-  std::string find_new();
+  [[nodiscard]] std::set<std::string> find_spoilt() const;
 
   std::shared_ptr<torch::nn::Module> model_;
-  std::mutex mutex_;
-  std::set<std::string> known_;
+  std::set<std::string> spoilt_at_start_;
   std::atomic<bool> trained_ = false;
 };
 

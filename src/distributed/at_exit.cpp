@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/require.h"
+#include "distributed/back_ends.h"
 #include "distributed/world.h"
 
 namespace ampengine::distributed {
@@ -33,7 +34,7 @@ struct ExitList {
 void finish_collectives(const c10::intrusive_ptr<c10d::Backend>& back_end, bool given_up) {
   // In a thread that can be left behind: after an error the watchdog sleeps a minute for each
   // collective, which does no harm but blocks this call.
-  std::packaged_task<void()> drain([back_end] { back_end->waitForPendingWorks(); });
+  std::packaged_task<void()> drain([back_end] { drain_nccl(*back_end); });
   const std::future<void> drained = drain.get_future();
   std::thread(std::move(drain)).detach();
   const auto drained_soon = [&] {

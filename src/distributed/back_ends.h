@@ -25,5 +25,7 @@ c10::intrusive_ptr<c10d::Backend> make_nccl(const BackEndSettings& settings);
 
 /// False under `TORCH_NCCL_BLOCKING_WAIT`, where the host itself waits for each collective.
 bool nccl_has_watchdog();
+/// Returns once its watchdog has no collective left to look at. Call it only when the program ends.
+void drain_nccl(c10d::Backend& back_end);
 
 }  // namespace ampengine::distributed

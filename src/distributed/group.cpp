@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <future>
+#include <thread>
 
 #include "ampengine/diagnostics/devices.h"
 #include "base/require.h"
@@ -41,15 +42,11 @@ std::string text_of(const at::Tensor& bytes, std::int64_t size) {
 }
 
 /// Gloo tells only a dead rank's neighbours. The other ranks hear of it through the store.
-bool wait_unless_reported(c10d::Work& work) {
-  if (work.isCompleted()) return true;
-  const auto done = std::make_shared<std::promise<void>>();
-  const std::future<void> future = done->get_future();
-  work.getFuture()->addCallback([done](c10::ivalue::Future& /*result*/) { done->set_value(); },
-                                /*uses_future=*/false);
-  while (future.wait_for(std::chrono::milliseconds(500)) == std::future_status::timeout) {
+bool wait_unless_reported(std::future<void> future) {
+  while (future.wait_for(World::kListeningInterval) == std::future_status::timeout) {
     if (World::get().failure_reported()) return false;
   }
+  future.get();
   return true;
 }
 
@@ -65,12 +62,41 @@ Pending& Pending::counted_as(const char* name, double volume, bool waited_for_la
   return *this;
 }
 
-void Pending::wait(bool listen) {
+void Pending::wait() {
+  wait_by([&] {
+    if (on_host_ && !work_->isCompleted()) {
+      const auto done = std::make_shared<std::promise<void>>();
+      std::future<void> ended = done->get_future();
+      work_->getFuture()->addCallback(
+          [done](c10::ivalue::Future& /*result*/) { done->set_value(); },
+          /*uses_future=*/false);
+      if (!wait_unless_reported(std::move(ended))) return false;
+    }
+    work_->wait();
+    return true;
+  });
+}
+
+void Pending::wait_for_messages(std::vector<Pending> messages) {
+  if (messages.empty()) return;
+  if (!messages.back().on_host_) {
+    for (Pending& message : messages) message.wait();
+    return;
+  }
+  // Gloo's own wait cannot be interrupted, so it runs in a thread that can be left behind.
+  std::packaged_task<void()> waits([works = c10::fmap(messages, [](auto& x) { return x.work_; })] {
+    for (const auto& work : works) work->wait();
+  });
+  std::future<void> ended = waits.get_future();
+  std::thread(std::move(waits)).detach();
+  messages.back().wait_by([&] { return wait_unless_reported(std::move(ended)); });
+}
+
+void Pending::wait_by(c10::function_ref<bool()> has_ended) {
   if (!work_) return;
   std::string symptom = "reported by another rank";
   try {
-    if (!on_host_ || !listen || wait_unless_reported(*work_)) {
-      work_->wait();
+    if (has_ended()) {
       if (on_end_ && !on_host_) synchronize();
       if (on_end_) std::exchange(on_end_, nullptr)();
       return work_.reset();
@@ -197,8 +223,7 @@ at::Tensor Group::reduce_scatter(const at::Tensor& tensor, ReduceOp op, const ch
     std::vector<Tensors> rows = {as_real(tensor.clone()).unbind(0)};
     return back_end.reduce_scatter(tensors, rows, options);
   });
-  started.counted_as("reduce_scatter", others_parts(tensor))
-      .wait(/*listen=*/false);  // Gloo gives this one no future
+  Pending::wait_for_messages({started.counted_as("reduce_scatter", others_parts(tensor))});
   return own;
 }
 

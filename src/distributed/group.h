@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 #include <ATen/core/functional.h>
+#include <c10/util/FunctionRef.h>
 
 #include <array>
 #include <bit>
@@ -23,8 +24,10 @@ class Pending {
   Pending(c10::intrusive_ptr<c10d::Work> work, bool on_host, const char* call)
       : work_(std::move(work)), on_host_(on_host), call_(call) {}
 
-  /// For a GPU it is the current stream that waits. `listen`: also for failures that others report.
-  void wait(bool listen = true);
+  /// For a GPU it is the current stream that waits. A failure on any rank ends the wait.
+  void wait();
+  /// For the work to which Gloo gives no future. It waits for each in turn.
+  static void wait_for_messages(std::vector<Pending> messages);
   [[nodiscard]] bool finished() const { return !work_; }
 
   /// Whether `wait` would return without blocking the host. On a GPU it always does.
@@ -35,6 +38,9 @@ class Pending {
   Pending& counted_as(const char* name, double volume, bool waited_for_late = false);
 
  private:
+  /// Calls `has_ended`, which returns false if another rank has reported a failure.
+  void wait_by(c10::function_ref<bool()> has_ended);
+
   c10::intrusive_ptr<c10d::Work> work_;
   bool on_host_ = true;
   const char* call_ = "";
@@ -78,8 +84,8 @@ class Group {
   void reduce(const at::Tensor& tensor, int to, ReduceOp op, const char* call);
   at::Tensor all_gather(const at::Tensor& tensor, const char* call);
   at::Tensor reduce_scatter(const at::Tensor& tensor, ReduceOp op, const char* call);
-  /// From one rank to another, on the CPU. They only start; wait for them without listening, as
-  /// Gloo gives them no future. Messages between two ranks keep their order.
+  /// From one rank to another, on the CPU. They only start; pass them to `wait_for_messages`.
+  /// Messages between two ranks keep their order.
   [[nodiscard]] Pending send(const at::Tensor& tensor, int to, const char* call);
   [[nodiscard]] Pending receive(const at::Tensor& tensor, int from, const char* call);
 

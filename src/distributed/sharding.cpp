@@ -42,6 +42,23 @@ at::Tensor stretch_of(const at::Tensor& dense, kernels::Span span) {
   return detail::in_memory_order(dense).narrow(0, span.offset, span.length);
 }
 
+/// Every rank of the group calls this. When a rank dies, Gloo fails the messages that have not
+/// started, but waits out the time-out for those on their way. So this first waits for single bytes
+/// that come after them: one from each rank says that its messages are here, and a second that it
+/// has ours.
+void finish_messages(std::vector<Pending> messages, Group& group, const char* call) {
+  for (int round = 0; round < 2; ++round) {
+    std::vector<Pending> awaited;
+    for (int other = 0; other < group.size(); ++other) {
+      if (other == group.rank()) continue;
+      awaited.push_back(group.receive(at::empty({1}, at::kByte), other, call));
+      messages.insert(messages.begin(), group.send(at::zeros({1}, at::kByte), other, call));
+    }
+    if (round == 1) awaited.insert(awaited.end(), messages.begin(), messages.end());
+    Pending::wait_for_messages(std::move(awaited));
+  }
+}
+
 }  // namespace
 
 Sharding::Sharding(const at::Tensor& tensor, const Group& group, std::optional<int> its_owner)
@@ -105,19 +122,7 @@ void gather_in_place(const std::vector<InPlace>& tensors, Group& group, const ch
   }
   if (messages.empty()) return;
   messages.back().counted_as("all_gather", volume);
-  // When a rank dies, Gloo fails the messages that have not started, but waits out the time-out for
-  // those on their way. So this waits for single bytes that come after them: the first from each
-  // rank says that its shards are here, and the second that it has ours.
-  for (int round = 0; round < 2; ++round) {
-    std::vector<Pending> bytes;
-    for (int other = 0; other < group.size(); ++other) {
-      if (other == group.rank()) continue;
-      bytes.push_back(group.receive(at::empty({1}, at::kByte), other, call));
-      messages.push_back(group.send(at::zeros({1}, at::kByte), other, call));
-    }
-    for (Pending& byte : bytes) byte.wait(/*listen=*/false);
-  }
-  for (Pending& message : messages) message.wait(/*listen=*/false);
+  finish_messages(std::move(messages), group, call);
 }
 
 at::Tensor gathered(const Shard& shard, Group& group, const char* call) {
@@ -143,11 +148,13 @@ at::Tensor gathered_on_first(const Shard* shard, Group& group, const char* call)
       own = sharding.owner && !sharding.sizes.empty() ? sharding.laid_out(own) : own.contiguous();
     }
   });
-  if (own.defined()) group.send(own, 0, call).wait(/*listen=*/false);
+  std::vector<Pending> messages;
+  if (own.defined()) messages.push_back(group.send(own, 0, call));
   for (int rank = 1; whole.defined() && rank < group.size(); ++rank) {
     const kernels::Span span = shard->sharding.span(rank);
-    if (span.length > 0) group.receive(stretch_of(whole, span), rank, call).wait(/*listen=*/false);
+    if (span.length > 0) messages.push_back(group.receive(stretch_of(whole, span), rank, call));
   }
+  finish_messages(std::move(messages), group, call);
   return whole;
 }
 

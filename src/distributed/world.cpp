@@ -1,5 +1,6 @@
 #include "distributed/world.h"
 
+#include <c10/util/Logging.h>
 #include <torch/csrc/distributed/c10d/HashStore.hpp>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
@@ -28,6 +29,21 @@ constexpr std::chrono::milliseconds kRollCall = 5s;
 double seconds(std::chrono::milliseconds time) {
   return std::chrono::duration<double>(time).count();
 }
+
+/// The store's client logs a stack trace before it throws for a lost connection. Where that is
+/// expected, and reported in our own words, this hides LibTorch's warnings.
+struct QuietStore {
+  QuietStore() : lock(mutex), level(FLAGS_caffe2_log_level) {
+    FLAGS_caffe2_log_level = std::max(level, c10::GLOG_ERROR);
+  }
+  ~QuietStore() { FLAGS_caffe2_log_level = level; }
+  QuietStore(const QuietStore&) = delete;
+  QuietStore& operator=(const QuietStore&) = delete;
+
+  static inline std::mutex mutex;
+  std::scoped_lock<std::mutex> lock;
+  int level;
+};
 
 std::string host_name() {
   std::array<char, 256> name{};
@@ -193,6 +209,7 @@ c10::intrusive_ptr<c10d::Store> World::fresh_store(const Ranks& ranks) {
 }
 
 bool World::failure_reported() {
+  const QuietStore quiet;
   try {
     return failed_ || (store_ && store_->check({"failure"}));
   } catch (const std::exception&) {
@@ -203,13 +220,18 @@ bool World::failure_reported() {
 // Every rank that is alive comes here: from its own error, or on seeing "failure" while it waits.
 std::string World::find_cause() {
   if (!store_) return "a collective failed";
+  const QuietStore quiet;
   try {
     store_->set(detail::joined("answered/", launch_.rank), "");
     store_->add("failure", 1);
-    const auto deadline = Clock::now() + std::min(kRollCall, options_.timeout / 2);
-    while (!store_->check({"cause"}) && store_->add("failure", 0) < launch_.size &&
-           Clock::now() < deadline)
+    auto deadline = Clock::now() + std::min(kRollCall, options_.timeout / 2);
+    while (!store_->check({"cause"}) && Clock::now() < deadline) {
+      const std::int64_t missing = launch_.size - store_->add("failure", 0);
+      if (missing <= 0) break;
+      // Something has failed, so if one rank alone does not answer, it is that one.
+      if (missing == 1) deadline = std::min(deadline, Clock::now() + 5 * kListeningInterval);
       std::this_thread::sleep_for(kPoll);
+    }
     const Ranks gone = absent("answered/");
     std::string cause = store_->compareSet(
         "cause", "",

@@ -24,6 +24,9 @@ std::string name_ranks(const Ranks& ranks);
 /// All the ranks, and the store through which they find each other.
 class World {
  public:
+  /// How often a rank that waits asks whether another has reported a failure.
+  static constexpr std::chrono::milliseconds kListeningInterval{100};
+
   /// Never destroyed: that would wait for collectives that a failed peer will not finish.
   static World& get();
   void start(const Launch& launch, const DistributedOptions& options);

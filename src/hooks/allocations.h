@@ -1,4 +1,4 @@
-// Listens to LibTorch's allocators. Tested on LibTorch 2.11, and built on 2.16.
+// Listens to LibTorch's allocators. Tested on LibTorch 2.11 and 2.16.
 #pragma once
 
 #include <c10/core/Device.h>

@@ -1,4 +1,4 @@
-// Reads and changes the autograd graph behind a loss. Tested on LibTorch 2.11, and built on 2.16.
+// Reads and changes the autograd graph behind a loss. Tested on LibTorch 2.11 and 2.16.
 #pragma once
 
 #include <ATen/core/Tensor.h>

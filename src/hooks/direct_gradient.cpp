@@ -86,6 +86,17 @@ c10::ScalarType gradient_type(std::size_t input) {
   return edge.function->input_metadata(edge.input_nr).dtype().toScalarType();
 }
 
+bool is_maker_observed(std::size_t input) {
+  Node* maker = torch::autograd::get_current_node()->next_edge(input).function.get();
+  if (maker == nullptr) return false;
+  if (!maker->pre_hooks().empty() || !maker->tensor_pre_hooks().empty() ||
+      !maker->retains_grad_hooks().empty())
+    return true;
+  const auto* chosen = torch::autograd::get_current_graph_task_exec_info();
+  const auto found = chosen->find(maker);
+  return found != chosen->end() && found->second.captures_ != nullptr;
+}
+
 at::Tensor with_history_of(std::size_t input, const at::Tensor& cast) {
   const auto& edge = torch::autograd::get_current_node()->next_edge(input);
   if (cast.requires_grad() || !edge.is_valid()) return cast;

@@ -1,6 +1,6 @@
 // Lets a backward kernel write or add straight into a parameter's `.grad`. Through the autograd
 // engine, every gradient after the first costs an allocation and a pass of its own to add it.
-// Tested on LibTorch 2.11, and built on 2.16.
+// Tested on LibTorch 2.11 and 2.16.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -48,5 +48,9 @@ c10::ScalarType gradient_type(std::size_t input);
 
 /// `cast`, a saved cast of this input of the running node, with the input's place in the graph.
 at::Tensor with_history_of(std::size_t input, const at::Tensor& cast);
+
+/// Whether a hook, `retain_grad` or `autograd::grad` looks at the gradient of any result of the
+/// node that made this input.
+bool is_maker_observed(std::size_t input);
 
 }  // namespace ampengine::detail

@@ -1,5 +1,5 @@
 // The dispatch keys at which ampengine sees LibTorch's operators, and a thread's autocast state.
-// Tested on LibTorch 2.11, and built on 2.16.
+// Tested on LibTorch 2.11 and 2.16.
 #pragma once
 
 #include <ATen/autocast_mode.h>
@@ -15,8 +15,10 @@
 /// Opens a block that registers kernels which see a model's calls before CPU autocast does.
 ///
 /// A dispatch key holds one kernel for each operator, and AutocastCPU has LibTorch's. AutocastIPU
-/// has none, as no IPU back end is in use, and comes before it. So an `Autocast` scope on the CPU
-/// turns that key on for its thread. Whatever suspends all autocast suspends it too.
+/// has none, as no IPU back end is in use, and comes before it. So any `Autocast` scope turns that
+/// key on for its thread. Whatever suspends all autocast suspends it too. AutocastCUDA comes
+/// earlier still, so on a GPU the kernels find autocast on only for operators that LibTorch does
+/// not list.
 #define AMPENGINE_BEFORE_AUTOCAST(library) TORCH_LIBRARY_IMPL(aten, AutocastIPU, library)
 /// The same for kernels that autograd calls, in forward and in backward, on any device.
 #define AMPENGINE_BELOW_AUTOGRAD(library) TORCH_LIBRARY_IMPL(aten, BackendSelect, library)
@@ -32,6 +34,13 @@ inline KeyState exchange_autocast_key(KeyState state) {
   c10::impl::tls_set_dispatch_key_included(kAutocastKey, state.included);
   c10::impl::tls_set_dispatch_key_excluded(kAutocastKey, state.excluded);
   return earlier;
+}
+
+/// LibTorch's CUDA autocast turns itself off while it passes a call on. This flag, which is kept as
+/// the IPU's autocast type so that it follows the thread's other settings, stays set meanwhile.
+inline bool is_in_cuda_scope() { return at::autocast::get_autocast_dtype(at::kIPU) == at::kFloat; }
+inline void set_in_cuda_scope(bool on) {
+  at::autocast::set_autocast_dtype(at::kIPU, on ? at::kFloat : at::kHalf);
 }
 
 /// The keys with which a kernel of either kind passes its call on.
@@ -55,21 +64,27 @@ class AutocastState {
   void restore() const;
 
  private:
-  static constexpr std::array kDevices = {c10::kCPU, c10::kCUDA, c10::kXPU, c10::kMPS};
+  static constexpr std::array kDevices = {c10::kCPU, c10::kCUDA, c10::kXPU, c10::kMPS, c10::kIPU};
 
   c10::impl::LocalDispatchKeySet keys_;  ///< They hold whether autocast is on.
   std::array<c10::ScalarType, kDevices.size()> dtypes_{};
   bool caching_;
 };
 
-/// CPU autocast's type, if it is on and the call comes from the model. Calls from inside one of
-/// LibTorch's kernels, which run below autograd, count on LibTorch's own behaviour.
-inline std::optional<c10::ScalarType> autocast_type_of_model_call() {
-  const bool inside_kernel =
-      c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutogradFunctionality) &&
-      !c10::InferenceMode::is_enabled();
-  if (inside_kernel || !at::autocast::is_autocast_enabled(at::kCPU)) return std::nullopt;
-  const c10::ScalarType type = at::autocast::get_autocast_dtype(at::kCPU);
+/// Calls from inside one of LibTorch's kernels, which run below autograd, count on LibTorch's own
+/// behaviour.
+inline bool is_model_call() {
+  return !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutogradFunctionality) ||
+         c10::InferenceMode::is_enabled();
+}
+
+/// Autocast's type on the CPU or on CUDA, if it is on and the call comes from the model.
+inline std::optional<c10::ScalarType> autocast_type_of_model_call(
+    c10::DeviceType device = at::kCPU) {
+  if ((device != at::kCPU && device != at::kCUDA) || !at::autocast::is_autocast_enabled(device) ||
+      !is_model_call())
+    return std::nullopt;
+  const c10::ScalarType type = at::autocast::get_autocast_dtype(device);
   return type == at::kHalf || type == at::kBFloat16 ? std::optional(type) : std::nullopt;
 }
 

@@ -1,6 +1,5 @@
 // A thin layer over LibTorch's default autograd engine. It is the only way for C++ to hook saved
-// tensors, or to learn that a backward pass begins and ends. Tested on LibTorch 2.11, and built on
-// 2.16.
+// tensors, or to learn that a backward pass begins and ends. Tested on LibTorch 2.11 and 2.16.
 #pragma once
 
 #include <c10/util/FunctionRef.h>

@@ -1,5 +1,4 @@
-// Changes what a backward pass adds to a leaf's `.grad`. Tested on LibTorch 2.11, and built
-// on 2.16.
+// Changes what a backward pass adds to a leaf's `.grad`. Tested on LibTorch 2.11 and 2.16.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -1,5 +1,4 @@
-// What ampengine keeps on a leaf tensor, and reads from it. Tested on LibTorch 2.11, and built on
-// 2.16.
+// What ampengine keeps on a leaf tensor, and reads from it. Tested on LibTorch 2.11 and 2.16.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -53,7 +53,7 @@ struct ThreadDraws {
   Replaying* replaying = nullptr;
   bool inside_operator = false;
   const at::Generator* substitute = nullptr;  ///< The generator that this operator was given.
-  std::int64_t default_draws = 0;
+  OwnGenerator* own = nullptr;
 };
 thread_local ThreadDraws this_thread;
 thread_local CountedWhileAlive counted;
@@ -156,13 +156,17 @@ void see_draw(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::ji
     this_thread.substitute = nullptr;
   });
   const at::Generator shared = default_generator(device);
+  if (device.is_cpu() && this_thread.own != nullptr && (!given.defined() || given == shared)) {
+    given = this_thread.own->get();
+    *argument = given;
+    this_thread.substitute = &given;
+  }
   const bool is_default = !given.defined() || given == shared;
   Replaying* replaying = this_thread.replaying;
   const bool advances = replaying == nullptr || (is_default && replaying->log->rewinds(device));
 
   DeviceDraws& all = draws_on(device);
   const std::int64_t count = is_default && advances ? 1 : 0;
-  this_thread.default_draws += count;
   if (device.is_cpu()) counted.draws += count;
   all.begun += count;
   const auto end = c10::make_scope_exit([&] { all.ended += count; });
@@ -209,7 +213,15 @@ AMPENGINE_BELOW_AUTOGRAD(library) {
 
 }  // namespace
 
-std::int64_t default_draws_on_this_thread() { return this_thread.default_draws; }
+OwnGenerator::OwnGenerator(std::function<at::Generator()> make)
+    : make_(std::move(make)), outer_(std::exchange(this_thread.own, this)) {}
+
+OwnGenerator::~OwnGenerator() { this_thread.own = outer_; }
+
+const at::Generator& OwnGenerator::get() {
+  if (!generator_.defined()) generator_ = make_();
+  return generator_;
+}
 
 DrawLog::Recording::Recording(DrawLog& log) : log_(&log), outer_(this_thread.recording) {
   for (const c10::Device device : devices_with_generators()) {
@@ -250,7 +262,8 @@ void DrawLog::finish(const at::Tensor& result) {
   decide_on_rewinding();
   finished_ = true;
   for (const Track& track : tracks_) {
-    if (track.others_drew && result.defined() && result.device() == track.device)
+    if (track.others_drew && result.defined() && result.is_cuda() &&
+        result.device() == track.device)
       sample_ = sample_of(result);
   }
 }
@@ -261,8 +274,12 @@ bool DrawLog::misses_draws(const at::Tensor& result) const {
   return !sample.defined() || !sample.equal(sample_);
 }
 
-void DrawLog::rewind_for_other_threads() {
-  for (Track& track : tracks_) track.rewinds = track.rewinds || track.others_drew;
+bool DrawLog::rewind_for_other_threads() {
+  bool is_new = false;
+  for (Track& track : tracks_) {
+    if (track.others_drew && !std::exchange(track.rewinds, true)) is_new = true;
+  }
+  return is_new;
 }
 
 at::Tensor DrawLog::state_at(std::size_t index, c10::Device device) const {

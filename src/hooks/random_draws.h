@@ -1,5 +1,5 @@
 // Sees each random operator on each thread, so that one thread's draws can be made again without
-// rewinding the generator that all threads share. Tested on LibTorch 2.11, and built on 2.16.
+// rewinding the generator that all threads share. Tested on LibTorch 2.11 and 2.16.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -10,8 +10,22 @@
 
 namespace ampengine::detail {
 
-/// How many operators on this thread have drawn from one of LibTorch's default generators.
-std::int64_t default_draws_on_this_thread();
+/// While it lives, this thread's operators draw from a generator of its own in place of the CPU's
+/// default one. `make` is called at the first draw.
+class OwnGenerator {
+ public:
+  explicit OwnGenerator(std::function<at::Generator()> make);
+  ~OwnGenerator();
+  OwnGenerator(const OwnGenerator&) = delete;
+  OwnGenerator& operator=(const OwnGenerator&) = delete;
+
+  const at::Generator& get();
+
+ private:
+  std::function<at::Generator()> make_;
+  at::Generator generator_;
+  OwnGenerator* outer_;
+};
 
 /// The generator's state at each random operator that a function ran.
 ///
@@ -37,10 +51,12 @@ class DrawLog {
   void finish(const at::Tensor& result);
   /// Runs `work`, whose random operators draw what the recorded ones drew, in their order.
   void replay(const std::function<void()>& work);
-  /// Other threads that draw are taken to be unrelated, unless a replay's `result` shows that they
-  /// drew for the function, as a pool's threads may.
+  /// Other threads that draw are taken to be unrelated, unless a replay shows that they drew for
+  /// the function, as a pool's threads may. On a GPU only then is its `result` compared, with a
+  /// wait.
   [[nodiscard]] bool misses_draws(const at::Tensor& result) const;
-  void rewind_for_other_threads();
+  /// Returns whether that changes the next replay.
+  bool rewind_for_other_threads();
 
   /// The rest is for the kernel that sees the operators.
   struct Draw {
@@ -69,7 +85,7 @@ class DrawLog {
 
   std::vector<Draw> draws_;
   std::vector<Track> tracks_;
-  at::Tensor sample_;  ///< Of the result, if other threads drew on its device.
+  at::Tensor sample_;  ///< Of the result, if other threads drew on its GPU.
   bool finished_ = false;
 };
 

@@ -2,7 +2,7 @@
 // that the forward saw. This tells an update in backward which weights have to wait for it.
 #pragma once
 
-#include <ATen/record_function.h>
+#include <ATen/core/Tensor.h>
 
 #include <unordered_set>
 
@@ -12,7 +12,7 @@ namespace ampengine::detail {
 /// graph would not do: it lacks what is read without a gradient, as through `detach()`.
 class ReplayReads {
  public:
-  /// Reads are recorded only while one of these lives, as that slows each operator down.
+  /// Reads are recorded only while one of these lives, as each takes a lock.
   struct Wanted {
     Wanted();
     ~Wanted();
@@ -20,27 +20,12 @@ class ReplayReads {
     Wanted& operator=(const Wanted&) = delete;
   };
 
-  /// While it lives, what this thread's operators read is added to `reads`.
-  class Recording {
-   public:
-    explicit Recording(ReplayReads& reads);
-    ~Recording();
-    Recording(const Recording&) = delete;
-    Recording& operator=(const Recording&) = delete;
-
-    /// Adds to every recording of this thread, as checkpoints nest.
-    static void add(const at::Tensor& tensor);
-
-   private:
-    ReplayReads* reads_;
-    Recording* outer_;
-    at::CallbackHandle callback_ = at::INVALID_CALLBACK_HANDLE;
-  };
-
   ReplayReads() = default;
   ~ReplayReads();
   ReplayReads(const ReplayReads&) = delete;
   ReplayReads& operator=(const ReplayReads&) = delete;
+
+  void add(const at::Tensor& tensor);
 
   static bool are_wanted();
   /// Whether a function that may yet be run again has read this tensor's memory.

@@ -1,5 +1,4 @@
-// Takes over how autograd keeps the tensors that backward needs. Tested on LibTorch 2.11, and built
-// on 2.16.
+// Takes over how autograd keeps the tensors that backward needs. Tested on LibTorch 2.11 and 2.16.
 #pragma once
 
 #include <torch/csrc/autograd/saved_variable_hooks.h>

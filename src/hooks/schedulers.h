@@ -1,5 +1,5 @@
-// The state of LibTorch's schedulers, which offer no way to save it. Tested on LibTorch 2.11, and
-// built on 2.16.
+// The state of LibTorch's schedulers, which offer no way to save it. Tested on LibTorch 2.11
+// and 2.16.
 #pragma once
 
 #include <torch/optim/schedulers/lr_scheduler.h>

@@ -1,4 +1,4 @@
-// Tested on LibTorch 2.11, and built on 2.16.
+// Tested on LibTorch 2.11 and 2.16.
 #include "ampengine/detail/scripted_module.h"
 
 #include <c10/util/ScopeExit.h>
@@ -125,11 +125,14 @@ c10::IValue ScriptedModule::forward(Arguments arguments) {
       return name == "conv2d";
     };
     state_->keeps_strides = !has_node(graph, convolves) || has_node(graph, depends_on_strides);
+    honour_autocast_regions(*graph);
     state_->code = jit::Code(graph, "forward");
   });
   arguments.insert(arguments.begin(), state_->script._ivalue());
   method->function().getSchema().checkAndNormalizeInputs(arguments);
-  const auto tidy = c10::make_scope_exit([this, outer = channels_last_is_free] {
+  const AutocastState autocast;  // an exception may leave one of the script's regions open
+  const auto tidy = c10::make_scope_exit([&, outer = channels_last_is_free] {
+    autocast.restore();
     channels_last_is_free = outer;
     refresh();
   });

@@ -1,5 +1,5 @@
 // LibTorch's modes of a thread that change what an operator does, besides autocast and no-grad.
-// Tested on LibTorch 2.11, and built on 2.16.
+// Tested on LibTorch 2.11 and 2.16.
 #pragma once
 
 #include <c10/core/GradMode.h>

@@ -3,7 +3,7 @@
 //
 // Their kernels sit at the BackendSelect key, below autograd, which so keeps its own formulas and
 // saves the 16-bit tensors. They act only on what an `Autocast` scope runs or has recorded.
-// Tested on LibTorch 2.11, and built on 2.16.
+// Tested on LibTorch 2.11 and 2.16.
 #pragma once
 
 #include <ATen/Operators.h>

@@ -1,5 +1,5 @@
 // Decides which CPU operations take the fast 16-bit path: those run under an `Autocast` scope, and
-// in backward those that were recorded under one. Tested on LibTorch 2.11, and built on 2.16.
+// in backward those that were recorded under one. Tested on LibTorch 2.11 and 2.16.
 #pragma once
 
 #include "ampengine/detail/thread_state.h"

@@ -14,21 +14,6 @@
 namespace ampengine::detail {
 namespace {
 
-std::uint64_t checksum_of(const at::Tensor& tensor) {
-  constexpr std::int64_t kPieceBytes = std::int64_t{1} << 18;
-  const at::Tensor dense = tensor.is_non_overlapping_and_dense() ? tensor : tensor.contiguous();
-  const auto* bytes = static_cast<const std::byte*>(dense.const_data_ptr());
-  const auto size = static_cast<std::int64_t>(dense.nbytes());
-  std::atomic<std::uint64_t> sum = 0;
-  const auto add_pieces = [&](std::int64_t first, std::int64_t end) {
-    for (std::int64_t at = first * kPieceBytes; at < end * kPieceBytes; at += kPieceBytes)
-      sum += checksum(bytes + at, std::min(kPieceBytes, size - at), /*seed=*/at);
-  };
-  kernels::cpu::share_out(libtorch_threads(), (size + kPieceBytes - 1) / kPieceBytes, 1,
-                          add_pieces);
-  return sum;
-}
-
 // The host would have to wait for a checksum made on a GPU. So GPU memory is marked as
 // copy-on-write instead. It has no other owner, so the first write just removes the mark.
 bool is_marked(const c10::Storage& storage) {
@@ -59,6 +44,21 @@ void record_stream(c10::DispatchKeySet keys, at::Tensor& tensor, c10::Stream str
 AMPENGINE_BELOW_AUTOGRAD(library) { library.impl("record_stream", TORCH_FN(record_stream)); }
 
 }  // namespace
+
+std::uint64_t checksum_of(const at::Tensor& tensor) {
+  constexpr std::int64_t kPieceBytes = std::int64_t{1} << 18;
+  const at::Tensor dense = tensor.is_non_overlapping_and_dense() ? tensor : tensor.contiguous();
+  const auto* bytes = static_cast<const std::byte*>(dense.const_data_ptr());
+  const auto size = static_cast<std::int64_t>(dense.nbytes());
+  std::atomic<std::uint64_t> sum = 0;
+  const auto add_pieces = [&](std::int64_t first, std::int64_t end) {
+    for (std::int64_t at = first * kPieceBytes; at < end * kPieceBytes; at += kPieceBytes)
+      sum += checksum(bytes + at, std::min(kPieceBytes, size - at), /*seed=*/at);
+  };
+  kernels::cpu::share_out(libtorch_threads(), (size + kPieceBytes - 1) / kPieceBytes, 1,
+                          add_pieces);
+  return sum;
+}
 
 VersionWatch::VersionWatch(const at::Tensor& tensor)
     : counter_(tensor.unsafeGetTensorImpl()->version_counter()),

@@ -1,4 +1,4 @@
-// Notices writes to a tensor. Tested on LibTorch 2.11, and built on 2.16.
+// Notices writes to a tensor. Tested on LibTorch 2.11 and 2.16.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -8,6 +8,9 @@
 #include <vector>
 
 namespace ampengine::detail {
+
+/// Of the values of a strided tensor on the CPU.
+std::uint64_t checksum_of(const at::Tensor& tensor);
 
 /// Notices the writes that autograd counts, without keeping the tensor's memory alive.
 class VersionWatch {

@@ -10,7 +10,7 @@
 #include <optional>
 #include <vector>
 
-#include "hooks/replay_reads.h"
+#include "hooks/operator_watch.h"
 #include "runtime/devices.h"
 #include "runtime/layout.h"
 
@@ -62,9 +62,9 @@ T* address_of(const at::Tensor& tensor) {
 void note_reads(const auto&... arguments) {
   const auto note = []<class T>(const T& argument) {
     if constexpr (std::is_same_v<T, at::Tensor>) {
-      ReplayReads::Recording::add(argument);
+      OperatorWatch::note_read(argument);
     } else if constexpr (std::is_same_v<T, std::optional<at::Tensor>>) {
-      if (argument) ReplayReads::Recording::add(*argument);
+      if (argument) OperatorWatch::note_read(*argument);
     }
   };
   (note(arguments), ...);

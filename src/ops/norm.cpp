@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "hooks/direct_gradient.h"
 #include "hooks/dispatch.h"
 #include "ops/arguments.h"
 #include "ops/kernel_op.h"
@@ -148,6 +149,31 @@ struct NormFunction : torch::autograd::Function<NormFunction> {
   }
 };
 
+/// `NormFunction` makes both the sum and its norm, so the norm's share of the sum's gradient arises
+/// inside that node, unseen. This node follows the norm. It passes its gradient on, unless someone
+/// looks at the sum's: then it works out that share itself, and sends it to the sum.
+struct NormOfSum {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& norm, const at::Tensor& sum,
+                            const std::optional<at::Tensor>& weight,
+                            const std::optional<at::Tensor>& bias, bool centred, double eps) {
+    context->save_for_backward({sum, weight.value_or(at::Tensor()), bias.value_or(at::Tensor())});
+    context->saved_data["centred"] = centred;
+    context->saved_data["eps"] = eps;
+    return norm.tensor_data();  // the input itself would become a view, which cannot be written to
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    if (!is_maker_observed(0)) return grads;
+    variable_list result = differentiate(
+        context->get_saved_variables(), grads[0].to_dense(), [&](const variable_list& in) {
+          return plain_norm(in[0], in[1], in[2], context->saved_data["centred"].toBool(),
+                            context->saved_data["eps"].toDouble());
+        });
+    result.emplace(result.begin());
+    return result;
+  }
+};
+
 struct NormCall {
   const char* name;
   bool centred;
@@ -199,7 +225,9 @@ struct NormCall {
     if (fits_kernel(residual) && is_ordinary_tensor(branch) && branch.scalar_type() == type &&
         (stream == type || stream == at::kFloat)) {
       const variable_list results = apply(residual, branch, type);
-      return {results[1], results[0]};
+      if (!results[0].requires_grad()) return {results[1], results[0]};
+      return {results[1], LikeBuiltIn<NormOfSum>::apply(results[0], results[1], if_defined(weight),
+                                                        if_defined(bias), centred, eps)};
     }
     const at::Tensor sum = (residual + branch).to(stream);
     return {sum, (*this)(sum)};

@@ -24,6 +24,10 @@ at::Tensor own_layer_norm(const at::Tensor& input, std::int64_t width, const at:
 at::Tensor own_embedding(const at::Tensor& weight, const at::Tensor& indices,
                          std::int64_t padding_index);
 
+/// `a.bmm(b)` with the operands rounded to `dtype`. The result has that type, or fp32.
+at::Tensor own_bmm(const at::Tensor& a, const at::Tensor& b, c10::ScalarType dtype,
+                   c10::ScalarType result_type);
+
 struct AttentionCall {
   at::Tensor mask = {};  ///< Optional, additive, and [batch, heads, queries, keys].
   bool causal = false;

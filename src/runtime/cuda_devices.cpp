@@ -10,16 +10,21 @@
 
 namespace ampengine::detail {
 #ifdef AMPENGINE_WITH_CUDA
-const kernels::Backend* cuda_backend(c10::Device device) {
+int cuda_architecture(c10::Device device) {
+  if (!device.is_cuda()) return 0;
   static std::mutex mutex;
-  static auto& usable = *new std::map<c10::DeviceIndex, bool>;  // optimizers may outlive main
+  static auto& known = *new std::map<c10::DeviceIndex, int>;  // optimizers may outlive main
   const c10::DeviceIndex index = device.has_index() ? device.index() : c10::cuda::current_device();
   const std::scoped_lock lock(mutex);
-  if (!usable.contains(index)) {
+  if (!known.contains(index)) {
     const c10::cuda::CUDAGuard guard(index);
-    usable[index] = kernels::cuda::can_run();
+    known[index] = kernels::cuda::architecture();
   }
-  return usable[index] ? &kernels::cuda::backend() : nullptr;
+  return known[index];
+}
+
+const kernels::Backend* cuda_backend(c10::Device device) {
+  return cuda_architecture(device) > 0 ? &kernels::cuda::backend() : nullptr;
 }
 
 void run_rows_on_gpu(const kernels::AnyRowKernel& kernel, c10::Device device) {
@@ -37,6 +42,7 @@ std::uint64_t capture_id(c10::Device device) {
   return kernels::cuda::capture_id(current_stream(device));
 }
 #else
+int cuda_architecture(c10::Device /*device*/) { return 0; }
 const kernels::Backend* cuda_backend(c10::Device /*device*/) { return nullptr; }
 void run_rows_on_gpu(const kernels::AnyRowKernel& /*kernel*/, c10::Device /*device*/) {}
 kernels::Stream current_stream(c10::Device /*device*/) { return nullptr; }

@@ -43,6 +43,8 @@ void override_cpu_backend(std::optional<const kernels::Backend*> backend,
                           const kernels::cpu::InstructionSet* set = nullptr);
 
 // In a build without CUDA these give null or 0, or do nothing.
+/// That of our kernels on this GPU, such as 80 for an A100. It is 0 if none can run there.
+int cuda_architecture(c10::Device device);
 const kernels::Backend* cuda_backend(c10::Device device);
 void run_rows_on_gpu(const kernels::AnyRowKernel& kernel, c10::Device device);
 kernels::Stream current_stream(c10::Device device);

@@ -15,6 +15,7 @@
 #include <climits>
 
 #include "runtime/cublas_lt.h"
+#include "runtime/devices.h"
 
 // MKL's, which libtorch_cpu.so exports on x86. Being weak, it is null elsewhere.
 extern "C" __attribute__((weak)) void cblas_gemm_bf16bf16f32(int layout, int a_order, int b_order,
@@ -79,20 +80,28 @@ bool multiply_by_mkl(const OneProduct& p, const at::Tensor& out) {
   return true;
 }
 
+/// For bf16 operands and an fp32 `out` on a GPU. Returns false if cuBLAS cannot take them.
+bool multiply_by_cublas(const OneProduct& p, at::Tensor out) {
+  constexpr int kFirstWithBf16 = 80;
+  if (cuda_architecture(out.device()) < kFirstWithBf16 || out.dim() != 2) return false;
+  // LibTorch would take an addend of another shape for a bias, which must be in bf16.
+  if (p.addend.defined() && p.addend.const_data_ptr() != out.const_data_ptr()) out.copy_(p.addend);
+  at::addmm_out(out, out, p.a, p.b, at::kFloat, p.addend.defined() ? p.beta : 0, p.alpha);
+  return true;
+}
+
 /// a b for an fp32 result, with 16-bit operands.
 at::Tensor wide_product(const at::Tensor& a, const at::Tensor& b) {
-  if (a.is_cuda()) {
-    // bf16 has the range, and its form with an fp32 result needs a GPU of 2020 or later.
-    if (a.scalar_type() == at::kBFloat16) return at::mm(a, b);
-    if (!at::globalContext().allowFP16AccumulationCuBLAS()) return at::mm(a, b, at::kFloat);
-  }
+  if (a.is_cuda() && a.scalar_type() == at::kHalf &&
+      !at::globalContext().allowFP16AccumulationCuBLAS())
+    return at::mm(a, b, at::kFloat);
   return a.to(at::kFloat).matmul(b.to(at::kFloat));
 }
 
 void multiply(const OneProduct& p, at::Tensor out, bool in_fp32, bool overflows_as_fp16) {
   if (!in_fp32 && out.dtype() == p.a.dtype()) return multiply_natively(p, out);
-  if (!in_fp32 && p.a.is_cpu() && p.a.scalar_type() == at::kBFloat16 &&
-      out.scalar_type() == at::kFloat && multiply_by_mkl(p, out)) {
+  if (!in_fp32 && p.a.scalar_type() == at::kBFloat16 && out.scalar_type() == at::kFloat &&
+      (out.is_cpu() ? multiply_by_mkl(p, out) : multiply_by_cublas(p, out))) {
     return;
   }
   at::Tensor sums = wide_product(p.a, p.b);

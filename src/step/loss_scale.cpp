@@ -8,6 +8,7 @@
 
 #include "base/log.h"
 #include "hooks/backward_graph.h"
+#include "hooks/leaves.h"
 #include "hooks/widening_scope.h"
 #include "runtime/devices.h"
 
@@ -121,10 +122,15 @@ void LossScale::serve_wrapper() {
   serves_wrapper_ = true;
 }
 
-void LossScale::warn_if_never_used() {
-  if (!std::exchange(never_used_, false) || serves_wrapper_) return;
-  log(LogLevel::kWarning,
-      "step: the gradients were divided by the loss scale, but no loss was scaled; call "
+void LossScale::require_used(const std::vector<at::Tensor>& weights) const {
+  if (!never_used_ || serves_wrapper_) return;
+  // Gradients that are set by hand are the caller's to scale.
+  const auto is_from_backward = [](const at::Tensor& weight) {
+    return weight.grad().defined() && was_in_graph(weight);
+  };
+  require<std::logic_error>(
+      std::ranges::none_of(weights, is_from_backward),
+      "GradScaler: the gradients would be divided by the loss scale, but no loss was scaled; call "
       "scaler.scale(loss).backward(), not loss.backward(). Optimizers that share a loss must share "
       "one GradScaler");
 }

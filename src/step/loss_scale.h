@@ -44,8 +44,8 @@ class LossScale {
   [[nodiscard]] bool serves_wrapper() const { return serves_wrapper_; }
   /// Whether `.grad` is multiplied by the scale, as PyTorch's contract for a `GradScaler` has it.
   [[nodiscard]] bool stays_on_gradients() const { return enabled() && !serves_wrapper_; }
-  /// Warns, once, if gradients are being unscaled although no loss ever was scaled.
-  void warn_if_never_used();
+  /// Throws if backward has given these weights gradients, although no loss ever was scaled.
+  void require_used(const std::vector<at::Tensor>& weights) const;
   /// From now on, logs each change of the scale: on a GPU, once the host has heard of it.
   void log_changes() { logged_scale_ = state_.read().scale; }
 

@@ -132,6 +132,7 @@ StepResult Step::flush() {
 // Ends the accumulation window, and completes the mean over the ranks.
 bool Step::close(bool with_batch, Reducer::Reader reader) {
   const NoAutocast no_autocast;
+  scale_->require_used(weights());
   checks_.before_closing(capture(), reducer_->with_other_ranks());
   std::optional<PrecisionWatch>& precision = checks_.precision;
   const bool may_sample = precision && grads_.phase() < Phase::kClosed && capture() == 0;
@@ -167,7 +168,6 @@ StepResult Step::update(bool with_batch, const Updater::Closure& closure) {
 StepResult Step::end_update(std::shared_ptr<const Readback> decision) {
   result_ = std::move(decision);
   scanned_ = scanned_ || result_ != nullptr;
-  if (scanned_) scale_->warn_if_never_used();
   const bool was_weighted = grads_.weighted().value_or(false);
   grads_.after_update();
   checks_.after_update(was_weighted);

@@ -67,32 +67,96 @@ TEST_P(Casting, AForwardSeesTheCurrentWeights) {
   EXPECT_EQ(torch::conv1d(x, weight).item<double>(), 2);
 }
 
-TEST_P(Casting, AnOverflowLeavesBatchNormAsItWasOrOnAGpuIsReported) {
-  torch::nn::Sequential net(
-      {{"conv", torch::nn::Conv2d(1, 2, 3)}, {"norm", torch::nn::BatchNorm2d(2)}});
-  net->register_buffer("mask", torch::full({1}, -kInf));
+TEST_P(Casting, ABatchThatIsNotFiniteLeavesBatchNormAsItWas) {
+  for (const auto dtype : {torch::kFloat16, torch::kBFloat16, torch::kFloat32}) {
+    torch::nn::Sequential net(
+        torch::nn::Conv2d(1, 2, 3), torch::nn::BatchNorm2d(2),
+        torch::nn::InstanceNorm2d(torch::nn::InstanceNorm2dOptions(2).track_running_stats(true)));
+    net->to(device());
+    auto [model, optimizer, criterion] = initialize(
+        net, get_optimizer("adam", net->parameters(), 0.1),
+        [](const torch::Tensor& y) { return y.square().sum(); }, dtype);
+    model(torch::randn({2, 1, 4, 4}, device()));
+    const auto statistics = [&] {
+      const auto buffers = net->named_buffers();
+      return torch::cat({buffers["1.running_mean"], buffers["1.running_var"],
+                         buffers["2.running_mean"], buffers["2.running_var"]});
+    };
+    const torch::Tensor before = statistics();
+    EXPECT_NE(before[0].item<float>(), 0);
+    const double value = dtype == torch::kFloat16 ? 1e6 : kNaN;
+    optimizer.backward(criterion(model(torch::full({2, 1, 4, 4}, value, device()))));
+    EXPECT_TRUE(optimizer.step().skipped());
+    EXPECT_TRUE(identical(statistics(), before));
+  }
+}
+
+struct WithRunningPeak : torch::nn::Module {
+  torch::Tensor forward(const torch::Tensor& x) {
+    torch::Tensor y = linear(x);
+    if (is_training()) peak.copy_(peak.maximum(y.detach().abs().max()));
+    mask.fill_(-kInf);
+    return y;
+  }
+  torch::nn::Linear linear = register_module("linear", torch::nn::Linear(2, 2));
+  torch::Tensor peak = register_buffer("peak", torch::zeros({}));
+  torch::Tensor mask = register_buffer("mask", torch::zeros({}));
+  torch::Tensor least = register_buffer("least", torch::full({}, kInf));
+};
+
+TEST_P(Casting, AnotherBufferThatAnOverflowHasSpoiltIsRefused) {
+  const auto net = std::make_shared<WithRunningPeak>();
   net->to(device());
   auto [model, optimizer, criterion] =
       initialize(net, get_optimizer("adam", net->parameters(), 0.1),
                  [](const torch::Tensor& y) { return y.sum(); });
-  model(torch::randn({2, 1, 4, 4}, device()));
-  const auto statistics = [&] {
-    const auto buffers = net->named_buffers();
-    return torch::cat({buffers["norm.running_mean"], buffers["norm.running_var"]});
+  optimizer.backward(criterion(model(torch::full({1, 2}, 1e6, device()))));
+  const auto evaluate = [&, &model = model] {
+    model->eval();
+    model(torch::ones({1, 2}, device()));
   };
-  const torch::Tensor before = statistics();
-  EXPECT_NE(before[0].item<float>(), 0);
-  optimizer.backward(criterion(model(torch::full({2, 1, 4, 4}, 1e6, device()))));
-  EXPECT_TRUE(optimizer.step().skipped());
   if (device().is_cpu()) {
-    EXPECT_TRUE(identical(statistics(), before));
-    return;
+    EXPECT_TRUE(throws<std::runtime_error>([&step = optimizer] { step.step(); }, "buffers peak,"));
   }
-  model->eval();
-  model(torch::randn({2, 1, 4, 4}, device()));
-  ASSERT_FALSE(warnings_.empty());
-  EXPECT_NE(warnings_.back().find("norm.running_mean, norm.running_var."), std::string::npos);
-  EXPECT_EQ(warnings_.back().find("mask"), std::string::npos);
+  EXPECT_TRUE(throws<std::runtime_error>(evaluate, "buffers peak, which"));
+  EXPECT_TRUE(throws<std::runtime_error>(evaluate, "buffers peak, which"));
+  net->peak.zero_();
+  evaluate();
+}
+
+TEST_P(Casting, OperatorsThatLibTorchDoesNotListArePromotedToo) {
+  const torch::Tensor wide = torch::eye(2, device()) * 2;
+  const torch::Tensor rows = tensor({1, 0}, torch::kInt64);
+  for (const auto dtype : {torch::kFloat16, torch::kBFloat16}) {
+    const Autocast scope(device(), dtype);
+    const Autocast other_device(device().is_cpu() ? torch::kCUDA : torch::kCPU, std::nullopt);
+    const torch::Tensor narrow = wide.to(dtype);
+    EXPECT_TRUE(identical(narrow.index_add(0, rows, wide).flatten(), tensor({2, 2, 2, 2})));
+    EXPECT_TRUE(identical(narrow.lerp(wide * 2, 0.5), wide * 1.5));
+    EXPECT_TRUE(close(narrow.masked_fill(wide.eq(0), -1e9)[0], {2, -1e9}, epsilon(dtype)));
+  }
+}
+
+TEST_P(Casting, StockAttentionTakesAPaddingMask) {
+  torch::nn::MultiheadAttention attention(8, 2);
+  attention->to(device());
+  const torch::Tensor x = torch::randn({5, 3, 8}, device()).requires_grad_();
+  const torch::Tensor padding = torch::eye(3, 5, device()).to(torch::kBool);
+  const auto run = [&](torch::Dtype dtype, bool create_graph) {
+    const Autocast scope(device(), dtype);
+    const torch::Tensor y = std::get<0>(attention(x, x, x, padding)).to(torch::kFloat32);
+    const torch::Tensor slope =
+        torch::autograd::grad({y.square().sum()}, {x}, {}, create_graph, create_graph)[0];
+    return create_graph ? torch::autograd::grad({slope.square().sum()}, {x})[0]
+                        : torch::stack({y, slope});
+  };
+  for (const bool twice : {false, true}) {
+    const torch::Tensor expected = run(torch::kFloat32, twice);
+    for (const auto dtype : {torch::kFloat16, torch::kBFloat16}) {
+      EXPECT_TRUE(close(run(dtype, twice), expected, 0,
+                        4 * epsilon(dtype) * expected.abs().max().item<double>()));
+    }
+  }
 }
 
 }  // namespace

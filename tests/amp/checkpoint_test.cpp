@@ -135,6 +135,94 @@ TEST_P(Recompute, AModuleEndsUpAsWithoutIt) {
   });
 }
 
+TEST_P(Recompute, WhatALambdaUpdatesIsUpdatedOnce) {
+  for (const auto dtype : {torch::kFloat32, torch::kBFloat16}) {
+    expect_as_plain([&](const auto& call) {
+      nn::Sequential block(nn::Conv1d(3, 3, 1), nn::BatchNorm1d(3), nn::ReLU(true),
+                           nn::BatchNorm1d(nn::BatchNormOptions(3).momentum(std::nullopt)));
+      block->to(device());
+      const Tensor total = torch::zeros({2, 3}, device());
+      const auto lambda = [=](const Tensor& x) mutable {
+        total[1].add_(x.detach().sum(at::IntArrayRef{0, 2}));
+        return block->forward(block->forward(x));
+      };
+      const Tensor x = leaf({4, 3, 5});
+      const Autocast scope(device(), dtype);
+      const auto nested = [=](const Tensor& t) { return call(lambda, t.sin()).cos(); };
+      call(nested, call(lambda, x)).sum().backward();
+      std::vector<Tensor> results = block->buffers();
+      results.insert(results.end(), {total, x.grad()});
+      return results;
+    });
+  }
+}
+
+TEST_P(Recompute, OperatorsWithWorkspacesOrUnorderedSumsAreNotRefused) {
+  if (!device().is_cpu()) GTEST_SKIP() << "only the CPU compares values";
+  nn::LSTM lstm(7, 5);
+  nn::EmbeddingBag bag(nn::EmbeddingBagOptions(9, 7).mode(torch::kSum));
+  const Tensor places = torch::randint(5, {100000});
+  const std::vector<std::function<Tensor(const Tensor&)>> functions = {
+      [=](const Tensor& x) mutable { return std::get<0>(lstm(x)); },
+      [=](const Tensor& x) mutable { return bag(places.slice(0, 0, 6).view({3, 2})) * x; },
+      [](const Tensor& x) {
+        return torch::ctc_loss(x.log_softmax(2), torch::ones({3, 2}, torch::kInt64),
+                               at::IntArrayRef{6, 4, 5}, at::IntArrayRef{2, 1, 1});
+      },
+      [=](const Tensor& x) {
+        const Tensor terms = x.flatten().index_select(0, places) * torch::randn(100000);
+        return torch::zeros(5).index_put({places}, terms, /*accumulate=*/true).sin();
+      }};
+  for (const auto dtype : {torch::kFloat32, torch::kBFloat16}) {
+    for (const auto& function : functions) {
+      const Tensor x = leaf({6, 3, 7});
+      const Autocast scope(device(), dtype);
+      const Tensor y = checkpoint(function, false, x);
+      torch::randn(1 << 16);  // leaves other bits in the freed memory
+      y.sum().backward();
+      EXPECT_TRUE(x.grad().ne(0).any().item<bool>());
+    }
+  }
+}
+
+TEST_P(Recompute, AReplayThatReadsOtherParametersIsRefused) {
+  const std::vector<Tensor> weights = {parameter({4}), parameter({12})};
+  std::size_t layer = 0;
+  const auto function = [&](const Tensor& x) { return (x + weights[layer]).square(); };
+  const Tensor x = parameter({1});
+  Tensor y = checkpoint(function, false, x);
+  layer = 1;
+  EXPECT_TRUE(throws<std::logic_error>([&] { y.backward(); }, "had not read"));
+
+  y = checkpoint(function, false, x);
+  weights[1].detach().add_(1);
+  EXPECT_TRUE(throws<std::logic_error>([&] { y.backward(); }, "changed in place since"));
+  EXPECT_FALSE(x.grad().defined());
+}
+
+TEST_P(Recompute, AReplayThatGivesOtherValuesIsRefusedOnTheCpu) {
+  if (!device().is_cpu()) GTEST_SKIP() << "only the CPU compares values";
+  double count = 0;
+  const Tensor weight = parameter({4});
+  nn::Linear zero(3, 3);
+  zero->weight.detach().zero_();
+  const std::vector<std::function<Tensor(const Tensor&)>> functions = {
+      [&](const Tensor& x) { return x * torch::full({3}, ++count); },
+      [&](const Tensor& x) { return zero(x.detach() + ++count); },
+      [&](const Tensor& x) {
+        return std::get<0>((x + torch::eye(3)[static_cast<int>(++count) % 3]).max(0));
+      },
+      [&](const Tensor& x) { return (x + weight).square(); }};
+  for (const auto dtype : {torch::kFloat32, torch::kBFloat16}) {
+    for (const auto& function : functions) {
+      const Autocast scope(device(), dtype);
+      const Tensor y = checkpoint(function, false, parameter({0, 0, 0}));
+      weight.data().add_(1);  // as LibTorch's SGD does, which autograd does not count
+      EXPECT_TRUE(throws<std::logic_error>([&] { y.sum().backward(); }, "gave other values"));
+    }
+  }
+}
+
 TEST_P(Recompute, ATensorSavedBeforeItIsWrittenAndAModuleUnfrozenSince) {
   expect_as_plain([&](const auto& call) {
     nn::Sequential block(nn::Linear(4, 4), nn::RReLU());

@@ -23,6 +23,20 @@ class Scaling : public OnKernels {
 AMPENGINE_TEST_ON_ALL_KERNELS(Scaling);
 using Values = std::vector<double>;
 
+TEST_P(Scaling, GradientsOfALossThatWasNotScaledAreRefused) {
+  const torch::Tensor weight = parameter({0});
+  torch::optim::SGD sgd({weight}, 1);
+  GradScaler scaler;
+  weight.sum().backward();
+  EXPECT_TRUE(throws<std::logic_error>([&] { scaler.unscale_(sgd); }, "no loss was scaled"));
+  EXPECT_TRUE(throws<std::logic_error>([&] { scaler.step(sgd); }, "no loss was scaled"));
+  EXPECT_TRUE(close(weight.grad(), {1}));
+  sgd.zero_grad();
+  scaler.scale(weight.sum()).backward();
+  scaler.step(sgd);
+  EXPECT_TRUE(close(weight, {-1}));
+}
+
 TEST_P(Scaling, FollowsTheUpdateRule) {
   EXPECT_EQ(scales({.init_scale = 16, .growth_interval = 3}, "X.XX...X"),
             (Values{8, 8, 4, 2, 2, 2, 4, 2}));

@@ -177,19 +177,6 @@ TEST_P(Wrappers, ABatchGivenUpAfterUnscaleDoesNotLeak) {
   EXPECT_EQ(weight.item<double>(), -1);
 }
 
-TEST_P(Wrappers, AScalerAloneWarnsOfALossThatWasNeverScaled) {
-  const torch::Tensor weight = parameter({0});
-  FusedAdam adam({weight});
-  GradScaler scaler;
-  weight.sum().backward();
-  for (int step = 0; step < 2; ++step) {
-    scaler.step(adam);
-    scaler.update();
-  }
-  ASSERT_EQ(warnings_.size(), 1);
-  EXPECT_NE(warnings_[0].find("not loss.backward()"), std::string::npos);
-}
-
 TEST_P(Wrappers, AClosureWorksUnderScaling) {
   const torch::Tensor weight = parameter({2});
   torch::optim::SGD sgd({weight}, 0.25);

@@ -5,18 +5,47 @@
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/util/ScopeExit.h>
 #include <c10/util/env.h>
+#include <dlfcn.h>
 
+#include <filesystem>
 #include <set>
 
 #include "cuda/support.h"
 #include "hooks/write_watch.h"
 #include "runtime/devices.h"
+#include "runtime/gemm.h"
 
 namespace ampengine::test {
 namespace {
 
 class Gpu : public OnGpu {};
 AMPENGINE_TEST_ON(Gpu, "cuda");
+
+TEST_P(Gpu, AProductOfBf16IsAddedToFp32Unrounded) {
+  const torch::Tensor a = torch::randn({24, 600}, device()).to(torch::kBFloat16);
+  const torch::Tensor b = torch::randn({600, 40}, device()).to(torch::kBFloat16);
+  const torch::Tensor product = in_fp64(a).mm(in_fp64(b));
+  const torch::Tensor sums = torch::full({40, 24}, kNaN, device()).t();
+  detail::gemm({.a = a, .b = b, .dtype = torch::kBFloat16}, sums);
+  detail::gemm({.a = a, .b = b, .dtype = torch::kBFloat16, .addend = sums, .alpha = 2}, sums);
+  EXPECT_TRUE(close(sums, 3 * product, 0, 2e-3));  // bf16 would be off by 0.25
+}
+
+// It needs no GPU. A toolkit that the loader knows would hide the fault from a test that compiles.
+TEST(Nvrtc, TheWheelsBuiltinsAreLoaded) {
+  Dl_info cublas{};
+  dladdr(dlsym(RTLD_DEFAULT, "cublasLtMatmul"), &cublas);
+  const std::filesystem::path folder =
+      std::filesystem::path(cublas.dli_fname != nullptr ? cublas.dli_fname : "/").parent_path();
+  if (folder.native().find("/nvidia/") == std::string::npos)
+    GTEST_SKIP() << "this LibTorch is not the wheel's";
+  int loaded = 0;
+  for (const auto& file : std::filesystem::recursive_directory_iterator(folder / "../..")) {
+    if (file.path().filename().native().starts_with("libnvrtc-builtins.so"))
+      loaded += dlopen(file.path().c_str(), RTLD_LAZY | RTLD_NOLOAD) != nullptr ? 1 : 0;
+  }
+  EXPECT_EQ(loaded, 1);
+}
 
 // Data parallelism watches each rank's gradients from backward until the step.
 TEST_P(Gpu, RecordStreamWorksOnAWatchedTensorAndIsNoWrite) {
@@ -154,8 +183,15 @@ TEST_P(PlantedFault, ALaunchOnTheWrongStream) {
 TEST_P(PlantedFault, AWaitInsideTheStep) {
   const torch::Tensor weight = row({3, 4});
   const auto adam = named("adam", weight);
-  // The step warns that no loss was scaled, and so calls this.
-  set_logger([&](LogLevel /*level*/, const std::string& /*text*/) { weight.sum().item<float>(); });
+  const auto wait = [](const at::RecordFunction& /*call*/) -> std::unique_ptr<at::ObserverContext> {
+    const at::DisableRecordFunctionGuard once;
+    torch::ones({}, device()).item<float>();
+    return nullptr;
+  };
+  const auto remove =
+      c10::make_scope_exit([handle = at::addThreadLocalCallback(at::RecordFunctionCallback(wait))] {
+        at::removeCallback(handle);
+      });
   EXPECT_TRUE(throws<c10::Error>([&] { GradScaler().step(adam); }, "waited for the device"));
 }
 

@@ -173,14 +173,19 @@ class Augmenting : public OnKernels {
 };
 AMPENGINE_TEST_ON(Augmenting, "cpu");
 
-TEST_P(Augmenting, WorkersThatUseTheDefaultGeneratorAreWarnedOfOnResuming) {
-  const Augmented dataset([](std::size_t /*index*/) { return torch::rand({3}); });
-  from(dataset, {.batch_size = 2, .num_workers = 2}, 0, 0);
-  from(dataset, {.batch_size = 2}, 0, 4);
-  EXPECT_EQ(warnings_.size(), 0);
-  from(dataset, {.batch_size = 2, .num_workers = 2}, 0, 4);
-  ASSERT_EQ(warnings_.size(), 1);
-  EXPECT_NE(warnings_[0].find("not restored"), std::string::npos);
+TEST_P(Augmenting, WorkersThatUseTheDefaultGeneratorResumeWithTheSameSamples) {
+  const Augmented dataset([](std::size_t /*index*/) {
+    return torch::cat({torch::rand({2}), torch::randn({1}), torch::randperm(99).slice(0, 0, 3)});
+  });
+  torch::manual_seed(0);
+  const torch::Tensor all = from(dataset, {.batch_size = 2, .num_workers = 2}, 1, 0);
+  const torch::Tensor next = torch::rand({3});
+  EXPECT_TRUE(identical(from(dataset, {.batch_size = 2, .num_workers = 3}, 1, 4), all.slice(0, 8)));
+  const torch::Tensor two =
+      torch::cat({all, from(dataset, {.batch_size = 2, .num_workers = 2}, 2, 0)}).slice(1, 0, 3);
+  EXPECT_EQ(std::get<0>(torch::_unique(two)).numel(), two.numel());
+  torch::manual_seed(0);
+  EXPECT_TRUE(identical(torch::rand({3}), next));  // the loop's own draws are undisturbed
 }
 
 TEST_P(Augmenting, ASamplesGeneratorGoesBySeedEpochAndIndex) {

@@ -28,7 +28,8 @@ class RanksCase(GptCase):
         deadline = time.monotonic() + within
         for rank in ranks:
             self.assertEqual(rank.wait(deadline - time.monotonic()), 1)
-            self.assertIn(cause, rank.stderr.read())
+            (message,) = rank.stderr.read().splitlines()
+            self.assertIn(cause, message)
 
 
 class Loopback(RanksCase):
@@ -40,7 +41,7 @@ class Loopback(RanksCase):
         self.assert_refused("raise --batch", *self.flags, "--nproc=7")
 
     def test_a_killed_rank_is_named_and_resuming_is_exact(self):
-        flags = ["--steps=70", "--dropout=0.1", "--save-every=2", "--log-every=5", "--timeout=20"]
+        flags = ["--steps=70", "--dropout=0.1", "--save-every=2", "--log-every=5", "--timeout=60"]
         self.train(*self.flags, *flags, "--nproc=4", "--out=whole")
         flags += ["--out=broken", "--resume"]
         for victim in (2, 0):
@@ -59,7 +60,7 @@ class Loopback(RanksCase):
         self.assertIn("at step 70", self.train(*self.flags, *flags, "--steps=71")[0])
 
     def test_a_sharded_run_survives_a_kill_and_resumes_on_any_number_of_ranks(self):
-        flags = ["--steps=60", "--save-every=2", "--log-every=5", "--timeout=20", "--shard"]
+        flags = ["--steps=60", "--save-every=2", "--log-every=5", "--timeout=60", "--shard"]
         whole = self.train(*self.flags, *flags, "--nproc=3", "--out=whole")[1][-1]
         ranks = [self.start_rank(rank, 3, *flags, "--out=broken") for rank in range(3)]
         read_until(ranks[0], "step")
@@ -72,6 +73,16 @@ class Loopback(RanksCase):
             self.assertIn("resumed  at step", output)
             self.assertAlmostEqual(metrics[-1]["val_loss"], whole["val_loss"], delta=1e-4)
         self.assertEqual(self.weights("3"), self.weights("whole"))
+
+    def test_a_rank_that_dies_at_any_point_of_a_sharded_step_is_named_alone(self):
+        flags = ["--steps=9999", "--context=4", "--log-every=1", "--timeout=60", "--shard"]
+        for trial in range(6):
+            self.port = free_port()
+            ranks = [self.start_rank(rank, 4, *flags, f"--out={trial}") for rank in range(4)]
+            read_until(ranks[0], "step")
+            time.sleep(0.007 * trial)
+            ranks.pop(1).kill()
+            self.assert_ends_saying("rank 1 stopped answering", ranks, within=20)
 
     def test_nproc_starts_its_ranks_where_the_environment_says_rank_0_of_1(self):
         launcher = self.start_gpt(*self.flags, "--nproc=2", "--out=two", env=self.environment(0, 1))

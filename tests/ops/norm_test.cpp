@@ -24,7 +24,7 @@ struct NormForm {
       const torch::Tensor& weight = in[adds ? 2 : 1];
       const torch::Tensor y = centred
                                   ? torch::layer_norm(x, weight.sizes(), weight, in.back(), kEps)
-                                  : torch::rms_norm(x, weight.sizes(), weight, kEps);
+                                  : x * (x.square().mean(-1, true) + kEps).rsqrt() * weight;
       return adds ? Tensors{x, y} : Tensors{y};
     };
   }
@@ -60,6 +60,32 @@ class Norms : public LayerCase {
   }
 };
 AMPENGINE_TEST_ON_CPU_SETS(Norms, "cuda");
+
+TEST_P(Norms, WhoeverLooksAtTheSumsGradientSeesTheNormsShare) {
+  for (const NormForm& form : {kNormForms[1], kNormForms[3]}) {
+    for (const std::string way : {"hook", "retain_grad", "grad", "inputs"}) {
+      const auto gradients_with = [&](const Layer& layer) {
+        torch::manual_seed(0);
+        const Tensors in = inputs(form, 5, 24, torch::kFloat32, torch::kFloat32);
+        for (const torch::Tensor& each : in) each.requires_grad_();
+        const Tensors out = layer(in);
+        const torch::Tensor loss = (out[0] * 0.05 + out[1].mul_(2).sin()).sum();
+        if (way == "grad") return torch::autograd::grad({loss}, {out[0], in[0], in[2]});
+        torch::Tensor seen;
+        if (way == "hook") out[0].register_hook([&](const auto& g) { return 2 * (seen = g); });
+        if (way == "retain_grad") out[0].retain_grad();
+        way == "inputs" ? loss.backward({}, false, false, Tensors{out[0]}) : loss.backward();
+        Tensors all = way == "inputs" ? Tensors() : gradients(in);
+        all.push_back(way == "hook" ? seen : out[0].grad());
+        return all;
+      };
+      const Tensors ours = gradients_with(form.ours());
+      const Tensors expected = gradients_with(form.formula(torch::kFloat32));
+      for (std::size_t i = 0; i < expected.size(); ++i)
+        EXPECT_TRUE(close(ours.at(i), expected[i], 0, 1e-4)) << way << ", gradient " << i;
+    }
+  }
+}
 
 TEST_P(Norms, MatchFp64RoundedOnce) {
   for (const NormForm& form : kNormForms) {

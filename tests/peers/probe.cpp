@@ -68,6 +68,16 @@ Tensors scripted_steps(const std::string& file, const Tensors& in) {
   return {{"losses", torch::stack(losses)}};
 }
 
+/// The script's results under bf16 autocast, by their place in its tuple.
+Tensors scripted_forward(const std::string& file, const Tensors& in) {
+  const ampengine::AMPModel model(torch::jit::load(file), torch::kBFloat16);
+  Tensors results;
+  const c10::IValue tuple = model(in.at("x"));
+  for (const c10::IValue& result : tuple.toTupleRef().elements())
+    results.emplace(std::to_string(results.size()), result.toTensor());
+  return results;
+}
+
 Tensors muon_steps(const Tensors& in, bool match_rms) {
   Tensors weights;
   std::vector<torch::Tensor> list;
@@ -109,6 +119,9 @@ int main(int argc, char** argv) {
     } else if (args.at(0) == "scripted") {
       ampengine::save_weights(args.at(3),
                               scripted_steps(args.at(1), ampengine::load_weights(args.at(2))));
+    } else if (args.at(0) == "forward") {
+      ampengine::save_weights(args.at(3),
+                              scripted_forward(args.at(1), ampengine::load_weights(args.at(2))));
     } else if (args.at(0) == "muon") {
       ampengine::save_weights(
           args.at(2), muon_steps(ampengine::load_weights(args.at(1)), args.at(3) != "original"));

@@ -5,7 +5,6 @@
 #include <torch/data/example.h>
 
 #include <algorithm>
-#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <iterator>
@@ -61,9 +60,13 @@ struct FetchingDataset {
   using BatchType = typename Dataset::BatchType;
 
   BatchType get_batch(const BatchRequest& request) {
-    const FetchScope scope(seed, request.epoch, warns_of_draws);
+    FetchScope scope(seed, request.epoch);
+    if (has_workers) {
+      std::vector<std::uint64_t> numbers(request.indices.begin(), request.indices.end());
+      numbers.insert(numbers.end(), {samples, rank});
+      scope.replace_default_generator(std::move(numbers));
+    }
     BatchType batch = dataset.get_batch(request.indices);
-    scope.finish();
     for_each_tensor(batch, [&](at::Tensor& tensor) {
       if (pin && tensor.defined() && tensor.is_cpu()) tensor = tensor.pin_memory();
     });
@@ -73,7 +76,10 @@ struct FetchingDataset {
   Dataset dataset;
   bool pin;
   std::uint64_t seed;
-  std::atomic<bool>* warns_of_draws;
+  bool has_workers;
+  /// These two keep apart the random numbers of other datasets, and of ranks with the same samples.
+  std::uint64_t samples;
+  std::uint64_t rank;
 };
 
 /// LibTorch's loader hides its sampler, so it gets this view of one. The owner does the resetting.
@@ -161,7 +167,9 @@ class DataLoader {
         loader_({.dataset = std::move(dataset),
                  .pin = options.pin_memory && torch::cuda::is_available(),
                  .seed = options.seed,
-                 .warns_of_draws = options.num_workers > 0 ? &warns_of_draws_ : nullptr},
+                 .has_workers = options.num_workers > 0,
+                 .samples = static_cast<std::uint64_t>(samples_),
+                 .rank = static_cast<std::uint64_t>(get_rank(ParallelMode::DATA))},
                 {&sampler_},
                 torch::data::DataLoaderOptions(options.batch_size)
                     .workers(options.num_workers)
@@ -176,8 +184,6 @@ class DataLoader {
     if (std::exchange(pass_was_whole_, false) && !resumes_ && !has_set_epoch_)
       sampler_.set_epoch(epoch() + 1);
     if (!std::exchange(resumes_, false)) seen_ = 0;
-    if (!std::exchange(has_begun_, true)) warns_of_draws_ = epoch() != 0;
-    if (seen_ > 0) warns_of_draws_ = true;
     sampler_.set_samples_seen(seen_);
     return {*this, loader_.restart()};
   }
@@ -223,13 +229,11 @@ class DataLoader {
   std::int64_t samples_;
   int ranks_;
   DataParallelSampler sampler_;
-  std::atomic<bool> warns_of_draws_ = false;  ///< Set once the run has resumed.
   detail::RestartableLoader<Dataset> loader_;
   std::int64_t seen_ = 0;
   bool pass_was_whole_ = false;
   bool has_set_epoch_ = false;
   bool resumes_ = false;
-  bool has_begun_ = false;
 };
 
 /// Use it as LibTorch's: `for (auto& batch : *loader)`.

@@ -2,9 +2,10 @@
 
 #include <ATen/core/Generator.h>
 
-#include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
+#include <vector>
 
 namespace ampengine {
 
@@ -16,25 +17,25 @@ at::Generator sample_generator(std::size_t index);
 
 namespace detail {
 
+class OwnGenerator;
+
 /// While it lives, this thread is fetching a batch for a loader.
 class FetchScope {
  public:
-  /// If `warns` is not null and is set, a draw from a default generator clears it, and is warned
-  /// of.
-  FetchScope(std::uint64_t seed, std::int64_t epoch, std::atomic<bool>* warns);
+  FetchScope(std::uint64_t seed, std::int64_t epoch);
   ~FetchScope();
   FetchScope(const FetchScope&) = delete;
   FetchScope& operator=(const FetchScope&) = delete;
 
-  /// Call when the batch is there.
-  void finish() const;
-  [[nodiscard]] at::Generator generator(std::size_t index) const;
+  /// Workers run ahead of the loop, in no fixed order. So what a worker would draw from LibTorch's
+  /// default generator comes from one that depends on the seed, the epoch and these numbers alone.
+  void replace_default_generator(std::vector<std::uint64_t> numbers);
+  [[nodiscard]] at::Generator generator(std::vector<std::uint64_t> numbers) const;
 
  private:
   std::uint64_t seed_;
   std::int64_t epoch_;
-  std::atomic<bool>* warns_;
-  std::int64_t draws_before_;
+  std::unique_ptr<OwnGenerator> replacement_;
   const FetchScope* outer_;
 };
 

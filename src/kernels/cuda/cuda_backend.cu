@@ -82,11 +82,12 @@ const Backend& backend() {
   return instance;
 }
 
-bool can_run() {
+int architecture() {
   cudaFuncAttributes attributes{};
-  if (cudaFuncGetAttributes(&attributes, run_grid<DecideKernel>) == cudaSuccess) return true;
+  if (cudaFuncGetAttributes(&attributes, run_grid<DecideKernel>) == cudaSuccess)
+    return attributes.binaryVersion;
   static_cast<void>(cudaGetLastError());
-  return false;
+  return 0;
 }
 
 std::uint64_t capture_id(Stream stream) {

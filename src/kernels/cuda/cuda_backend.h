@@ -13,8 +13,9 @@ const Backend& backend();
 /// The same for a layer's kernel.
 void run_rows(const AnyRowKernel& any, Stream stream);
 
-/// Whether the current device can run these kernels: it is new enough, and so is its driver.
-bool can_run();
+/// That of the code which the current device runs, such as 80. It is 0 if the device or its driver
+/// is too old for these kernels.
+int architecture();
 
 /// A number of its own for each capture of `stream` into a CUDA graph, and 0 outside one.
 std::uint64_t capture_id(Stream stream);

@@ -68,7 +68,9 @@ T __shfl_xor_sync(unsigned mask, T value, int lane_mask) {
 enum cudaError_t : std::uint8_t { cudaSuccess, cudaErrorInvalidConfiguration };
 enum cudaStreamCaptureStatus : std::uint8_t { cudaStreamCaptureStatusNone };
 using cudaStream_t = struct CUstream_st*;
-struct cudaFuncAttributes {};
+struct cudaFuncAttributes {
+  int binaryVersion;  // NOLINT(readability-identifier-naming)
+};
 
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
 inline const char* cudaGetErrorString(cudaError_t /*error*/) { return "invalid configuration"; }

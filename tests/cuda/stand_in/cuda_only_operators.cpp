@@ -13,6 +13,13 @@ Tensor mm_with_dtype(const Tensor& a, const Tensor& b, c10::ScalarType type) {
   return a.to(type).mm(b.to(type));
 }
 
+Tensor& addmm_with_dtype(const Tensor& addend, const Tensor& a, const Tensor& b,
+                         c10::ScalarType type, const at::Scalar& beta, const at::Scalar& alpha,
+                         Tensor& out) {
+  TORCH_CHECK(out.dtype() == type && addend.dtype() == type && addend.sizes() == out.sizes());
+  return at::addmm_out(out, addend, a.to(type), b.to(type), beta, alpha);
+}
+
 /// `weights` are the softmax's, and `factors` those by which dropout multiplies them.
 struct Attention {
   Attention(const Tensor& query, const Tensor& key, bool causal, std::optional<double> given,
@@ -134,6 +141,7 @@ void add_cuda_only_operators(torch::Library& library) {
     library.impl(name, torch::dispatch(c10::DispatchKey::CUDA, function));
   };
   add("mm.dtype", mm_with_dtype);
+  add("addmm.dtype_out", addmm_with_dtype);
   add("_scaled_dot_product_flash_attention", flash);
   add("_scaled_dot_product_flash_attention_backward", flash_backward);
   add("_scaled_dot_product_efficient_attention", efficient);

@@ -76,7 +76,7 @@ void kernels::cuda::run_rows(const AnyRowKernel& any, Stream stream) {
   });
 }
 
-bool kernels::cuda::can_run() { return true; }
+int kernels::cuda::architecture() { return 90; }
 
 std::uint64_t kernels::cuda::capture_id(Stream stream) {
   const auto graph = stand_in::Locked()->capture_of(static_cast<cudaStream_t>(stream));
