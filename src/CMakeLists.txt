@@ -59,6 +59,8 @@ target_link_libraries(ampengine PUBLIC ampengine::torch)
 target_compile_options(ampengine PRIVATE -fopenmp)
 target_link_options(ampengine PRIVATE -fopenmp)
 target_compile_options(ampengine PRIVATE "$<$<CONFIG:Release>:-O2>" -fno-semantic-interposition -fno-fast-math)
+# LibTorch is built with NDEBUG, and without it its headers give RecordFunction other members.
+target_compile_definitions(ampengine PRIVATE NDEBUG)
 target_link_options(ampengine PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
 set_target_properties(ampengine PROPERTIES
                       VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
