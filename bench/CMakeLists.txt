@@ -1,5 +1,5 @@
-add_executable(bench_worker diagnostics_cases.cpp file_cases.cpp layer_cases.cpp matmul_sweep.cpp
-                            memory_meter.cpp model_cases.cpp optimizer_cases.cpp peak_case.cpp
+add_executable(bench_worker diagnostics_cases.cpp file_cases.cpp layer_cases.cpp layer_lists.cpp
+                            matmul_sweep.cpp memory_meter.cpp model_cases.cpp optimizer_cases.cpp peak_case.cpp
                             stock_cases.cpp worker.cpp)
 target_link_libraries(bench_worker PRIVATE gpt_model ampengine::json)
 target_compile_options(bench_worker PRIVATE "$<$<CONFIG:Release>:-O1>")

@@ -32,6 +32,8 @@ Work multiply_adds(const Json& spec, torch::Device device);
 Work training_step(const Json& spec, torch::Device device);
 /// The same for a GPT, with nothing of ampengine.
 Work stock_gpt_step(const Json& spec, torch::Device device);
+/// A step, or a call without gradients, of a network of models.py.
+Work network_step(const Json& spec, torch::Device device);
 /// The output projection and the loss, forward and backward.
 Work output_loss(const Json& spec, torch::Device device);
 /// One of the fused layers, forward and backward.

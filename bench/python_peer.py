@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from python_layers import layer_step
+from python_models import network_step
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -206,7 +207,8 @@ def main() -> None:
     spec = json.loads(sys.stdin.readline())
     device = torch.device(spec["device"])
     torch.manual_seed(0)
-    make = {"training": training_step, "layer": layer_step}.get(spec["kind"], update)
+    kinds = {"training": training_step, "layer": layer_step, "network": network_step}
+    make = kinds.get(spec["kind"], update)
     if spec.get("count_memory"):
         reading = {"peak_bytes": peak_bytes(lambda: make(spec, device), device)}
         print("{}", file=answers)

@@ -8,6 +8,7 @@ from harness import Harness, Spec
 from layers_suite import layers
 from lora_suite import lora
 from matmul_suite import subnormals, sweep
+from models_suite import calls, models
 from python_suite import has_bf16_unit, python
 from ranks_suite import ranks, room
 from results import Result
@@ -316,6 +317,8 @@ SUITES: dict[str, Callable[[Harness], Iterator[Result]]] = {
         optimizer,
         scaling,
         python,
+        models,
+        calls,
         precision,
         sweep,
         subnormals,

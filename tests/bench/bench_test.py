@@ -10,6 +10,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "bench"))
 import chart
 import layers_suite
 import matmul_suite
+import models
+import models_suite
 import specs
 from harness import Harness, Timing, WorkerError, shrunk
 from results import Figure, Result
@@ -53,6 +55,12 @@ class BenchTest(unittest.TestCase):
         for name, spec in layers_suite.LAYERS.items():
             times = HARNESS.race({name: shrunk(spec | {"kind": "layer", "dtype": "bf16"})}, 1)
             self.assertTrue(0 < abs(times[name].first_loss) < 100, name)
+
+    def test_each_kind_of_model_starts_from_stock_libtorchs_loss(self):
+        for name, spec in list(models.MODELS.items())[:-2:2]:  # BERT's dropout has other masks
+            times = HARNESS.race(models_suite.ours_and_stock(spec | {"batch": 2, "rounds": 1}), 1)
+            ours, stock = (time.first_loss for time in times.values())
+            self.assertAlmostEqual(ours / stock, 1, delta=0.03, msg=name)
 
     def test_the_sweep_times_each_product_twice(self):
         products = matmul_suite.sweep_products((1, 9), 64)
