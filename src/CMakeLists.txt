@@ -59,8 +59,10 @@ target_link_libraries(ampengine PUBLIC ampengine::torch)
 target_compile_options(ampengine PRIVATE -fopenmp)
 target_link_options(ampengine PRIVATE -fopenmp)
 target_compile_options(ampengine PRIVATE "$<$<CONFIG:Release>:-O2>" -fno-semantic-interposition -fno-fast-math)
-# LibTorch is built with NDEBUG, and without it its headers give RecordFunction other members.
+# LibTorch is built with NDEBUG, and without it its headers give RecordFunction other members. A
+# program's own copies of their inline functions must not stand in for the library's either.
 target_compile_definitions(ampengine PRIVATE NDEBUG)
+set_target_properties(ampengine PROPERTIES VISIBILITY_INLINES_HIDDEN ON)
 target_link_options(ampengine PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
 set_target_properties(ampengine PROPERTIES
                       VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})

@@ -113,7 +113,7 @@ add_executable(hook_tests EXCLUDE_FROM_ALL
 foreach(target ampengine_tests hook_tests)
   target_link_libraries(${target} PRIVATE ampengine::ampengine test_kernels test_main)
   target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)  # halves the build; the library does the work
-  target_compile_definitions(${target} PRIVATE ${test_data}
+  target_compile_definitions(${target} PRIVATE NDEBUG ${test_data}
     "AMPENGINE_TEST_CUDA=$<BOOL:${AMPENGINE_WITH_CUDA}>"
     "AMPENGINE_TEST_GLOO=$<BOOL:${AMPENGINE_GLOO}>" "AMPENGINE_TEST_NCCL=$<BOOL:${AMPENGINE_NCCL}>")
   ampengine_warnings(${target})

@@ -26,8 +26,6 @@ Autocast::Autocast(c10::Device device, std::optional<c10::ScalarType> dtype, boo
   if (on) detail::watch_backward_passes();  // for the sums of 16-bit gradients
   if (device.is_cpu()) old_widening_ = detail::enter_widening(on);
   old_key_ = detail::exchange_autocast_key({.included = true, .excluded = false});
-  was_in_cuda_scope_ = detail::is_in_cuda_scope();
-  if (device.is_cuda()) detail::set_in_cuda_scope(on);
 
   was_enabled_ = at::autocast::is_autocast_enabled(device_);
   old_dtype_ = at::autocast::get_autocast_dtype(device_);
@@ -45,7 +43,6 @@ Autocast::~Autocast() {
   at::autocast::set_autocast_cache_enabled(was_caching_);
   at::autocast::set_autocast_dtype(device_, old_dtype_);
   at::autocast::set_autocast_enabled(device_, was_enabled_);
-  detail::set_in_cuda_scope(was_in_cuda_scope_);
   detail::exchange_autocast_key(old_key_);
   if (device_ == c10::kCPU) detail::leave_widening(old_widening_);
 }

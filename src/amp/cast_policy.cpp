@@ -127,7 +127,7 @@ bool applies(CastPolicy policy, const c10::FunctionSchema& schema, Arguments arg
   Types types;
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     if (is_written(declared[i]) && !takes_copy(arguments[i])) return false;
-    const bool has_type = declared[i].name() == "dtype" && !arguments[i].isNone();
+    const bool has_type = declared[i].name().ends_with("dtype") && !arguments[i].isNone();
     if (has_type && (policy != CastPolicy::kFp32 || arguments[i].toScalarType() != at::kFloat))
       return false;  // the caller has chosen
     types.add(arguments[i], policy != CastPolicy::kOut || declared[i].is_out());

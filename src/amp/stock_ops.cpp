@@ -15,6 +15,7 @@
 #include "ampengine/ops/gelu.h"
 #include "hooks/dispatch.h"
 #include "hooks/scripts.h"
+#include "hooks/stock_attention.h"
 #include "ops/casts.h"
 #include "ops/kernel_op.h"
 #include "ops/linear.h"
@@ -172,14 +173,15 @@ void serve_op(torch::Library& library) {
   library.impl(Op::name, TORCH_FN((Served<Op, Serve>::call)));
 }
 
-/// For operators that autocast would give a new cast of each weight at every use.
+/// For operators that autocast would give a new cast of each weight at every use. Activations get
+/// our cast too: a checkpoint's replay cannot tell them from weights, and must round a NaN alike.
 void share_weight_casts(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                         torch::jit::Stack* stack) {
   if (const auto type = autocast_type_of_model_call()) {
     const std::size_t count = op.schema().arguments().size();
     for (c10::IValue& argument : std::span(*stack).last(count)) {
       if (argument.isTensor() && is_served(argument.toTensor()) &&
-          is_fp32_weight(argument.toTensor())) {
+          argument.toTensor().scalar_type() == at::kFloat) {
         argument = shared_cast(argument.toTensor(), *type);
       }
     }
@@ -187,21 +189,12 @@ void share_weight_casts(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   op.redispatchBoxed(after_autocast_key(keys), stack);
 }
 
-/// Whether these are heads as `nn::MultiheadAttention` cuts them from a tensor of (position, batch,
-/// feature).
-bool is_cut_into_heads(const at::Tensor& x) {
-  return x.defined() && x.layout() == at::kStrided && !x.is_nested() && x.dim() == 3 &&
-         x.strides() == at::IntArrayRef{x.size(2), x.size(0) * x.size(2), 1};
-}
-
-/// `nn::MultiheadAttention` throws if it has a padding mask and its scores are not fp32. That check
-/// is in no operator, and nothing before it tells whether there is a mask.
+/// See hooks/stock_attention.h.
 void multiply_batches(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                       torch::jit::Stack* stack) {
   const at::Tensor a = torch::jit::peek(*stack, 0, 2).toTensor();
   const at::Tensor b = torch::jit::peek(*stack, 1, 2).toTensor();
-  const bool is_scores = is_cut_into_heads(a) && b.defined() && b.layout() == at::kStrided &&
-                         !b.is_nested() && b.dim() == 3 && b.stride(1) == 1;
+  const bool is_scores = is_stock_scores(a, b);
   const auto type = autocast_type_of_model_call();
   if (type && (is_scores || is_cut_into_heads(b)) && is_served(a) && is_served(b) && a.dim() == 3 &&
       a.size(0) == b.size(0) && a.size(2) == b.size(1)) {
@@ -210,8 +203,6 @@ void multiply_batches(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
     return;
   }
   share_weight_casts(op, keys, stack);
-  if (is_scores && a.is_cuda() && is_in_cuda_scope() && is_model_call() && is_narrow(a))
-    stack->back() = stack->back().toTensor().to(at::kFloat);
 }
 
 /// oneDNN reorders an image with separate channels before and after each convolution, and pooling

@@ -36,13 +36,6 @@ inline KeyState exchange_autocast_key(KeyState state) {
   return earlier;
 }
 
-/// LibTorch's CUDA autocast turns itself off while it passes a call on. This flag, which is kept as
-/// the IPU's autocast type so that it follows the thread's other settings, stays set meanwhile.
-inline bool is_in_cuda_scope() { return at::autocast::get_autocast_dtype(at::kIPU) == at::kFloat; }
-inline void set_in_cuda_scope(bool on) {
-  at::autocast::set_autocast_dtype(at::kIPU, on ? at::kFloat : at::kHalf);
-}
-
 /// The keys with which a kernel of either kind passes its call on.
 inline c10::DispatchKeySet after_autocast_key(c10::DispatchKeySet keys) {
   return keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kAutocastKey);
@@ -64,7 +57,7 @@ class AutocastState {
   void restore() const;
 
  private:
-  static constexpr std::array kDevices = {c10::kCPU, c10::kCUDA, c10::kXPU, c10::kMPS, c10::kIPU};
+  static constexpr std::array kDevices = {c10::kCPU, c10::kCUDA, c10::kXPU, c10::kMPS};
 
   c10::impl::LocalDispatchKeySet keys_;  ///< They hold whether autocast is on.
   std::array<c10::ScalarType, kDevices.size()> dtypes_{};

@@ -20,6 +20,9 @@ struct OperatorFacts {
       : is_ours(op.hasKernelForDispatchKey(kAutocastKey)),
         fills_indices(op.schema().name().find("embedding_bag") == std::string::npos) {
     const c10::FunctionSchema& schema = op.schema();
+    arguments = schema.arguments().size();
+    skips_elements = schema.name() == "aten::gather" || schema.name().ends_with("_reduce") ||
+                     schema.name().ends_with("_reduce_");
     for (std::size_t i = 0; i < schema.arguments().size(); ++i) {
       const c10::Argument& argument = schema.arguments()[i];
       const std::string& name = argument.name();
@@ -33,6 +36,8 @@ struct OperatorFacts {
 
   bool is_ours = false;
   bool fills_indices = true;
+  bool skips_elements = false;  ///< Of its first argument, which so may come from `empty`.
+  std::size_t arguments = 0;
   std::vector<std::size_t> written;
   std::vector<std::size_t> statistics;  ///< Norms write them in training, and do not declare it.
   std::optional<std::size_t> training;
@@ -81,7 +86,10 @@ std::unique_ptr<at::ObserverContext> OperatorWatch::begin(const at::RecordFuncti
   const OperatorFacts& facts = facts_of(call);
   running.is_ours = facts.is_ours;
   running.fills_indices = facts.fills_indices;
-  const c10::ArrayRef<const c10::IValue> inputs = call.inputs();
+  running.skips_elements = facts.skips_elements;
+  // A script's call has the interpreter's whole stack.
+  const auto all = call.inputs();
+  const auto inputs = all.slice(all.size() - std::min(all.size(), facts.arguments));
   const auto is_set = [&](std::optional<std::size_t> flag) {
     return flag && *flag < inputs.size() && inputs[*flag].isBool() && inputs[*flag].toBool();
   };
@@ -108,7 +116,9 @@ void OperatorWatch::end(const at::RecordFunction& /*call*/, at::ObserverContext*
 
 bool OperatorWatch::is_repeatable(const at::Tensor& saved) const {
   if (has_unordered_sums_) return false;
-  if (saved.requires_grad() || running_.empty() || running_.back().is_ours) return true;
+  if (running_.empty()) return saved.requires_grad();  // a custom function may save a workspace
+  if (running_.back().skips_elements && saved.is_floating_point()) return false;
+  if (saved.requires_grad() || running_.back().is_ours) return true;
   if (saved.scalar_type() == at::kLong && running_.back().fills_indices) return true;
   return std::ranges::count(running_.back().read, saved.unsafeGetTensorImpl()) > 0;
 }

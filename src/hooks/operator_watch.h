@@ -33,6 +33,7 @@ class OperatorWatch {
   struct RunningOperator {
     c10::SmallVector<const void*, 6> read;
     bool is_ours = false;
+    bool skips_elements = false;
     bool fills_indices = true;  ///< It writes all of any indices that it returns.
   };
   static std::unique_ptr<at::ObserverContext> begin(const at::RecordFunction& call);

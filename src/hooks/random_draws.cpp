@@ -156,7 +156,8 @@ void see_draw(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::ji
     this_thread.substitute = nullptr;
   });
   const at::Generator shared = default_generator(device);
-  if (device.is_cpu() && this_thread.own != nullptr && (!given.defined() || given == shared)) {
+  if (device.is_cpu() && this_thread.own != nullptr && (!given.defined() || given == shared) &&
+      this_thread.own->applies()) {
     given = this_thread.own->get();
     *argument = given;
     this_thread.substitute = &given;
@@ -214,9 +215,13 @@ AMPENGINE_BELOW_AUTOGRAD(library) {
 }  // namespace
 
 OwnGenerator::OwnGenerator(std::function<at::Generator()> make)
-    : make_(std::move(make)), outer_(std::exchange(this_thread.own, this)) {}
+    : make_(std::move(make)),
+      seed_(default_generator(c10::kCPU).current_seed()),
+      outer_(std::exchange(this_thread.own, this)) {}
 
 OwnGenerator::~OwnGenerator() { this_thread.own = outer_; }
+
+bool OwnGenerator::applies() const { return default_generator(c10::kCPU).current_seed() == seed_; }
 
 const at::Generator& OwnGenerator::get() {
   if (!generator_.defined()) generator_ = make_();

@@ -19,11 +19,15 @@ class OwnGenerator {
   OwnGenerator(const OwnGenerator&) = delete;
   OwnGenerator& operator=(const OwnGenerator&) = delete;
 
+  /// False once `manual_seed` has given the default generator a seed, whose numbers are then
+  /// wanted.
+  [[nodiscard]] bool applies() const;
   const at::Generator& get();
 
  private:
   std::function<at::Generator()> make_;
   at::Generator generator_;
+  std::uint64_t seed_;
   OwnGenerator* outer_;
 };
 

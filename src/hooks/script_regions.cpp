@@ -12,14 +12,11 @@ bool enter_region(std::string_view device_name, bool is_enabled) {
   const c10::DeviceType device = c10::Device(std::string(device_name)).type();
   const bool was_on = at::autocast::is_autocast_enabled(device);
   if (!is_enabled) at::autocast::set_autocast_enabled(device, false);
-  if (!is_enabled && device == at::kCUDA) set_in_cuda_scope(false);
   return was_on;
 }
 
 void leave_region(std::string_view device_name, bool was_on) {
-  const c10::DeviceType device = c10::Device(std::string(device_name)).type();
-  at::autocast::set_autocast_enabled(device, was_on);
-  if (device == at::kCUDA) set_in_cuda_scope(was_on);
+  at::autocast::set_autocast_enabled(c10::Device(std::string(device_name)).type(), was_on);
 }
 
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization,cert-err58-cpp)

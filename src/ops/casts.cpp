@@ -73,6 +73,12 @@ class SharedCasts {
   std::size_t next_sweep_ = kFirstSweep;
 };
 
+/// Whether this is an fp32 leaf of the autograd graph or a view of one, such as `weight.t()`.
+bool is_fp32_weight(const at::Tensor& tensor) {
+  return tensor.scalar_type() == at::kFloat &&
+         (tensor.is_view() ? tensor._base().is_leaf() : tensor.is_leaf());
+}
+
 struct SharedCast {
   static at::Tensor forward(torch::autograd::AutogradContext* /*context*/, const at::Tensor& weight,
                             c10::ScalarType type) {
@@ -86,11 +92,6 @@ struct SharedCast {
 };
 
 }  // namespace
-
-bool is_fp32_weight(const at::Tensor& tensor) {
-  return tensor.scalar_type() == at::kFloat &&
-         (tensor.is_view() ? tensor._base().is_leaf() : tensor.is_leaf());
-}
 
 PendingCast plan_cast(const at::Tensor& tensor, c10::ScalarType type) {
   if (tensor.scalar_type() == type) return {.cast = tensor};

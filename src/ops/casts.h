@@ -23,7 +23,4 @@ PendingCast plan_cast(const at::Tensor& tensor, c10::ScalarType type);
 /// own, so their gradients are added up in fp32.
 at::Tensor shared_cast(const at::Tensor& weight, c10::ScalarType type);
 
-/// Whether this is an fp32 leaf of the autograd graph or a view of one, such as `weight.t()`.
-bool is_fp32_weight(const at::Tensor& tensor);
-
 }  // namespace ampengine::detail

@@ -210,7 +210,8 @@ class Frame {
       require<std::logic_error>(
           !differs_,
           "checkpoint: the function gave other values when run again, so its gradients would be "
-          "wrong; draw its random numbers from LibTorch, on the thread that calls it, and change "
+          "wrong; draw its random numbers from LibTorch, on the thread that calls it, fill what "
+          "comes from empty(), and change "
           "nothing that it reads until backward. If it updates a module's buffers, pass that "
           "module");
     } catch (...) {

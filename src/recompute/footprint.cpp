@@ -25,7 +25,10 @@ void Footprint::drop_freed() {
 
 Footprint::Replay::Replay(const Footprint& forward, const std::vector<at::Tensor>& arguments)
     : forward_(forward) {
-  for (const at::Tensor& argument : arguments) arguments_.push_back(argument.unsafeGetTensorImpl());
+  for (const at::Tensor& argument : arguments) {
+    if (argument.defined() && argument.has_storage())
+      other_storages_.insert(argument.storage().unsafeGetStorageImpl());
+  }
 }
 
 Footprint::Replay::~Replay() try {
@@ -47,9 +50,11 @@ void Footprint::Replay::add(const at::Tensor& tensor, bool is_written) noexcept 
         {.target = target, .earlier = target.clone(), .version = VersionWatch(tensor)});
     return;
   }
+  const void* storage = tensor.storage().unsafeGetStorageImpl();
+  if (!tensor.requires_grad() || !tensor.is_leaf() || tensor.is_view())
+    other_storages_.insert(storage);
+  if (other_storages_.contains(storage)) return;
   const void* identity = tensor.unsafeGetTensorImpl();
-  if (!tensor.requires_grad() || !tensor.is_leaf() || std::ranges::count(arguments_, identity) > 0)
-    return;
   const auto known = forward_.leaves_.find(identity);
   if (known == forward_.leaves_.end()) unknown_.emplace_back(tensor.getIntrusivePtr());
   read_changed_ =

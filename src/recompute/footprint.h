@@ -6,6 +6,7 @@
 
 #include <exception>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "hooks/write_watch.h"
@@ -39,7 +40,7 @@ class Footprint {
       VersionWatch version;
     };
     const Footprint& forward_;
-    std::vector<const void*> arguments_;
+    std::unordered_set<const void*> other_storages_;  ///< Those that hold no parameter.
     std::vector<Undo> undos_;
     /// Leaves that the function makes itself are among them, but do not outlive its graph.
     std::vector<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> unknown_;

@@ -150,6 +150,10 @@ TEST_P(Casting, StockAttentionTakesAPaddingMask) {
     return create_graph ? torch::autograd::grad({slope.square().sum()}, {x})[0]
                         : torch::stack({y, slope});
   };
+  {  // its first product has the strides of that module's scores
+    const Autocast scope(device(), torch::kBFloat16);
+    EXPECT_EQ(torch::einsum("tbd,sbd,sbe->tbe", {x, x, x}).dtype(), torch::kBFloat16);
+  }
   for (const bool twice : {false, true}) {
     const torch::Tensor expected = run(torch::kFloat32, twice);
     for (const auto dtype : {torch::kFloat16, torch::kBFloat16}) {

@@ -169,6 +169,18 @@ TEST_P(Recompute, OperatorsWithWorkspacesOrUnorderedSumsAreNotRefused) {
         return torch::ctc_loss(x.log_softmax(2), torch::ones({3, 2}, torch::kInt64),
                                at::IntArrayRef{6, 4, 5}, at::IntArrayRef{2, 1, 1});
       },
+      [](const Tensor& x) {
+        const Tensor rows = torch::arange(6).view({6, 1, 1}).expand_as(x);
+        return torch::empty_like(x).scatter_reduce(0, rows, x, "sum", false).sin();
+      },
+      [kept = std::make_shared<std::vector<Tensor>>()](const Tensor& x) {
+        Tensor y = x.sin();
+        kept->push_back(y.detach().requires_grad_().square());
+        const torch::NoGradGuard no_grad;
+        kept->push_back(y.select(1, 0));
+        kept->back().norm();
+        return y;
+      },
       [=](const Tensor& x) {
         const Tensor terms = x.flatten().index_select(0, places) * torch::randn(100000);
         return torch::zeros(5).index_put({places}, terms, /*accumulate=*/true).sin();
@@ -183,6 +195,17 @@ TEST_P(Recompute, OperatorsWithWorkspacesOrUnorderedSumsAreNotRefused) {
       EXPECT_TRUE(x.grad().ne(0).any().item<bool>());
     }
   }
+}
+
+TEST_P(Recompute, ANaNIsReplayedAsItCame) {
+  nn::Conv2d conv(3, 2, 1);
+  conv->to(device());
+  const Autocast scope(device(), torch::kBFloat16);
+  const auto function = [=](const Tensor& x) mutable {
+    return conv(x).sum() + x[0].bmm(x[1]).sum();
+  };
+  checkpoint(function, false, leaf({2, 3, 8, 8}) * kNaN).backward();
+  EXPECT_TRUE(conv->weight.grad().isnan().all().item<bool>());
 }
 
 TEST_P(Recompute, AReplayThatReadsOtherParametersIsRefused) {

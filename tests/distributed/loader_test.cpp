@@ -188,6 +188,16 @@ TEST_P(Augmenting, WorkersThatUseTheDefaultGeneratorResumeWithTheSameSamples) {
   EXPECT_TRUE(identical(torch::rand({3}), next));  // the loop's own draws are undisturbed
 }
 
+TEST_P(Augmenting, AWorkerThatSeedsGetsThatSeedsNumbers) {
+  const Augmented dataset([](std::size_t index) {
+    torch::manual_seed(77 + index);
+    const torch::Tensor for_image = torch::rand({3});
+    torch::manual_seed(77 + index);
+    return for_image - torch::rand({3});
+  });
+  EXPECT_TRUE(identical(from(dataset, {.num_workers = 1}, 0, 0), torch::zeros({16, 3})));
+}
+
 TEST_P(Augmenting, ASamplesGeneratorGoesBySeedEpochAndIndex) {
   const Augmented dataset(
       [](std::size_t index) { return torch::rand({3}, sample_generator(index)); });

@@ -31,7 +31,6 @@ class Autocast {
   c10::DeviceType device_;
   bool was_enabled_ = false;
   bool was_caching_ = false;
-  bool was_in_cuda_scope_ = false;
   detail::KeyState old_key_;
   c10::ScalarType old_dtype_ = c10::ScalarType::Undefined;
   detail::WideningScope old_widening_;
