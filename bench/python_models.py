@@ -28,7 +28,7 @@ def attention(width: int, heads: int, dropout: float = 0) -> nn.Module:
 
 
 def network(layers: list[list[Any]]) -> nn.Module:
-    return nn.Sequential(*(OWN.get(name, getattr(nn, name, None))(*rest) for name, *rest in layers))
+    return nn.Sequential(*((OWN.get(name) or getattr(nn, name))(*rest) for name, *rest in layers))
 
 
 OWN: dict[str, Any] = {

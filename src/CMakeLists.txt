@@ -2,11 +2,15 @@
 add_library(ampengine_kernels OBJECT
   kernels/gemm/gemm.cpp
   kernels/gemm/guard.cpp
+  kernels/gemm/nested_source.cpp
   kernels/gemm/packed_gemm.cpp
   kernels/gemm/packed_operand.cpp
   kernels/gemm/panel.cpp
+  kernels/gemm/repeated_gemm.cpp
   kernels/gemm/thin_gemm.cpp
   kernels/layers/attention.cpp
+  kernels/layers/recurrent.cpp
+  kernels/layers/strided_copy.cpp
   kernels/cpu/portable.cpp)
 target_include_directories(ampengine_kernels PUBLIC .)
 target_compile_options(ampengine_kernels PRIVATE

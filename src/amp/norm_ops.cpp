@@ -8,8 +8,8 @@
 #include <span>
 #include <vector>
 
-#include "hooks/dispatch.h"
-#include "runtime/devices.h"
+#include "amp/serve.h"
+#include "ops/channel_norm.h"
 #include "runtime/layout.h"
 
 namespace ampengine::detail {
@@ -43,6 +43,35 @@ void store_if_finite(const std::vector<at::Tensor>& updated,
   }
 }
 
+/// Our kernel's result for `batch_norm` or `group_norm`, or an undefined tensor; see serve.h.
+at::Tensor serve_norm(const std::string& name, std::span<const c10::IValue> arguments) {
+  const auto tensor = [&](std::size_t i) {
+    return arguments[i].isTensor() ? arguments[i].toTensor() : at::Tensor();
+  };
+  const at::Tensor input = tensor(0);
+  if (!autocast_type_of_model_call() || !is_served(input) || !is_narrow(input) || input.dim() < 2)
+    return {};
+  for (std::size_t i = 1; i < arguments.size(); ++i) {
+    const at::Tensor values = tensor(i);
+    if (values.defined() && !(is_served(values, input.size(1)) && values.dtype() == at::kFloat))
+      return {};
+  }
+  if (name == "aten::group_norm") {
+    const std::int64_t groups = arguments[1].toInt();
+    if (groups < 1 || input.size(1) % groups != 0) return {};
+    return own_group_norm(input, groups, tensor(2), tensor(3), arguments[4].toDouble());
+  }
+  if (name != "aten::batch_norm") return {};
+  const RunningStatistics running{tensor(3), tensor(4), arguments[6].toDouble()};
+  const bool training = arguments[5].toBool();
+  const auto fits = [](const at::Tensor& statistic) {
+    return statistic.defined() && statistic.is_contiguous() && !statistic.requires_grad();
+  };
+  const bool has_none = !running.mean.defined() && !running.variance.defined();
+  if (has_none ? !training : !fits(running.mean) || !fits(running.variance)) return {};
+  return own_batch_norm(input, tensor(1), tensor(2), running, training, arguments[7].toDouble());
+}
+
 /// With 16-bit weights, LibTorch's CPU batch and group norms save their means in 16 bits. That
 /// rounding error then enters every term of the weight's gradient with the same sign, and can
 /// outgrow the sum. Given fp32 weights beside a 16-bit input, they keep the means in fp32.
@@ -73,7 +102,12 @@ void normalise(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::j
     stored.push_back(tensor);
     updated.push_back(arguments[i].toTensor());
   }
-  op.redispatchBoxed(after_autocast_key(keys), stack);
+  if (at::Tensor result = serve_norm(schema.name(), arguments); result.defined()) {
+    torch::jit::drop(*stack, arguments.size());
+    stack->emplace_back(std::move(result));
+  } else {
+    op.redispatchBoxed(after_autocast_key(keys), stack);
+  }
   store_if_finite(updated, stored);
 }
 

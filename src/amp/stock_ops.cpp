@@ -1,6 +1,4 @@
-// Sends LibTorch's own layers to ampengine's kernels under 16-bit autocast on the CPU, so that an
-// unchanged model gets faster. A call that our kernels do not support falls back to LibTorch. So
-// does an invalid call, so that LibTorch reports the error.
+// The layers of LibTorch's transformers under 16-bit autocast on the CPU. See serve.h.
 #include <ATen/ATen.h>
 #include <ATen/ExpandUtils.h>
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -11,10 +9,8 @@
 #include <numeric>
 #include <span>
 
+#include "amp/serve.h"
 #include "ampengine/ops/dropout.h"
-#include "ampengine/ops/gelu.h"
-#include "hooks/dispatch.h"
-#include "hooks/scripts.h"
 #include "hooks/stock_attention.h"
 #include "ops/casts.h"
 #include "ops/kernel_op.h"
@@ -24,20 +20,6 @@
 
 namespace ampengine::detail {
 namespace {
-
-using MaybeTensor = std::optional<at::Tensor>;
-
-bool is_served(const at::Tensor& tensor) {
-  return tensor.defined() && is_ordinary_cpu_tensor(tensor) && tensor.numel() > 0 &&
-         !tensor.is_neg();
-}
-bool is_absent(const MaybeTensor& tensor) { return !tensor || !tensor->defined(); }
-bool is_absent_or(const MaybeTensor& tensor, at::IntArrayRef sizes) {
-  return !tensor || !tensor->defined() || (is_served(*tensor) && tensor->sizes() == sizes);
-}
-
-// Each `serve` function takes autocast's type and the operator's arguments. It returns an undefined
-// tensor for a call that it leaves to LibTorch.
 
 at::Tensor serve_layer(const LinearCall& call) {
   const std::int64_t in_dim = call.weight_is_transposed ? 0 : 1;
@@ -114,7 +96,9 @@ at::Tensor keeping_order(const at::Tensor& input, const auto& elementwise) {
 
 at::Tensor serve_gelu(c10::ScalarType /*type*/, const at::Tensor& input,
                       std::string_view approximate) {
-  return is_served(input) && approximate == "tanh" ? keeping_order(input, gelu_tanh) : at::Tensor();
+  if (!is_served(input) || (approximate != "tanh" && approximate != "none")) return {};
+  return keeping_order(input,
+                       [&](const at::Tensor& x) { return own_gelu(x, approximate == "tanh"); });
 }
 
 at::Tensor serve_dropout(c10::ScalarType /*type*/, const at::Tensor& input, double p, bool train) {
@@ -155,40 +139,6 @@ at::Tensor serve_attention(c10::ScalarType type, const at::Tensor& query, const 
   return own_attention(query.to(type), key.to(type), value.to(type), call);
 }
 
-template <class Op, auto Serve, class Signature = typename Op::schema>
-struct Served;
-
-template <class Op, auto Serve, class... Args>
-struct Served<Op, Serve, at::Tensor(Args...)> {
-  static at::Tensor call(c10::DispatchKeySet keys, Args... args) {
-    if (const auto type = autocast_type_of_model_call()) {
-      if (at::Tensor result = Serve(*type, args...); result.defined()) return result;
-    }
-    return Op::redispatch(after_autocast_key(keys), args...);
-  }
-};
-
-template <class Op, auto Serve>
-void serve_op(torch::Library& library) {
-  library.impl(Op::name, TORCH_FN((Served<Op, Serve>::call)));
-}
-
-/// For operators that autocast would give a new cast of each weight at every use. Activations get
-/// our cast too: a checkpoint's replay cannot tell them from weights, and must round a NaN alike.
-void share_weight_casts(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                        torch::jit::Stack* stack) {
-  if (const auto type = autocast_type_of_model_call()) {
-    const std::size_t count = op.schema().arguments().size();
-    for (c10::IValue& argument : std::span(*stack).last(count)) {
-      if (argument.isTensor() && is_served(argument.toTensor()) &&
-          argument.toTensor().scalar_type() == at::kFloat) {
-        argument = shared_cast(argument.toTensor(), *type);
-      }
-    }
-  }
-  op.redispatchBoxed(after_autocast_key(keys), stack);
-}
-
 /// See hooks/stock_attention.h.
 void multiply_batches(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                       torch::jit::Stack* stack) {
@@ -201,19 +151,6 @@ void multiply_batches(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
     torch::jit::drop(*stack, 2);
     stack->emplace_back(own_bmm(a, b, *type, is_scores ? at::kFloat : *type));
     return;
-  }
-  share_weight_casts(op, keys, stack);
-}
-
-/// oneDNN reorders an image with separate channels before and after each convolution, and pooling
-/// and batch norm are slow on one too. The layers that follow keep the order that this gives.
-void convolve_channels_last(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-                            torch::jit::Stack* stack) {
-  c10::IValue& input = std::span(*stack).last(op.schema().arguments().size()).front();
-  if (const auto type = autocast_type_of_model_call(); type && may_use_channels_last() &&
-                                                       is_served(input.toTensor()) &&
-                                                       input.toTensor().dim() == 4) {
-    input = input.toTensor().contiguous(at::MemoryFormat::ChannelsLast);
   }
   share_weight_casts(op, keys, stack);
 }
@@ -231,13 +168,25 @@ AMPENGINE_BEFORE_AUTOCAST(library) {
   serve_op<ops::dropout, serve_dropout>(library);
   serve_op<ops::scaled_dot_product_attention, serve_attention>(library);
   library.impl("bmm", torch::CppFunction::makeFromBoxedFunction<multiply_batches>());
-  library.impl("conv2d", torch::CppFunction::makeFromBoxedFunction<convolve_channels_last>());
-  for (const char* name : {"conv1d", "conv3d", "conv_transpose1d", "conv_transpose2d.input",
-                           "conv_transpose3d.input", "baddbmm", "addbmm"}) {
+  for (const char* name : {"baddbmm", "addbmm"})
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<share_weight_casts>());
-  }
 }
 // NOLINTEND(bugprone-throwing-static-initialization,cert-err58-cpp)
 
 }  // namespace
+
+void share_weight_casts(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                        torch::jit::Stack* stack) {
+  if (const auto type = autocast_type_of_model_call()) {
+    const std::size_t count = op.schema().arguments().size();
+    for (c10::IValue& argument : std::span(*stack).last(count)) {
+      if (argument.isTensor() && is_served(argument.toTensor()) &&
+          argument.toTensor().scalar_type() == at::kFloat) {
+        argument = shared_cast(argument.toTensor(), *type);
+      }
+    }
+  }
+  op.redispatchBoxed(after_autocast_key(keys), stack);
+}
+
 }  // namespace ampengine::detail

@@ -11,6 +11,7 @@
 #include <cmath>
 
 #include "distributed/placement.h"
+#include "distributed/sparse_mean.h"
 #include "runtime/layout.h"
 #include "runtime/streams.h"
 
@@ -218,6 +219,20 @@ void Buckets::finish() {
   finish_all();
 }
 
+std::vector<at::Tensor> Buckets::rows_of_any_rank(
+    const std::vector<std::int64_t>& sparse_dims) const {
+  std::vector<at::Tensor> masks(members_.size());
+  for (std::size_t i = 0; i < members_.size(); ++i) {
+    if (sparse_dims[i] == 0 || members_[i].buckets.empty()) continue;
+    masks[i] = rows_with_gradient(members_[i].parameter, sparse_dims[i]);
+    buckets_[members_[i].buckets.front()]
+        .group()
+        .all_reduce(masks[i], ReduceOp::kMax, "step")
+        .wait();
+  }
+  return masks;
+}
+
 void Buckets::drop_sums() {
   for (Bucket& bucket : buckets_) bucket.drop_sum();
 }
@@ -255,7 +270,7 @@ void Buckets::store_shards(const Means& means) {
   // Each gets its memory as late as it can, while the sums before it give theirs up.
   const auto gradient = [&](std::size_t i) {
     const at::Tensor shard = shard_of(members_[i].parameter)->values;
-    if (means.used[i] && !shard.grad().defined())
+    if (means.used[i] && (!shard.grad().defined() || shard.grad().is_sparse()))
       shard.mutable_grad() = at::empty_like(shard, members_[i].gradient_type(means.wide));
     return means.used[i] ? detail::in_memory_order(shard.grad()) : at::Tensor();
   };

@@ -50,6 +50,11 @@ class Buckets {
   /// Waits for all, which then count as not sent.
   void finish();
 
+  /// For each parameter with sparse dimensions, a mask over those of where any rank's gradient has
+  /// values. For the others it is undefined.
+  [[nodiscard]] std::vector<at::Tensor> rows_of_any_rank(
+      const std::vector<std::int64_t>& sparse_dims) const;
+
   /// What the sums become. Only the parameters that are `used` get a gradient.
   struct Means {
     std::vector<bool> used;

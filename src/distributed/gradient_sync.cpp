@@ -7,6 +7,7 @@
 
 #include "base/require.h"
 #include "distributed/placement.h"
+#include "distributed/sparse_mean.h"
 #include "hooks/backward_graph.h"
 
 namespace ampengine::distributed {
@@ -189,8 +190,13 @@ GradientSync::Meeting GradientSync::meet(const Contribution& own, bool stale,
   std::string flags;
   for (std::size_t i = 0; i < buckets_->size(); ++i) flags.push_back(buckets_->sent(i) ? 1 : 0);
   for (const bool each : outdated) flags.push_back(each ? 1 : 0);
-  for (std::size_t i = 0; i < buckets_->parameter_count(); ++i)
-    flags.push_back(buckets_->parameter(i).grad().defined() ? 1 : 0);
+  constexpr char kDense = 127;  // above any number of sparse dimensions, so that it prevails
+  for (std::size_t i = 0; i < buckets_->parameter_count(); ++i) {
+    const at::Tensor& grad = buckets_->parameter(i).grad();
+    const bool is_sparse =
+        own.keeps_sparse && grad.defined() && grad.is_sparse() && grad.sparse_dim() > 0;
+    flags.push_back(static_cast<char>(is_sparse ? grad.sparse_dim() : grad.defined() ? kDense : 0));
+  }
   flags.push_back(stale ? 1 : 0);
 
   struct Note {
@@ -208,10 +214,13 @@ GradientSync::Meeting GradientSync::meet(const Contribution& own, bool stale,
     flags.assign(static_cast<const char*>(on_any.const_data_ptr()), flags.size());
   }
   const auto buckets = static_cast<std::ptrdiff_t>(buckets_->size());
+  std::vector<std::int64_t> sparse_dims(flags.begin() + 2 * buckets, flags.end() - 1);
+  std::ranges::replace(sparse_dims, kDense, 0);
   return {.ranks = c10::fmap(notes, [](const Note& each) { return each.contribution; }),
           .sent = {flags.begin(), flags.begin() + buckets},
           .outdated = {flags.begin() + buckets, flags.begin() + 2 * buckets},
           .has_gradient = {flags.begin() + 2 * buckets, flags.end() - 1},
+          .sparse_dims = std::move(sparse_dims),
           .stale = flags.back() != 0};
 }
 
@@ -258,8 +267,15 @@ GradientSync::Outcome GradientSync::average(const std::vector<at::Tensor>& param
   };
   const Buckets::Means means{.used = used, .factor = factor, .wide = own.wide};
   const bool whole = !options_.shard_state || any(&Contribution::reads);
-  if (wanted)
-    or_end_the_run([&] { whole ? buckets.store_whole(means) : buckets.store_shards(means); });
+  if (wanted) {
+    or_end_the_run([&] {
+      const std::vector<at::Tensor> rows = buckets.rows_of_any_rank(met.sparse_dims);
+      whole ? buckets.store_whole(means) : buckets.store_shards(means);
+      for (std::size_t i = 0; i < rows.size(); ++i) {
+        if (rows[i].defined()) keep_only(rows[i], buckets.parameter(i), /*in_shard=*/!whole);
+      }
+    });
+  }
   buckets.drop_sums();
   require<std::logic_error>(
       !mixed,

@@ -36,6 +36,7 @@ class GradientSync {
     bool reads = false;  ///< With `shard_state`: all ranks need all of the mean.
     bool noted = false;  ///< It may have met an overflow that its gradients no longer show.
     bool wide = false;   ///< The means for 16-bit parameters are fp32.
+    bool keeps_sparse = false;  ///< The mean of sparse gradients must tell which rows any rank had.
   };
   /// Where the mean is. `kNone`: no rank had anything.
   enum class Mean : std::uint8_t { kNone, kInShards, kInGradients };
@@ -93,7 +94,9 @@ class GradientSync {
     std::vector<bool> sent;          ///< For each bucket.
     std::vector<bool> outdated;      ///< For each bucket: it has changed since it was sent.
     std::vector<bool> has_gradient;  ///< For each parameter.
-    bool stale;                      ///< The parameters no longer fit the plan.
+    /// For each parameter, the sparse dimensions of its gradients. It is 0 if any is dense.
+    std::vector<std::int64_t> sparse_dims;
+    bool stale;  ///< The parameters no longer fit the plan.
   };
   [[nodiscard]] Meeting meet(const Contribution& own, bool stale,
                              const std::vector<bool>& outdated) const;

@@ -44,7 +44,7 @@ struct ParamRow {
   std::int64_t size = 0;
   /// Where the arrays start in the whole parameter, if they are a rank's shard of it.
   std::int64_t first_element = 0;
-  std::int64_t shape[2] = {};  ///< Of a matrix; otherwise zeros.
+  std::int64_t shape[2] = {};  ///< As a matrix whose rows are its first dimension.
   std::int64_t first_chunk = 0;
   OverflowCount* overflows = nullptr;  ///< Optional.
   double norm_share = 1;  ///< Below 1 where other ranks add the same gradient to the norm.
@@ -53,7 +53,7 @@ struct ParamRow {
   /// Differs from `dtype` only where `grad` is fp32 and there is a master or remainder.
   Dtype weight_dtype = dtype;
   RuleId rule = 0;
-  std::uint8_t padding = 0;
+  bool is_sparse = false;  ///< The arrays are copies of the rows that a sparse gradient has.
 };
 
 /// Room for a struct whose type only the parameter's rule knows.

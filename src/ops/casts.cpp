@@ -82,7 +82,7 @@ bool is_fp32_weight(const at::Tensor& tensor) {
 struct SharedCast {
   static at::Tensor forward(torch::autograd::AutogradContext* /*context*/, const at::Tensor& weight,
                             c10::ScalarType type) {
-    return filled(plan_cast(weight, type));
+    return cast_to_save(weight, type);
   }
   /// Autograd itself casts the gradient to the weight's type.
   static std::vector<at::Tensor> backward(torch::autograd::AutogradContext* /*context*/,
@@ -105,6 +105,10 @@ PendingCast plan_cast(const at::Tensor& tensor, c10::ScalarType type) {
 at::Tensor cast_operand(const at::Tensor& tensor, c10::ScalarType type) {
   if (tensor.scalar_type() == type) return tensor;
   return filled(is_plain(tensor) ? fresh_cast(tensor, type) : plan_cast(tensor, type));
+}
+
+at::Tensor cast_to_save(const at::Tensor& tensor, c10::ScalarType type) {
+  return filled(plan_cast(tensor, type));
 }
 
 at::Tensor shared_cast(const at::Tensor& weight, c10::ScalarType type) {

@@ -19,6 +19,9 @@ struct PendingCast {
 /// any of them holds it, which in training is from the first use in forward to the end of backward.
 PendingCast plan_cast(const at::Tensor& tensor, c10::ScalarType type);
 
+/// Such a cast, with its values.
+at::Tensor cast_to_save(const at::Tensor& tensor, c10::ScalarType type);
+
 /// `weight.to(type)`, in memory that is shared in that way. Each use has an autograd node of its
 /// own, so their gradients are added up in fp32.
 at::Tensor shared_cast(const at::Tensor& weight, c10::ScalarType type);

@@ -26,8 +26,8 @@ at::Tensor with_huge_pages(at::Tensor tensor) {
 
 }  // namespace
 
-at::Tensor empty_output(at::IntArrayRef sizes, c10::ScalarType type) {
-  return with_huge_pages(at::detail::empty_cpu(sizes, type));
+at::Tensor empty_output(at::IntArrayRef sizes, c10::ScalarType type, at::MemoryFormat format) {
+  return with_huge_pages(at::detail::empty_cpu(sizes, type, /*pin_memory=*/false, format));
 }
 
 at::Tensor empty_output(at::IntArrayRef sizes, at::IntArrayRef strides, c10::ScalarType type) {

@@ -70,6 +70,17 @@ void note_reads(const auto&... arguments) {
   (note(arguments), ...);
 }
 
+/// If not, an operator should do without an autograd node, which takes longer than a small layer.
+bool needs_history(const auto&... inputs) {
+  return at::GradMode::is_enabled() && ((inputs.defined() && inputs.requires_grad()) || ...);
+}
+
+/// For fp32 sums of a gradient of this type. They are rounded to fp16, so that an overflow becomes
+/// inf and the scaler skips the step, as it does for a matmul's.
+inline at::Tensor as_product_gradient(const at::Tensor& sums, c10::ScalarType dtype) {
+  return dtype == at::kHalf ? sums.to(at::kHalf) : sums;
+}
+
 /// The autograd function of a `Kernel` that has a `forward`, with one result, and a `backward`.
 /// Like LibTorch's own nodes, and unlike custom functions, it passes an undefined gradient on as
 /// one, so that a parameter behind a stopped gradient gets no `.grad` and is not updated.
@@ -96,7 +107,8 @@ struct LikeBuiltIn : torch::autograd::Function<LikeBuiltIn<Kernel>> {
 };
 
 /// Uninitialised CPU tensors, for a kernel to fill.
-at::Tensor empty_output(at::IntArrayRef sizes, c10::ScalarType type);
+at::Tensor empty_output(at::IntArrayRef sizes, c10::ScalarType type,
+                        at::MemoryFormat format = at::MemoryFormat::Contiguous);
 at::Tensor empty_output(at::IntArrayRef sizes, at::IntArrayRef strides, c10::ScalarType type);
 /// The same on the device of `other`.
 at::Tensor empty_beside(const at::Tensor& other, at::IntArrayRef sizes, c10::ScalarType type);

@@ -145,37 +145,18 @@ class LinearBackward {
     if (wants(kLoraB)) weight_gradient(kLoraB, grad, saved_[kLowRank]);
   }
 
-  /// Adds straight to the parameter's `.grad` where it can.
   void weight_gradient(Saved weight, const MatrixRef& grad_y, const MatrixRef& x) {
-    const bool is_transposed = weight == kWeight && settings_.weight_is_transposed;
-    const auto upright = [&](const MatrixRef& matrix) {
-      return is_transposed ? matrix.t() : matrix;
-    };
-    const DirectGradient direct(edge(weight));
-    Gemm product = products(weight).weight_gradient(grad_y, x);
-    product.alpha = direct.factor();
-    if (const at::Tensor sums = direct.to_add_to(&product.beta); sums.defined()) {
-      product.addend = upright(sums);
-      return gemm(product, upright(sums));
-    }
-
-    const std::int64_t rows = (is_transposed ? x : grad_y).columns();
-    const std::int64_t columns = (is_transposed ? grad_y : x).columns();
-    const c10::ScalarType type = direct.type();
-    const at::Tensor out = weight == kWeight && settings_.weight_is_column_major
-                               ? empty_beside(x.base(), {columns, rows}, type).t()
-                               : empty_beside(x.base(), {rows, columns}, type);
-    gemm(product, upright(out));
-    result_[weight] = direct.offer(out);
+    result_[weight] = deliver_weight_gradient(
+        edge(weight), products(weight).weight_gradient(grad_y, x),
+        {.is_transposed = weight == kWeight && settings_.weight_is_transposed,
+         .is_column_major = weight == kWeight && settings_.weight_is_column_major});
   }
 
   [[nodiscard]] at::Tensor bias_gradient(const at::Tensor& grad, bool with_history) const {
     const at::Tensor sums = with_history || !grad.is_cpu()
                                 ? grad.sum(0, /*keepdim=*/false, at::kFloat)
                                 : sum_of_rows(grad);
-    // Rounds to fp16, so that an overflowing bias gradient becomes inf and the scaler skips the
-    // step.
-    return settings_.dtype == at::kHalf ? sums.to(at::kHalf) : sums;
+    return as_product_gradient(sums, settings_.dtype);
   }
 
   // The rest gives the same gradients through LibTorch's operators, for `create_graph`.
@@ -237,17 +218,31 @@ struct LinearFunction {
 
 }  // namespace
 
+at::Tensor deliver_weight_gradient(std::size_t input, Gemm product, WeightOrder order) {
+  const auto upright = [&](const MatrixRef& matrix) {
+    return order.is_transposed ? matrix.t() : matrix;
+  };
+  const DirectGradient direct(input);
+  product.alpha = direct.factor();
+  if (const at::Tensor sums = direct.to_add_to(&product.beta); sums.defined()) {
+    product.addend = upright(sums);
+    gemm(product, upright(sums));
+    return {};
+  }
+  std::array sizes = {product.a.rows(), product.b.columns()};
+  if (order.is_transposed != order.is_column_major) std::swap(sizes[0], sizes[1]);
+  at::Tensor out = empty_beside(product.b.base(), sizes, direct.type());
+  if (order.is_column_major) out = out.t();
+  gemm(product, upright(out));
+  return direct.offer(out);
+}
+
 at::Tensor own_linear(const LinearCall& call) {
   const NoAutocast no_autocast;
   at::Tensor activated;
-  const auto needs_gradient = [](const auto&... tensors) {
-    return ((tensors.defined() && tensors.requires_grad()) || ...);
-  };
-  if (!at::GradMode::is_enabled() ||
-      !needs_gradient(call.input, call.weight, call.bias, call.lora_a, call.lora_b)) {
+  if (!needs_history(call.input, call.weight, call.bias, call.lora_a, call.lora_b)) {
     note_reads(call.input, call.weight, call.bias, call.lora_a, call.lora_b);
-    return linear_forward(call, nullptr,
-                          activated);  // an autograd node takes longer than a small layer
+    return linear_forward(call, nullptr, activated);
   }
   const at::Tensor output = LikeBuiltIn<LinearFunction>::apply(
       call.input, call.weight, if_defined(call.bias), if_defined(call.lora_a),

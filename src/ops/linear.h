@@ -37,6 +37,15 @@ struct LinearProducts {
   [[nodiscard]] bool overflows() const { return gradients_overflow && dtype == at::kHalf; }
 };
 
+/// How the caller has passed a weight. Its gradient gets the same order.
+struct WeightOrder {
+  bool is_transposed = false;  ///< It is (in, out).
+  bool is_column_major = false;
+};
+/// Works out `product`, the gradient for this input of the running autograd node, and adds it
+/// straight to the parameter's `.grad` where it can. Returns what the node must return.
+at::Tensor deliver_weight_gradient(std::size_t input, Gemm product, WeightOrder order = {});
+
 /// gelu(input weight^T + bias + lora_scale (input lora_a^T) lora_b^T). All but the first product is
 /// optional.
 struct LinearCall {

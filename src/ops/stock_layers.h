@@ -12,6 +12,8 @@ namespace ampengine::detail {
 /// one also takes tensors on a GPU.
 at::Tensor record_gelu_tanh(const at::Tensor& x, const at::Tensor& activated);
 
+at::Tensor own_gelu(const at::Tensor& x, bool tanh_form);
+
 /// Past this width, the plain fp32 sums of the norms' kernels lose digits.
 inline constexpr std::int64_t kWidestNorm = 1 << 16;
 

@@ -14,12 +14,11 @@ std::shared_ptr<torch::optim::Optimizer> make_fused(const std::vector<ParamGroup
 }
 
 constexpr std::pair<std::string_view, decltype(&make_fused<FusedAdam>)> kOptimizers[] = {
-    {"adam", make_fused<FusedAdam>},
+    {"adagrad", make_fused<FusedAdagrad>}, {"adam", make_fused<FusedAdam>},
     {"adamw", make_fused<FusedAdam>},  // with a default weight decay
-    {"lamb", make_fused<FusedLAMB>},
-    {"lion", make_fused<FusedLion>},
-    {"muon", make_fused<FusedMuon>},
-    {"sgd", make_fused<FusedSGD>},
+    {"lamb", make_fused<FusedLAMB>},       {"lion", make_fused<FusedLion>},
+    {"muon", make_fused<FusedMuon>},       {"rmsprop", make_fused<FusedRMSprop>},
+    {"sgd", make_fused<FusedSGD>},         {"sparse_adam", make_fused<FusedSparseAdam>},
 };
 
 }  // namespace

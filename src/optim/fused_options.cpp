@@ -23,6 +23,10 @@ void plain_fields(OptimizerConfig& config, const auto& visit) {
   visit("momentum", config.momentum);
   visit("nesterov", config.nesterov);
   visit("ns_steps", config.ns_steps);
+  visit("alpha", config.alpha);
+  visit("centered", config.centered);
+  visit("lr_decay", config.lr_decay);
+  visit("initial_accumulator_value", config.initial_accumulator_value);
 }
 
 /// Unset if the rule has no such option.
@@ -34,6 +38,12 @@ std::optional<Range> range_in(RuleId rule, std::string_view option) {
     });
   });
   return found;
+}
+
+template <class Rule>
+std::size_t arrays_for(const typename Rule::Options& options) {
+  if constexpr (requires { Rule::state_in_use(options); }) return Rule::state_in_use(options);
+  return std::size(Rule::kState);
 }
 
 RuleId first_rule_with(std::string_view option) {
@@ -62,9 +72,9 @@ void check_range(const char* name, double value, const Range& range, const char*
 }  // namespace
 
 const RuleInfo& rule_info(RuleId rule) {
-  static constexpr auto kInfos = []<class... Rule>(kernels::List<Rule...>) {
+  static const auto kInfos = []<class... Rule>(kernels::List<Rule...>) {
     return std::array{
-        RuleInfo{Rule::kName, Rule::kState, Rule::kHasScratch, Rule::kStateIsOptional}...};
+        RuleInfo{Rule::kName, Rule::kState, Rule::kHasScratch, arrays_for<Rule>({})}...};
   }(kernels::Rules());
   return kInfos.at(rule);
 }
@@ -191,20 +201,26 @@ OptimizerConfig FusedOptions::config() const {
 }
 
 RuleId FusedOptions::rule_for(const at::Tensor& parameter, const char* call) const {
-  require(!use_muon() || parameter.dim() == 2, call,
+  require(!use_muon() || parameter.dim() >= 2, call,
           ": a group with use_muon has a parameter of shape ", parameter.sizes(),
-          "; Muon takes matrices only, so put it in a group without use_muon");
+          "; Muon takes matrices only, and convolutions' weights as such, so put it in a group "
+          "without use_muon");
   const bool compact = compact_state_ && rule_ == kAdam && parameter.scalar_type() != at::kDouble;
   return compact ? kCompactAdam : rule_;
 }
 
-bool FusedOptions::needs_state() const {
-  bool needed = true;
-  kernels::Rules::visit(rule_, [&]<class Rule>() {
-    if constexpr (Rule::kStateIsOptional)
-      needed = Rule::needs_state(values_.as<typename Rule::Options>());
-  });
-  return needed;
+std::size_t FusedOptions::state_in_use() const {
+  std::size_t count = 0;
+  kernels::Rules::visit(
+      rule_, [&]<class Rule>() { count = arrays_for<Rule>(values_.as<typename Rule::Options>()); });
+  return count;
+}
+
+kernels::SparseStep FusedOptions::sparse_step() const {
+  kernels::SparseStep step{};
+  kernels::Rules::visit(
+      rule_, [&]<class Rule>() { step = Rule::sparse_step(values_.as<typename Rule::Options>()); });
+  return step;
 }
 
 }  // namespace ampengine::detail

@@ -20,7 +20,7 @@ struct RuleInfo {
   const char* name;
   std::span<const char* const> state;
   bool has_scratch;
-  bool state_is_optional;
+  std::size_t least_state;  ///< How many of the arrays it uses with its default options.
 };
 const RuleInfo& rule_info(kernels::RuleId rule);
 
@@ -66,7 +66,12 @@ class FusedOptions {
   [[nodiscard]] bool use_muon() const { return rule_ == kMuon; }
   /// The group's rule, or its compact form. Throws for a parameter that the group cannot take.
   [[nodiscard]] kernels::RuleId rule_for(const at::Tensor& parameter, const char* call) const;
-  [[nodiscard]] bool needs_state() const;
+  /// How many of the rule's arrays these options need.
+  [[nodiscard]] std::size_t state_in_use() const;
+  [[nodiscard]] kernels::SparseStep sparse_step() const;
+  [[nodiscard]] bool is_sparse_adam() const {
+    return rule_ == kernels::kRuleId<kernels::SparseAdam>;
+  }
   [[nodiscard]] const kernels::GroupOptions& values() const { return values_; }
 
  private:

@@ -6,6 +6,7 @@
 #include "optim/group_options.h"
 #include "optim/joined.h"
 #include "optim/param_state.h"
+#include "optim/sparse_rows.h"
 #include "runtime/devices.h"
 
 namespace ampengine::detail {
@@ -13,9 +14,10 @@ namespace {
 
 void require_updatable(const at::Tensor& weight, const at::Tensor& grad, std::size_t index,
                        const char* call) {
-  require(weight.layout() == at::kStrided && grad.layout() == at::kStrided, call, ": parameter ",
-          index, " or its gradient is sparse, and the fused optimizers need dense ones; use ",
-          "torch::optim::SGD or Adagrad for it");
+  require(weight.layout() == at::kStrided && (grad.layout() == at::kStrided || grad.is_sparse()),
+          call, ": parameter ", index,
+          " is sparse, or its gradient is sparse in another layout than COO; "
+          "make it dense with to_dense()");
   require_supported(weight, index, call);
   require_supported(grad, index, call);
   require(weight.sizes() == grad.sizes() && weight.device() == grad.device(), call, ": parameter ",
@@ -29,7 +31,7 @@ const FusedParamState& state_for(torch::optim::Optimizer& optimizer, const Param
   const at::Tensor& parameter = record.weight;
   const at::Tensor& weight = param.weight;
   const kernels::RuleId rule = param.options->rule_for(parameter, call);
-  const bool needs_state = param.options->needs_state();
+  const std::size_t state_in_use = param.options->state_in_use();
   const auto require_no_capture = [&] {
     require<std::logic_error>(!is_capturing(weight.device()), call, ": parameter ", param.parameter,
                               " has had no step yet; run one before capturing a CUDA graph");
@@ -50,9 +52,25 @@ const FusedParamState& state_for(torch::optim::Optimizer& optimizer, const Param
                                     param.parameter, " of shape ", parameter.sizes(),
                                     "; after resizing a parameter, erase its entry in state()"));
   }
-  if (needs_state && !state->arrays[0].defined()) require_no_capture();
-  state->follow(weight, rule, needs_state);
+  if (!state->has_arrays(state_in_use)) require_no_capture();
+  state->follow(weight, rule, state_in_use);
   return *state;
+}
+
+/// Whether the update takes only the rows that this gradient has. Throws if it cannot take it at
+/// all.
+bool goes_by_rows(const at::Tensor& grad, const ParamTensors& param, const char* call) {
+  if (!grad.is_sparse()) return false;
+  const kernels::SparseStep step = param.options->sparse_step();
+  require(step != kernels::SparseStep::kRefused, call, ": parameter ", param.parameter,
+          "'s gradient is sparse; ",
+          param.options->is_sparse_adam()
+              ? "put it in a group with a weight_decay of 0, as a decay would move every row"
+              : "use the optimizer \"sparse_adam\", \"adagrad\", \"rmsprop\" or \"sgd\"");
+  require<std::logic_error>(!is_capturing(grad.device()), call, ": parameter ", param.parameter,
+                            "'s gradient is sparse, and a CUDA graph cannot follow the number of "
+                            "its rows; make it dense");
+  return step == kernels::SparseStep::kRows && grad.sparse_dim() > 0;
 }
 
 /// Fills in `to`, which has its index and options. A copy that it has to make goes into `all`.
@@ -67,9 +85,13 @@ void gather_slowly(Param& param, const FusedGroup& group, ParamTensors& to, Step
             to.parameter, " is an expanded view, whose elements share memory; clone it");
     to.weight = all.dense_copies.emplace_back(held, as_plain(held)).second;
   }
-  // A gradient of another type than its weight must not be rounded to 16 bits on the way.
-  to.grad = laid_out_like(to.weight, grad,
-                          grad.dtype() == held.dtype() ? held.scalar_type() : wide_type(held));
+  const bool by_rows = goes_by_rows(grad, to, call);
+  // A gradient of another type than its weight must not be rounded to 16 bits on the way, and nor
+  // must the sums of a sparse one's repeated rows.
+  const c10::ScalarType type =
+      grad.dtype() == held.dtype() && !grad.is_sparse() ? held.scalar_type() : wide_type(held);
+  if (!by_rows)
+    to.grad = laid_out_like(to.weight, grad.is_sparse() ? grad.to(type).to_dense() : grad, type);
   to.state = &state_for(*group.optimizer, param, to, call);
   if (param.sharding) to.first_element = param.sharding->own_span().offset;
 
@@ -85,7 +107,9 @@ void gather_slowly(Param& param, const FusedGroup& group, ParamTensors& to, Step
     to.average = param.average = laid_out_like(to.weight, param.average, wide_type(held));
   to.overflows = param.overflow_count();
   param.record.has_trained = true;
-  cache_row(param, to);
+  if (!by_rows) return cache_row(param, to);
+  param.cached.reset();
+  all.sparse_rows.push_back(std::make_shared<SparseRows>(grad.to(type), to));
 }
 
 void require_separate(const std::vector<ParamTensors>& params, const char* call) {
@@ -132,6 +156,8 @@ StepTensors gather_for_update(ParamStore& store, std::span<const FusedGroup> gro
   }
   std::erase_if(all.params, [](const ParamTensors& param) { return param.options == nullptr; });
   require_separate(all.params, call);
+  for (const auto& rows : all.sparse_rows)
+    rows->stand_in_for(*std::ranges::find(all.params, rows->parameter(), &ParamTensors::parameter));
   return all;
 }
 

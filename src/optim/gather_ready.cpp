@@ -29,7 +29,7 @@ bool is_as_cached(const at::Tensor& tensor, c10::ScalarType type, const CachedRo
 }
 
 /// Null if the parameter must take the slow way.
-const CachedRow* reuse_row(Param& param, const FusedGroup& group, bool needs_state) {
+const CachedRow* reuse_row(Param& param, const FusedGroup& group, std::size_t state_in_use) {
   const at::Tensor& weight = param.weight;
   if (!param.cached) return nullptr;
   CachedRow& cached = *param.cached;
@@ -43,7 +43,7 @@ const CachedRow* reuse_row(Param& param, const FusedGroup& group, bool needs_sta
   if (state == nullptr || !is_as_cached(weight, cached.weight_type, cached) ||
       !is_as_cached(weight.grad(), cached.grad_type, cached) || weight.storage().use_count() != 1 ||
       cached.row.rule != group.options->rule_for(weight, "step") ||
-      (needs_state && !state->arrays[0].defined()) ||
+      !state->has_arrays(state_in_use) ||
       !std::ranges::equal(kept_tensors(param, *state, is_narrow(weight)), cached.tensors,
                           is_same)) {
     return nullptr;
@@ -98,12 +98,12 @@ void gather_ready(const ParamStore& store, const FusedGroup& group, std::span<Pa
   if (to.empty() || store.sharded()) return;
   const c10::Device device = store.weights()[group.begin].device();
   if (backend_for(device) == nullptr) return;
-  const bool needs_state = group.options->needs_state();
+  const std::size_t state_in_use = group.options->state_in_use();
   const auto some = [&](std::int64_t begin, std::int64_t end) {
     for (auto i = static_cast<std::size_t>(begin); std::cmp_less(i, end); ++i) {
       prefetch_links(store, group.begin + i, group.begin + static_cast<std::size_t>(end));
       try {
-        const CachedRow* row = reuse_row(*store.params()[group.begin + i], group, needs_state);
+        const CachedRow* row = reuse_row(*store.params()[group.begin + i], group, state_in_use);
         if (row != nullptr && row->device == device) to[i].ready = row;
       } catch (const std::exception&) {
         continue;  // a lazy clone cannot be copied on these threads, and takes the slow way

@@ -81,7 +81,7 @@ void require_ready(Optimizer& member) {
     require(takes_sparse || !parameter.grad().defined() || !parameter.grad().is_sparse(),
             "step: a parameter of shape ", parameter.sizes(),
             " has a sparse gradient, which its "
-            "optimizer cannot take; use torch::optim::SGD or Adagrad for it");
+            "optimizer cannot take; use get_optimizer's \"sparse_adam\" for it");
   }
 }
 

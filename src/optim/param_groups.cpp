@@ -111,6 +111,13 @@ void take_fields(optim::OptimizerOptions& any, OptimizerConfig& config) {
   if constexpr (requires { options->nesterov(); }) {
     options->nesterov(std::exchange(config.nesterov, {}).value_or(options->nesterov()));
   }
+  if constexpr (requires { options->alpha(); }) {
+    options->alpha(std::exchange(config.alpha, {}).value_or(options->alpha()));
+    options->centered(std::exchange(config.centered, {}).value_or(options->centered()));
+  }
+  if constexpr (requires { options->lr_decay(); }) {
+    options->lr_decay(std::exchange(config.lr_decay, {}).value_or(options->lr_decay()));
+  }
 }
 
 std::unique_ptr<optim::OptimizerOptions> group_options(const optim::Optimizer& optimizer,

@@ -103,11 +103,11 @@ bool FusedParamState::fits(const at::Tensor& weight, RuleId wanted) const {
   return same_state(rule, wanted) && (!arrays[0].defined() || arrays[0].sizes() == weight.sizes());
 }
 
-void FusedParamState::follow(const at::Tensor& weight, RuleId wanted, bool needs_state) {
+void FusedParamState::follow(const at::Tensor& weight, RuleId wanted, std::size_t arrays_in_use) {
   if (step.device() != weight.device()) step = step.to(weight.device());
   if (!arrays[0].defined()) {
     if (wanted == kCompactAdam) return set(CompactMoments::zeros_for(weight));
-    if (!needs_state) return;
+    if (arrays_in_use == 0) return;
   }
   if (rule == kCompactAdam) {
     if (wanted == rule && same_order(weight, arrays[0])) {
@@ -125,7 +125,7 @@ void FusedParamState::follow(const at::Tensor& weight, RuleId wanted, bool needs
     array = array.defined() ? laid_out_like(weight, array, type) : at::zeros_like(weight, type);
   };
   const RuleInfo& info = rule_info(rule);
-  for (std::size_t n = 0; n < info.state.size(); ++n)
+  for (std::size_t n = 0; n < info.state.size() && (n < arrays_in_use || arrays[n].defined()); ++n)
     fit(arrays[n], moment_type(weight.scalar_type()));
   if (info.has_scratch) fit(scratch, at::kBFloat16);
   if (wanted == kCompactAdam) set(CompactMoments::nearest(arrays[0], arrays[1]));
@@ -153,7 +153,7 @@ distributed::Shard FusedParamState::shard_of_array(std::size_t n) const {
 
 void FusedParamState::shard(const distributed::Sharding& how, const at::Tensor& weight) {
   // Compact state first gets the groups of this layout.
-  if (rule == kCompactAdam && arrays[0].defined()) follow(weight, rule, /*needs_state=*/true);
+  if (rule == kCompactAdam && arrays[0].defined()) follow(weight, rule);
   sharding = how;
   scratch.reset();
   for (std::size_t n = 0; n < arrays.size() && arrays[n].defined(); ++n) {
@@ -185,16 +185,17 @@ std::unique_ptr<FusedParamState> FusedParamState::read(StateReader& from, const 
   if (same_state(wanted, kAdam) && from.has_tensor(prefix + "scales")) {
     state->set(read_compact(from, prefix, parameter));
     state->sharding = from.sharding(prefix + "first_codes");
-  } else if (!info.state_is_optional || from.has_tensor(prefix + info.state[0])) {
+  } else {
     for (std::size_t n = 0; n < info.state.size(); ++n) {
+      if (n >= info.least_state && !from.has_tensor(prefix + info.state[n])) break;
       state->arrays[n] =
           from.copy_for(prefix + info.state[n], parameter, moment_type(parameter.scalar_type()));
     }
-    state->sharding = from.sharding(prefix + info.state[0]);
+    if (state->has_arrays(1)) state->sharding = from.sharding(prefix + info.state[0]);
   }
   if (state->rule == wanted) return state;
   const at::Tensor weight = parameter.tensor_data();
-  state->follow(state->sharding ? state->sharding->own(weight) : as_plain(weight), wanted, true);
+  state->follow(state->sharding ? state->sharding->own(weight) : as_plain(weight), wanted);
   return state;
 }
 

@@ -30,7 +30,11 @@ struct FusedParamState final : torch::optim::OptimizerParamState {
   /// Whether `follow` can be called. In both functions `weight` must be dense.
   [[nodiscard]] bool fits(const at::Tensor& weight, kernels::RuleId wanted) const;
   /// Takes the weight's device, type and order in memory, and becomes compact or full as `wanted`.
-  void follow(const at::Tensor& weight, kernels::RuleId wanted, bool needs_state);
+  /// Those of the first `arrays_in_use` that are missing start at zero.
+  void follow(const at::Tensor& weight, kernels::RuleId wanted, std::size_t arrays_in_use = 0);
+  [[nodiscard]] bool has_arrays(std::size_t count) const {
+    return count == 0 || arrays[count - 1].defined();
+  }
   /// Moves its values into the tensors of `old`, which a CUDA graph may point at, where it can.
   void take_memory_of(const FusedParamState& old);
   /// Keeps only this rank's shard of a state that is whole.

@@ -52,6 +52,7 @@ class ParamStore {
   void start_averages();
   /// Moves the averages that the update's kernel has not. `skipped` is one byte, on any device.
   void move_averages(const std::vector<bool>& moved, const at::Tensor& skipped);
+  void move_average(std::size_t index, const at::Tensor& skipped);
   /// Gives the weights their averages. The function that it returns puts them and `buffers` back.
   [[nodiscard]] Commit show_average(const std::vector<at::Tensor>& buffers);
   /// Throws while the weights are showing their averages.

@@ -8,7 +8,7 @@
 #include "base/require.h"
 #include "distributed/placement.h"
 #include "optim/param.h"
-#include "optim/param_state.h"
+#include "optim/sparse_rows.h"
 
 namespace ampengine::detail {
 namespace {
@@ -60,7 +60,11 @@ kernels::ParamRow ParamTensors::row() const {
   for (int n = 0; n < kernels::kMaxState; ++n) point(row.state[n], state->arrays[n]);
   point(row.scratch, state->scratch);
   point(row.step, state->step);
-  if (weight.dim() == 2) std::ranges::copy(weight.sizes(), row.shape);
+  if (weight.dim() >= 2) {
+    row.shape[0] = weight.size(0);
+    row.shape[1] = c10::multiply_integers(weight.sizes().slice(1));
+  }
+  row.is_sparse = is_sparse;
   row.weight_dtype = dtype_of(weight);
   row.rule = state->rule;
   return row;
@@ -119,6 +123,7 @@ void StepTensors::finish_writing() const {
     if (param.ready == nullptr && !written.is_inference())
       written.unsafeGetTensorImpl()->bump_version();
   }
+  for (const auto& rows : sparse_rows) rows->write_back();
   for (const auto& [original, copy] : dense_copies) original.copy_(copy);
 }
 

@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <utility>
 #include <vector>
 
@@ -14,6 +15,7 @@
 namespace ampengine::detail {
 
 class FusedOptions;
+class SparseRows;
 struct CachedRow;
 struct FusedParamState;
 
@@ -24,6 +26,7 @@ struct ParamTensors {
   std::int32_t group = 0;
   double norm_share = 1;           ///< See `kernels::ParamRow`.
   std::int64_t first_element = 0;  ///< The same.
+  bool is_sparse = false;          ///< The tensors are those of a `SparseRows`.
   at::Tensor grad = {};
   at::Tensor weight = {};
   at::Tensor master = {};     ///< With one, `weight` is 16-bit, and `grad` the same or fp32.
@@ -47,12 +50,13 @@ struct StepTensors {
   double average_share = 0;         ///< See `kernels::ParamRow`.
   /// Tensors that kernels cannot address, each with the dense copy that they get instead.
   std::vector<std::pair<at::Tensor, at::Tensor>> dense_copies = {};
+  std::vector<std::shared_ptr<SparseRows>> sparse_rows = {};
 
   /// Sets each `norm_share` for a norm over all ranks, of which `shards` hold one copy together.
   void share_among_ranks(const std::vector<at::Tensor>& parameters, int shards = 1);
   /// Call before the kernels write to the gradients, in case one is a lazy clone.
   void own_gradients() const;
-  /// Call after the kernels wrote: copies the dense copies back, and tells autograd of the writes.
+  /// Call after the kernels wrote: writes all copies back, and tells autograd of the writes.
   void finish_writing() const;
 };
 

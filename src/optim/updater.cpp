@@ -51,7 +51,10 @@ std::vector<bool> Updater::update_fused(ParamStore& store, std::span<const Fused
   }
   table.update(tensors, options.shards);
   std::vector<bool> updated(store.params().size() + 1);
-  for (const ParamTensors& each : tensors.params) updated[each.parameter] = true;
+  for (const ParamTensors& each : tensors.params) {
+    updated[each.parameter] = true;
+    if (each.is_sparse) store.move_average(each.parameter, table.skipped());
+  }
   return updated;
 }
 

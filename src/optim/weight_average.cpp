@@ -30,16 +30,20 @@ void ParamStore::start_averages() {
 
 void ParamStore::move_averages(const std::vector<bool>& moved, const at::Tensor& skipped) {
   for (std::size_t i = 0; average_decay_ && i < params_.size(); ++i) {
-    Param& param = *params_[i];
-    if ((i < moved.size() && moved[i]) || !param.has_average()) continue;
-    const at::Tensor now = param.exact().to(wide_type(param.weight));
-    const at::Tensor& average = param.average = param.average.to(now.options());
-    if (!skipped.is_cpu()) {
-      average.copy_(at::where(skipped.to(average.device()).ne(0), average,
-                              average.lerp(now, 1 - *average_decay_)));
-    } else if (skipped.item<std::uint8_t>() == 0) {
-      average.lerp_(now, 1 - *average_decay_);
-    }
+    if (i >= moved.size() || !moved[i]) move_average(i, skipped);
+  }
+}
+
+void ParamStore::move_average(std::size_t index, const at::Tensor& skipped) {
+  Param& param = *params_[index];
+  if (!average_decay_ || !param.has_average()) return;
+  const at::Tensor now = param.exact().to(wide_type(param.weight));
+  const at::Tensor& average = param.average = param.average.to(now.options());
+  if (!skipped.is_cpu()) {
+    average.copy_(at::where(skipped.to(average.device()).ne(0), average,
+                            average.lerp(now, 1 - *average_decay_)));
+  } else if (skipped.item<std::uint8_t>() == 0) {
+    average.lerp_(now, 1 - *average_decay_);
   }
 }
 

@@ -6,7 +6,7 @@
 
 #include "ampengine/runtime/kernel_info.h"
 #include "kernels/gemm/blocking.h"
-#include "kernels/gemm/gemm.h"
+#include "kernels/layers/strided_copy.h"
 #include "runtime/devices.h"
 #include "runtime/layout.h"
 #include "runtime/libtorch_gemm.h"
@@ -59,7 +59,39 @@ GemmKernel choose_format(c10::ScalarType dtype, GemmShape shape) {
              : GemmKernel::kFp32;
 }
 
+/// Works out the blocks on and below the diagonal, and mirrors them.
+void symmetric_gemm(const kernels::cpu::GemmFormat& format,
+                    const kernels::cpu::GemmProblem& whole) {
+  constexpr std::int64_t kBlock = 128;
+  const kernels::cpu::InstructionSet& set = cpu_instruction_set();
+  const kernels::cpu::Matrix& out = whole.epilogue.out;
+  for (std::int64_t batch = 0; batch < whole.batches; ++batch) {
+    for (std::int64_t row = 0; row < whole.m; row += kBlock) {
+      const std::int64_t rows = std::min(kBlock, whole.m - row);
+      kernels::cpu::gemm(set, libtorch_threads(), format,
+                         whole.piece(batch, row, rows, 0, row + rows));
+      if (row == 0) continue;
+      std::array<kernels::cpu::CopyAxis, 2> axes = {
+          {{rows, out.row_stride, out.column_stride}, {row, out.column_stride, out.row_stride}}};
+      kernels::cpu::copy_strided(set, libtorch_threads(), {out.from(row, 0, batch).data, out.dtype},
+                                 {out.from(0, row, batch).data, out.dtype}, axes);
+    }
+  }
+}
+
+constexpr GemmShape kTypicalShape = {512, 512, 512};
+
 }  // namespace
+
+void gemm(const kernels::cpu::GemmProblem& problem) {
+  const c10::ScalarType dtype = problem.dtype == kernels::Dtype::kF16 ? at::kHalf : at::kBFloat16;
+  const GemmKernel kernel = choose_format(dtype, {problem.m, problem.n, problem.k()});
+  kernels::cpu::gemm(cpu_instruction_set(), libtorch_threads(), *format_of(kernel, dtype), problem);
+}
+
+bool has_own_matmul(c10::ScalarType dtype) {
+  return is_own(choose_kernel(at::kCPU, dtype, dtype, kTypicalShape));
+}
 
 void gemm_in(const kernels::cpu::GemmFormat& format, const Gemm& product, const MatrixRef& out) {
   using kernels::cpu::StridedSource;
@@ -73,21 +105,24 @@ void gemm_in(const kernels::cpu::GemmFormat& format, const Gemm& product, const 
                               .b = {.source = pair + 1, .cast = b.cast_for_kernel().t()},
                               .k = a.defined() ? a.columns() : 0};
   };
-  kernels::cpu::gemm(
-      cpu_instruction_set(), libtorch_threads(), format,
-      {.m = out.rows(),
-       .n = out.columns(),
-       .batches = out.batches(),
-       .terms = {term(product.a, product.b, sources), term(product.a2, product.b2, sources + 2)},
-       .dtype = kernel_dtype(product.dtype).value_or(kernels::Dtype::kF32),
-       .epilogue = {
-           .out = out.for_kernel(),
-           .addend = product.beta != 0 ? product.addend.for_kernel() : kernels::cpu::Matrix(),
-           .alpha = static_cast<float>(product.alpha),
-           .beta = static_cast<float>(product.beta),
-           .overflows_as_fp16 = product.overflows_as_fp16,
-           .gelu = product.gelu,
-           .before_gelu = product.before_gelu.for_kernel()}});
+  const kernels::cpu::GemmProblem problem{
+      .m = out.rows(),
+      .n = out.columns(),
+      .batches = out.batches(),
+      .terms = {term(product.a, product.b, sources), term(product.a2, product.b2, sources + 2)},
+      .dtype = kernel_dtype(product.dtype).value_or(kernels::Dtype::kF32),
+      .epilogue = {
+          .out = out.for_kernel(),
+          .addend = product.beta != 0 ? product.addend.for_kernel() : kernels::cpu::Matrix(),
+          .alpha = static_cast<float>(product.alpha),
+          .beta = static_cast<float>(product.beta),
+          .overflows_as_fp16 = product.overflows_as_fp16,
+          .gelu = product.gelu,
+          .before_gelu = product.before_gelu.for_kernel()}};
+  constexpr std::int64_t kFewestSymmetricRows = 256;
+  if (product.is_symmetric && problem.m >= kFewestSymmetricRows)
+    return symmetric_gemm(format, problem);
+  kernels::cpu::gemm(cpu_instruction_set(), libtorch_threads(), format, problem);
 }
 
 bool is_readable(const at::Tensor& tensor) {
@@ -150,8 +185,7 @@ std::string describe_kernels(c10::Device device, c10::ScalarType dtype) {
   if (!device.is_cpu()) return "optimizer " + optimizer + ", matmuls LibTorch's";
 
   const std::string set = detail::cpu_instruction_set().name;
-  constexpr detail::GemmShape kTypical = {512, 512, 512};
-  const GemmKernel kernel = detail::choose_kernel(device, dtype, dtype, kTypical);
+  const GemmKernel kernel = detail::choose_kernel(device, dtype, dtype, detail::kTypicalShape);
   std::string matmuls =
       kernel == GemmKernel::kLibTorch ? "LibTorch's" : "LibTorch's (widened to fp32)";
   if (detail::is_own(kernel)) {

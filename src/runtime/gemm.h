@@ -4,7 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "kernels/gemm/format.h"
+#include "kernels/gemm/gemm.h"
 #include "runtime/matrix_ref.h"
 
 namespace ampengine::detail {
@@ -24,11 +24,17 @@ struct Gemm {
   bool overflows_as_fp16 = false;  ///< These three are as in kernels/gemm/epilogue.h.
   bool gelu = false;
   MatrixRef before_gelu = {};
+  /// The caller knows that the result is. Our kernel then works out little more than half of it.
+  /// The addend must not be the output, and no cast can be kept.
+  bool is_symmetric = false;
 };
 
 /// The shapes must agree. All tensors but `a` and `b` must be `is_readable`, or empty. It records
 /// no autograd history, and the caller must keep autocast away from it.
 void gemm(const Gemm& product, const MatrixRef& out);
+
+/// For 16-bit operands that are no matrices in memory. It always runs on our CPU kernel.
+void gemm(const kernels::cpu::GemmProblem& problem);
 
 /// `gemm` on our CPU kernel in this format, whatever the shape. Tests call it.
 void gemm_in(const kernels::cpu::GemmFormat& format, const Gemm& product, const MatrixRef& out);
@@ -52,6 +58,10 @@ struct GemmShape {
 /// It looks at its arguments, the processor and the environment alone, so that a run repeats.
 GemmKernel choose_kernel(c10::Device device, c10::ScalarType dtype, c10::ScalarType out_dtype,
                          GemmShape shape);
+
+/// Whether our kernel takes the CPU's ordinary products in `dtype`. If not, LibTorch's convolutions
+/// and recurrent layers are the faster ones too.
+bool has_own_matmul(c10::ScalarType dtype);
 
 /// Whether the CPU lacks instructions for 16-bit `dtype`, so that LibTorch is faster in fp32.
 bool cpu_needs_widening(c10::ScalarType dtype);

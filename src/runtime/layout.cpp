@@ -1,5 +1,6 @@
 #include "runtime/layout.h"
 
+#include <ATen/core/List.h>
 #include <ATen/ops/empty_like.h>
 
 namespace ampengine::detail {
@@ -23,6 +24,12 @@ kernels::Dtype dtype_of(const at::Tensor& tensor) {
   if (const auto dtype = kernel_dtype(tensor.scalar_type())) return *dtype;
   throw std::invalid_argument(
       c10::str("ampengine: there are no kernels for ", tensor.scalar_type()));
+}
+
+c10::List<std::optional<at::Tensor>> index_list(const at::Tensor& indices) {
+  c10::List<std::optional<at::Tensor>> list;
+  for (const at::Tensor& each : indices.unbind()) list.push_back(each);
+  return list;
 }
 
 bool same_order(const at::Tensor& a, const at::Tensor& b) {

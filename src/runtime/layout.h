@@ -33,6 +33,9 @@ inline at::Tensor stored_values(const at::Tensor& tensor) {
   return tensor.layout() == at::kStrided && !tensor.is_nested() ? tensor : tensor.values();
 }
 
+/// A sparse tensor's (dimensions, count) indices, as `index` and `index_put_` take them.
+c10::List<std::optional<at::Tensor>> index_list(const at::Tensor& indices);
+
 /// Whether the tensor's memory is exactly its values, in some order.
 inline bool is_plain(const at::Tensor& tensor) {
   return tensor.is_non_overlapping_and_dense() && !tensor.is_neg() && !tensor._is_zerotensor();

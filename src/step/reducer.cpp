@@ -8,7 +8,9 @@
 
 #include "distributed/gradient_sync.h"
 #include "distributed/placement.h"
+#include "distributed/sparse_mean.h"
 #include "hooks/write_watch.h"
+#include "optim/joined.h"
 #include "runtime/devices.h"
 
 namespace ampengine::detail {
@@ -16,6 +18,13 @@ namespace {
 
 using distributed::GradientSync;
 using Mean = GradientSync::Mean;
+
+/// Whether it treats a row without a gradient otherwise than one whose gradient is zero.
+bool is_lazy(const torch::optim::Optimizer& optimizer) {
+  return std::ranges::any_of(members_of(optimizer), [](const torch::optim::Optimizer* member) {
+    return dynamic_cast<const FusedSparseAdam*>(member) != nullptr;
+  });
+}
 
 /// Every rank has all of each parameter's state, and gets the whole mean gradient.
 class Replicated : public Reducer {
@@ -123,6 +132,7 @@ class Replicated : public Reducer {
     own.noted = grads_->may_have_noted() &&
                 (grads_->noted().device().is_cuda() || grads_->noted().read() > 0);
     own.wide = grads_->is_wide();
+    own.keeps_sparse = is_lazy(params_->optimizer());
     const GradientSync::Outcome outcome = sync_->average(params_->weights(), own);
     has_mean_ = true;
     is_new_ = false;
@@ -183,6 +193,10 @@ class Sharded final : public Replicated {
                                 "unscale_(), which shard_state cannot follow; do it before");
       param->held().mutable_grad() =
           grad.defined() ? param->held_part(grad.detach().to_dense()) : at::Tensor();
+      if (grad.defined() && grad.is_sparse() && is_lazy(params_->optimizer())) {
+        distributed::keep_only(distributed::rows_with_gradient(param->weight, grad.sparse_dim()),
+                               param->weight, /*in_shard=*/true);
+      }
     }
     if (std::exchange(is_cut_, true)) return;  // a second try, and the other ranks have gone on
     // Ranks that differ now would exchange other shards.

@@ -45,11 +45,15 @@ struct OptimizerConfig {
   std::optional<bool> compact_state = std::nullopt;
   /// Muon only. On: the group's matrices get Muon, and the options below. Off, the default: AdamW.
   std::optional<bool> use_muon = std::nullopt;
-  std::optional<double> momentum = std::nullopt;  ///< Muon 0.95, SGD 0. Also for RMSprop's groups.
-  std::optional<bool> nesterov = std::nullopt;    ///< Muon on, SGD off
-  std::optional<std::int64_t> ns_steps = std::nullopt;                  ///< 5
+  std::optional<double> momentum = std::nullopt;        ///< Muon 0.95, SGD and RMSprop 0
+  std::optional<bool> nesterov = std::nullopt;          ///< Muon on, SGD off
+  std::optional<std::int64_t> ns_steps = std::nullopt;  ///< 5
   std::optional<std::array<double, 3>> ns_coefficients = std::nullopt;  ///< 3.4445, -4.775, 2.0315
   std::optional<AdjustLr> adjust_lr_fn = std::nullopt;                  ///< `kOriginal`
+  std::optional<double> alpha = std::nullopt;     ///< RMSprop's decay of the mean square: 0.99
+  std::optional<bool> centered = std::nullopt;    ///< RMSprop: off
+  std::optional<double> lr_decay = std::nullopt;  ///< Adagrad: 0
+  std::optional<double> initial_accumulator_value = std::nullopt;  ///< Adagrad: 0
 };
 
 struct ParamGroup {

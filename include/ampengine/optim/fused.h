@@ -100,4 +100,23 @@ class FusedLion : public detail::FusedOptimizerFor<"FusedLion"> {
   using FusedOptimizerFor::FusedOptimizerFor;
 };
 
+/// `torch.optim.SparseAdam` for sparse gradients, and `FusedAdam` for dense ones. It is constructed
+/// as that is.
+class FusedSparseAdam : public detail::FusedOptimizerFor<"FusedSparseAdam"> {
+ public:
+  using FusedOptimizerFor::FusedOptimizerFor;
+};
+
+/// `torch.optim.Adagrad`. It is constructed as `FusedAdam` is.
+class FusedAdagrad : public detail::FusedOptimizerFor<"FusedAdagrad"> {
+ public:
+  using FusedOptimizerFor::FusedOptimizerFor;
+};
+
+/// `torch.optim.RMSprop`. It is constructed as `FusedAdam` is.
+class FusedRMSprop : public detail::FusedOptimizerFor<"FusedRMSprop"> {
+ public:
+  using FusedOptimizerFor::FusedOptimizerFor;
+};
+
 }  // namespace ampengine

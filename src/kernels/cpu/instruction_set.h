@@ -6,6 +6,8 @@
 #include "kernels/gemm/format.h"
 #include "kernels/layers/attention.h"
 #include "kernels/layers/dropout_mask.h"
+#include "kernels/layers/images.h"
+#include "kernels/layers/recurrent.h"
 #include "kernels/rows/all.h"
 #include "kernels/tables.h"
 
@@ -16,6 +18,8 @@ struct Array {
   void* data;
   Dtype dtype;
 };
+
+enum class GeluForm : std::uint8_t { kExact, kTanh };
 
 /// The kernels of one instruction set. Each runs on the calling thread.
 struct InstructionSet {
@@ -46,15 +50,26 @@ struct InstructionSet {
   void (*cast)(Array from, Array to, std::int64_t size);
   /// Copies between any types and strides.
   void (*copy_matrix)(const Matrix& from, const Matrix& to, int rows, int columns);
+  /// Copies `count` runs of `length` 16-bit values, from these offsets to places `pitch` apart.
+  void (*gather_runs)(const BF16* from, const std::int64_t* offsets, int count, int length,
+                      BF16* to, std::int64_t pitch);
   /// Whether `cast` would write the bits that are there.
   bool (*is_cast_of)(const float* wide, Array cast, std::int64_t size);
   /// Adds `count` rows, `stride` elements apart, to `width` sums.
   void (*add_rows)(Array rows, std::int64_t count, std::int64_t stride, float* sums,
                    std::int64_t width);
 
-  /// GELU's tanh form.
-  void (*gelu)(Dtype dtype, void* x, void* y, std::int64_t size);
-  void (*gelu_backward)(Dtype dtype, void* x, void* grad_y, void* grad_x, std::int64_t size);
+  /// See layers/simd_depthwise.h, layers/simd_channels.h and layers/simd_gates.h.
+  void (*depthwise)(const Windows& windows, const float* filters, const float* bias, void* out);
+  void (*depthwise_filter_gradient)(const Windows& windows, const void* grad, float* sums);
+  void (*channel_sums)(const ChannelBlock& block, double* of_g, double* of_gd);
+  void (*channel_apply)(const ChannelBlock& block, const ChannelFactors& factors, void* out);
+  void (*gates)(const RecurrentArrays& arrays, const GateStep& step);
+  void (*gates_backward)(const RecurrentArrays& gradients, const GateStep& step);
+
+  void (*gelu)(GeluForm form, Dtype dtype, void* x, void* y, std::int64_t size);
+  void (*gelu_backward)(GeluForm form, Dtype dtype, void* x, void* grad_y, void* grad_x,
+                        std::int64_t size);
   void (*dropout)(Dtype dtype, void* x, void* y, std::int64_t size, DropoutMask mask);
 };
 

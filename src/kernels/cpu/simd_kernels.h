@@ -11,6 +11,9 @@
 #include "kernels/layers/simd_activations.h"
 #include "kernels/layers/simd_arrays.h"
 #include "kernels/layers/simd_attention.h"
+#include "kernels/layers/simd_channels.h"
+#include "kernels/layers/simd_depthwise.h"
+#include "kernels/layers/simd_gates.h"
 
 namespace ampengine::kernels::cpu {
 
@@ -33,8 +36,15 @@ constexpr InstructionSet make_instruction_set(
                         .run_rows = run_rows<Isa>,
                         .cast = Arrays<Isa>::cast,
                         .copy_matrix = Arrays<Isa>::copy_matrix,
+                        .gather_runs = Arrays<Isa>::gather_runs,
                         .is_cast_of = Arrays<Isa>::is_cast_of,
                         .add_rows = Arrays<Isa>::add_rows,
+                        .depthwise = SimdDepthwise<Isa>::forward,
+                        .depthwise_filter_gradient = SimdDepthwise<Isa>::filter_gradient,
+                        .channel_sums = SimdChannels<Isa>::sums,
+                        .channel_apply = SimdChannels<Isa>::apply,
+                        .gates = SimdGates<Isa>::forward,
+                        .gates_backward = SimdGates<Isa>::backward,
                         .gelu = Activations<Isa>::gelu,
                         .gelu_backward = Activations<Isa>::gelu_backward,
                         .dropout = Activations<Isa>::dropout};

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "kernels/cpu/instruction_set.h"
 #include "kernels/cpu/simd_team.h"
 #include "kernels/layers/dropout_mask.h"
 #include "kernels/simd/simd_lanes.h"
@@ -16,24 +17,25 @@ class Activations {
     return x * gate(x).value;
   }
 
-  __attribute__((flatten)) static void gelu(Dtype dtype, void* x, void* y, std::int64_t size) {
+  __attribute__((flatten)) static void gelu(GeluForm form, Dtype dtype, void* x, void* y,
+                                            std::int64_t size) {
     with_type(x, dtype, [&]<class S>(const S* in) {
       Lanes::over_vectors(size, [&](std::int64_t i, auto count) {
-        Lanes::store(static_cast<S*>(y) + i, count, gelu_of(Lanes::load(in + i, count, 0)));
+        const Floats value = Lanes::load(in + i, count, 0);
+        Lanes::store(static_cast<S*>(y) + i, count,
+                     form == GeluForm::kTanh ? gelu_of(value) : value * Normal(value).below);
       });
     });
   }
 
-  __attribute__((flatten)) static void gelu_backward(Dtype dtype, void* x, void* grad_y,
-                                                     void* grad_x, std::int64_t size) {
+  __attribute__((flatten)) static void gelu_backward(GeluForm form, Dtype dtype, void* x,
+                                                     void* grad_y, void* grad_x,
+                                                     std::int64_t size) {
     with_type(x, dtype, [&]<class S>(const S* in) {
       Lanes::over_vectors(size, [&](std::int64_t i, auto count) {
-        const Floats value = Lanes::load(in + i, count, 0);
-        const auto [open, shut] = gate(value);
-        const Floats slope = value * value * (3 * kCubic) + kLinear;
-        const Floats upstream = Lanes::load(static_cast<const S*>(grad_y) + i, count, 0);
+        const Floats slope = gelu_slope(form, Lanes::load(in + i, count, 0));
         Lanes::store(static_cast<S*>(grad_x) + i, count,
-                     upstream * (open + value * open * shut * slope));
+                     Lanes::load(static_cast<const S*>(grad_y) + i, count, 0) * slope);
       });
     });
   }
@@ -59,6 +61,36 @@ class Activations {
 
   static AMPENGINE_INLINE Sigmoid<SimdTeam<Isa>> gate(Floats x) {
     return Sigmoid<SimdTeam<Isa>>(x * (x * x * kCubic + kLinear));
+  }
+
+  /// The standard normal distribution at x.
+  struct Normal {
+    AMPENGINE_INLINE explicit Normal(Floats x) {
+      // The tail beyond |x| is e^(-x^2 / 2) t P(t), with t = 1 / (1 + 0.3 |x|). P is a
+      // least-squares fit with a relative error of 1e-7, so the result is as exact far below 0 as
+      // near it.
+      constexpr float kFit[] = {0.0363567519F, -0.160058322F, 0.211301649F, -0.0582695943F,
+                                0.131008225F,  0.099164552F,  0.120875425F, 0.119621262F};
+      const Floats bell = exp_of_negative<Isa>(x * x * -0.5F);
+      const Floats t = 1.0F / (Lanes::magnitude(x) * 0.3F + 1.0F);
+      Floats series = {};
+      AMPENGINE_UNROLL
+      for (const float coefficient : kFit) series = (series + coefficient) * t;
+      const Floats tail = bell * series;
+      below = x < 0.0F ? tail : 1.0F - tail;
+      density = bell * (std::numbers::inv_sqrtpi_v<float> / std::numbers::sqrt2_v<float>);
+    }
+    Floats below;
+    Floats density;
+  };
+
+  static AMPENGINE_INLINE Floats gelu_slope(GeluForm form, Floats x) {
+    if (form == GeluForm::kExact) {
+      const Normal normal(x);
+      return normal.below + x * normal.density;
+    }
+    const auto [open, shut] = gate(x);
+    return open + x * open * shut * (x * x * (3 * kCubic) + kLinear);
   }
 };
 

@@ -29,6 +29,13 @@ class Arrays {
         (is_dense(from.t(), rows) && is_dense(to.t(), rows))) {
       return cast({from.data, from.dtype}, {to.data, to.dtype}, std::int64_t{rows} * columns);
     }
+    constexpr int kShortestToTranspose = 3;
+    if (rows >= kShortestToTranspose && columns >= kShortestToTranspose) {
+      if (from.column_stride == 1 && to.column_stride != 1 && to.row_stride == 1)
+        return transpose(from, to, rows, columns);
+      if (from.row_stride == 1 && from.column_stride != 1 && to.column_stride == 1)
+        return transpose(from.t(), to.t(), /*rows=*/columns, /*columns=*/rows);
+    }
     // Vectors run along the rows, unless they would be fuller or denser along the columns.
     const auto cost = [](const Matrix& x, const Matrix& y, int length) {
       if (length < Lanes::kWidth) return 2 * Lanes::kWidth - length;
@@ -44,6 +51,25 @@ class Arrays {
         }
       });
     });
+  }
+
+  __attribute__((flatten)) static void gather_runs(const BF16* from, const std::int64_t* offsets,
+                                                   int count, int length, BF16* to,
+                                                   std::int64_t pitch) {
+    constexpr int kHalf = Lanes::kWidth;  // 16-bit values in half a vector
+    // The last piece of a run overlaps the one before it.
+    const auto in_pieces = [&]<int Size>() {
+      for (int i = 0; i < count; ++i, to += pitch) {
+        const BF16* const run = from + offsets[i];
+        for (int at = 0; at < length - Size; at += Size)
+          memcpy(to + at, run + at, sizeof(BF16[Size]));
+        memcpy(to + length - Size, run + length - Size, sizeof(BF16[Size]));
+      }
+    };
+    if (length >= 2 * kHalf) return in_pieces.template operator()<2 * kHalf>();
+    if (length >= kHalf) return in_pieces.template operator()<kHalf>();
+    if (length >= 4) return in_pieces.template operator()<4>();
+    in_pieces.template operator()<1>();
   }
 
   __attribute__((flatten)) static bool is_cast_of(const float* wide, Array cast,
@@ -81,6 +107,35 @@ class Arrays {
  private:
   using Lanes = SimdLanes<Isa>;
   using Floats = typename Isa::Floats;
+
+  /// `from` is dense along its rows, and `to` along its columns.
+  __attribute__((flatten, noinline)) static void transpose(const Matrix from, const Matrix to,
+                                                           int rows, int columns) {
+    with_type(from.data, from.dtype, [&](const auto* source) {
+      with_type(to.data, to.dtype, [&](auto* target) {
+        const auto square_at = [&](std::int64_t row, std::int64_t column, auto height, auto width) {
+          Floats square[Lanes::kWidth];
+#pragma GCC unroll 16
+          for (int i = 0; i < Lanes::kWidth; ++i) {
+            square[i] = i < height
+                            ? Lanes::load(source + (row + i) * from.row_stride + column, width, 0)
+                            : Floats{};
+          }
+          Lanes::transpose(square);
+#pragma GCC unroll 16
+          for (int i = 0; i < Lanes::kWidth; ++i) {
+            if (i < width)
+              Lanes::store(target + (column + i) * to.column_stride + row, height, square[i]);
+          }
+        };
+        Lanes::over_vectors(rows, [&](std::int64_t row, auto height) {
+          Lanes::over_vectors(columns, [&](std::int64_t column, auto width) {
+            square_at(row, column, height, width);
+          });
+        });
+      });
+    });
+  }
 };
 
 }  // namespace ampengine::kernels::cpu

@@ -2,6 +2,7 @@
 // - `kName`, which follows "Fused" in the name of its public class;
 // - `Options`, with the defaults, and a `fields` that lists them under their saved names;
 // - `kState`, the saved names of the arrays that it keeps for each parameter, which start at zero;
+//   if some options need only the first few, `state_in_use(options)` says how many;
 // - `Passes`, which run in order on each step. See `Elementwise` in storage/elementwise.h.
 // The same source is compiled for scalars, SIMD vectors, CUDA and ATen tensors.
 #pragma once
@@ -47,6 +48,13 @@ inline constexpr Range kNotNegative = {0, 0x1.fffffffffffffp1023, "finite and at
 inline constexpr Range kBelowOne = {0, 1 - 0x1p-53, "at least 0 and below 1"};
 inline constexpr Range kSwitch = {0, 1, "on or off"};
 
+/// What a rule does with a sparse gradient.
+enum class SparseStep : std::uint8_t {
+  kRefused,
+  kRows,   ///< Its passes run on the rows that have a gradient.
+  kDense,  ///< Rows without a gradient change too, so they get one of zeros.
+};
+
 struct RuleDefaults {
   /// What is worked out once a step for each parameter, in fp64. `step` counts from 1.
   struct Factors {};
@@ -58,8 +66,7 @@ struct RuleDefaults {
 
   /// Whether each parameter has a bf16 array that is not saved.
   static constexpr bool kHasScratch = false;
-  /// If so, `kState` takes no memory until the rule's `needs_state(options)` is true.
-  static constexpr bool kStateIsOptional = false;
+  static SparseStep sparse_step(const auto& /*options*/) { return SparseStep::kRefused; }
   /// The error's text for options that are each in range but do not go together, or null.
   static const char* conflict_in(const auto& /*options*/) { return nullptr; }
 };

@@ -8,7 +8,6 @@ namespace ampengine::kernels {
 struct Sgd : RuleDefaults {
   static constexpr const char* kName = "SGD";
   static constexpr const char* kState[] = {"momentum_buffer"};
-  static constexpr bool kStateIsOptional = true;
 
   struct Options {
     double lr = 1e-3;
@@ -24,14 +23,20 @@ struct Sgd : RuleDefaults {
     }
   };
 
-  static AMPENGINE_INLINE bool needs_state(const Options& options) { return options.momentum != 0; }
+  static std::size_t state_in_use(const Options& options) { return options.momentum != 0 ? 1 : 0; }
 
-  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method): a rule hides the defaults
+  // NOLINTBEGIN(bugprone-derived-method-shadowing-base-method): a rule hides the defaults
+  static SparseStep sparse_step(const Options& options) {
+    return options.momentum == 0 && options.weight_decay == 0 ? SparseStep::kRows
+                                                              : SparseStep::kDense;
+  }
+
   static const char* conflict_in(const Options& options) {
     return options.nesterov && options.momentum == 0
                ? "nesterov is on, but momentum is 0; set a momentum, or turn nesterov off"
                : nullptr;
   }
+  // NOLINTEND(bugprone-derived-method-shadowing-base-method)
 
   template <class T>
   struct Update {
@@ -40,7 +45,7 @@ struct Sgd : RuleDefaults {
         : decay(static_cast<T>(options.weight_decay)),
           momentum(static_cast<T>(options.momentum)),
           step_size(static_cast<T>(options.lr * decision.lr_factor)),
-          has_buffer(needs_state(options)),
+          has_buffer(options.momentum != 0),
           nesterov(options.nesterov) {}
 
     template <class At>

@@ -23,6 +23,24 @@ struct Avx512Vectors {  // NOLINT(bugprone-crtp-constructor-accessibility): neve
     _mm256_storeu_si256(static_cast<__m256i*>(to), bits);
   }
 
+  /// These two copy `count` values to or from room for a whole vector of them, which the compiler
+  /// keeps in a register. Reading fills the rest with zeros.
+  static void read_first(float* all, const float* from, int count) {
+    _mm512_storeu_ps(all, _mm512_maskz_loadu_ps(first_lanes(count), from));
+  }
+  static void write_first(float* to, const float* all, int count) {
+    _mm512_mask_storeu_ps(to, first_lanes(count), _mm512_loadu_ps(all));
+  }
+  static void read_first(void* all, const void* from, int count) {
+    store_half(all, _mm512_castsi512_si256(_mm512_maskz_loadu_epi16(first_lanes(count), from)));
+  }
+  static void write_first(void* to, const void* all, int count) {
+    _mm512_mask_storeu_epi16(to, first_lanes(count), _mm512_castsi256_si512(load_half(all)));
+  }
+  static __mmask16 first_lanes(int count) {
+    return static_cast<__mmask16>((1U << static_cast<unsigned>(count)) - 1);
+  }
+
   static Floats load_f16(const F16* from) { return _mm512_cvtph_ps(load_half(from)); }
   static void store_f16(F16* to, Floats values) {
     store_half(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));

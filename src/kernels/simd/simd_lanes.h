@@ -31,6 +31,10 @@ AMPENGINE_INLINE void with_type(void* data, Dtype dtype, const Use& use) {
 template <class Isa>
 concept HasBf16Unit = requires { &Isa::dot_bf16; };
 
+/// An instruction set that can load and store part of a vector.
+template <class Isa>
+concept HasMasks = requires { &Isa::first_lanes; };
+
 /// Lanes over one instruction set's fp32 vectors. `Isa` gives the vector types `Floats`, `Words`
 /// and `Doubles`, all one register wide, and the few operations that have no generic spelling.
 template <class Isa>
@@ -77,19 +81,40 @@ class SimdLanes {
     return load(from);
   }
   template <class S>
-  __attribute__((noinline)) static Floats load(const S* from, int count, float padding) {
-    S some[kWidth] = {};
-    memcpy(some, from, sizeof(S) * static_cast<std::size_t>(count));
+  static AMPENGINE_INLINE Floats load(const S* from, int count, float padding) {
+    S some[kWidth];
+    read_first(some, from, count);
+    if (__builtin_constant_p(padding) && padding == 0) return load(some);
     return lane_numbers() < static_cast<std::uint32_t>(count) ? load(some) : Floats{} + padding;
   }
   static AMPENGINE_INLINE void store(auto* to, Whole /*count*/, Floats values) {
     store(to, values);
   }
   template <class S>
-  __attribute__((noinline)) static void store(S* to, int count, Floats values) {
+  static AMPENGINE_INLINE void store(S* to, int count, Floats values) {
     S all[kWidth];
     store(all, values);
-    memcpy(to, all, sizeof(S) * static_cast<std::size_t>(count));
+    write_first(to, all, count);
+  }
+
+  /// These two copy up to `kWidth` values as they are, to or from room for that many. Reading fills
+  /// the rest with zeros.
+  template <class S>
+  static AMPENGINE_INLINE void read_first(S (&all)[kWidth], const S* from, int count) {
+    if constexpr (HasMasks<Isa>) {
+      Isa::read_first(all, from, count);
+    } else {
+      memset(all, 0, sizeof(all));
+      copy_few(all, from, count);
+    }
+  }
+  template <class S>
+  static AMPENGINE_INLINE void write_first(S* to, const S (&all)[kWidth], int count) {
+    if constexpr (HasMasks<Isa>) {
+      Isa::write_first(to, all, count);
+    } else {
+      copy_few(to, all, count);
+    }
   }
 
   /// `over_vectors` for values `stride` apart: `body(index, count, stride)`. The stride is `Dense`
@@ -108,9 +133,13 @@ class SimdLanes {
   static AMPENGINE_INLINE Floats gather(const auto* from, Dense /*stride*/, Whole /*count*/) {
     return load(from);
   }
-  template <class S>
-  __attribute__((noinline)) static Floats gather(const S* from, std::int64_t stride, int count) {
+  static AMPENGINE_INLINE Floats gather(const auto* from, std::int64_t stride, int count) {
     if (stride == 0 && count == kWidth) return Floats{} + widen(*from);
+    return HasMasks<Isa> && stride == 1 ? load(from, count, 0) : gather_lanes(from, stride, count);
+  }
+  template <class S>
+  __attribute__((noinline)) static Floats gather_lanes(const S* from, std::int64_t stride,
+                                                       int count) {
     const auto lanes = [&]<int... I>(std::integer_sequence<int, I...>) {
       if constexpr (std::is_same_v<S, float>) {
         return Floats{(I < count ? from[I * stride] : 0.0F)...};
@@ -144,6 +173,8 @@ class SimdLanes {
                       : gather(from + i * from_stride, from_stride, count));
       if (to_stride == 1 && count == kWidth) {
         memcpy(to + i, some, sizeof(some));
+      } else if (HasMasks<Isa> && to_stride == 1) {
+        write_first(to + i, some, count);
       } else {
         for (int lane = 0; lane < count; ++lane) to[(i + lane) * to_stride] = some[lane];
       }
@@ -237,6 +268,11 @@ class SimdLanes {
  private:
   using Doubles = typename Isa::Doubles;
   using Integers = decltype(Floats{} < 0);
+
+  template <class S>
+  __attribute__((noinline)) static void copy_few(S* to, const S* from, int count) {
+    memcpy(to, from, sizeof(S) * static_cast<std::size_t>(count));
+  }
 
   /// Swaps the off-diagonal blocks of size `Block`, then of half that size, down to single values.
   template <std::size_t Block, std::size_t... I>
