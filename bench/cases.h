@@ -34,6 +34,8 @@ Work training_step(const Json& spec, torch::Device device);
 Work stock_gpt_step(const Json& spec, torch::Device device);
 /// A step, or a call without gradients, of a network of models.py.
 Work network_step(const Json& spec, torch::Device device);
+/// The example's greedy continuation of a prompt. Its loss is the number of new tokens.
+Work generation(const Json& spec, torch::Device device);
 /// The output projection and the loss, forward and backward.
 Work output_loss(const Json& spec, torch::Device device);
 /// One of the fused layers, forward and backward.

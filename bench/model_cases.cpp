@@ -2,6 +2,7 @@
 #include <torch/csrc/jit/serialization/import.h>
 
 #include "cases.h"
+#include "model/generate.h"
 #include "model/model_weights.h"
 #include "step_graph.h"
 #include "stock_autocast.h"
@@ -213,6 +214,20 @@ Work training_step(const Json& spec, torch::Device device) {
     return torch::cross_entropy_loss(y, labels);
   };
   return train(spec, net.ptr(), {{.params = net->parameters()}}, inputs.to(device), loss, loss);
+}
+
+Work generation(const Json& spec, torch::Device device) {
+  const gpt::SavedModel saved(spec.at("source"));
+  const gpt::Model net = gpt::load_model(saved, dtype_of(spec));
+  net->to(device);
+  gpt::Settings settings;
+  settings.dtype = spec.at("dtype");
+  settings.sample_length = spec.at("tokens").get<std::int64_t>();
+  return [=, tokenizer = saved.tokenizer, prompt = spec.at("prompt").get<std::string>()] {
+    const std::string text =
+        gpt::generate(net, *tokenizer, tokenizer->encode(prompt), "", settings);
+    return torch::scalar_tensor(std::ssize(tokenizer->encode(text)));
+  };
 }
 
 Work output_loss(const Json& spec, torch::Device device) {

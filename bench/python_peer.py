@@ -162,6 +162,21 @@ def training_step(spec: Spec, device: torch.device) -> Callable[[], Tensor]:
     return step
 
 
+def generation(spec: Spec, device: torch.device) -> Callable[[], Tensor]:
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    dtype = torch.bfloat16 if spec["dtype"] == "bf16" else torch.float32
+    model = AutoModelForCausalLM.from_pretrained(spec["source"], dtype=dtype).to(device)
+    tokenizer = AutoTokenizer.from_pretrained(spec["source"])
+    prompt = tokenizer(spec["prompt"], return_tensors="pt").to(device)
+
+    def step() -> Tensor:
+        tokens = model.generate(**prompt, max_new_tokens=spec["tokens"], do_sample=False)
+        return torch.tensor(tokens.shape[1] - prompt.input_ids.shape[1])
+
+    return step
+
+
 def update(spec: Spec, device: torch.device) -> Callable[[], Tensor]:
     """The update alone, without unscaling, checking or clipping."""
     parameters = [
@@ -208,6 +223,7 @@ def main() -> None:
     device = torch.device(spec["device"])
     torch.manual_seed(0)
     kinds = {"training": training_step, "layer": layer_step, "network": network_step}
+    kinds["generate"] = generation
     make = kinds.get(spec["kind"], update)
     if spec.get("count_memory"):
         reading = {"peak_bytes": peak_bytes(lambda: make(spec, device), device)}

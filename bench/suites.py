@@ -6,9 +6,9 @@ from pathlib import Path
 
 from harness import Harness, Spec
 from layers_suite import layers
-from lora_suite import lora
 from matmul_suite import subnormals, sweep
 from models_suite import calls, models
+from pretrained_suite import generation, lora
 from python_suite import has_bf16_unit, python
 from ranks_suite import ranks, room
 from results import Result
@@ -224,10 +224,15 @@ def compact(harness: Harness) -> Iterator[Result]:
     yield result
 
 
+def hidden_matrices(preset: str) -> list[list[int]]:
+    width = SHAPES[preset]["width"]
+    block = [[3 * width, width], [width, width], [4 * width, width], [width, 4 * width]]
+    return block * int(SHAPES[preset]["layers"])
+
+
 def muon(harness: Harness) -> Iterator[Result]:
     preset, batch = ("tiny", 12) if harness.device == "cpu" else ("gpt2", 16)
-    width, layers = SHAPES[preset]["width"], SHAPES[preset]["layers"]
-    matrices = [[3 * width, width], [width, width], [4 * width, width], [width, 4 * width]] * layers
+    matrices = hidden_matrices(preset)
     specs = {
         "ampengine": step("muon", matrices),
         "torch.optim.Muon": step("muon", matrices) | {"python": True},
@@ -239,6 +244,12 @@ def muon(harness: Harness) -> Iterator[Result]:
     times = result.timings
     result.add("GPT step over AdamW's", times["GPT step, Muon"].over(times["GPT step, AdamW"]))
     yield result
+    if preset != "gpt2":
+        update = step("muon", hidden_matrices("gpt2")) | {"rounds": 3}
+        specs = {"ampengine": update, "torch.optim.Muon": update | {"python": True}}
+        result = Result("Muon, gpt2", harness.race(specs))
+        result.beats("torch.optim.Muon", in_chart=False)
+        yield result
 
 
 def modes(harness: Harness) -> Iterator[Result]:
@@ -325,6 +336,7 @@ SUITES: dict[str, Callable[[Harness], Iterator[Result]]] = {
         batches,
         layers,
         lora,
+        generation,
         scripted,
         loss,
         masters,

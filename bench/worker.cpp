@@ -39,7 +39,8 @@ void serve() {
       {"training", bench::training_step},   {"idle", bench::idle_diagnostics},
       {"file", bench::checkpoint_file},     {"loss", bench::output_loss},
       {"stock", bench::stock_gpt_step},     {"peak", bench::multiply_adds},
-      {"layer", bench::fused_layer},        {"network", bench::network_step}};
+      {"layer", bench::fused_layer},        {"network", bench::network_step},
+      {"generate", bench::generation}};
   const auto greet = [&](const torch::Tensor& loss) {
     reply({{"first_loss", loss.defined() ? loss.item<double>() : 0},
            {"libtorch", TORCH_VERSION},

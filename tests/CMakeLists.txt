@@ -22,6 +22,7 @@ ampengine_warnings(test_kernels)
 
 add_executable(ampengine_tests
   amp/accumulation_test.cpp
+  amp/actors_test.cpp
   amp/autocast_test.cpp
   amp/cast_policy_test.cpp
   amp/checkpoint_test.cpp
@@ -60,6 +61,8 @@ add_executable(ampengine_tests
   kernels/rows_test.cpp
   kernels/subnormals_test.cpp
   ops/attention_test.cpp
+  ops/channel_norm_test.cpp
+  ops/convolution_test.cpp
   ops/dropout_test.cpp
   ops/gelu_test.cpp
   ops/layer_norm_test.cpp
@@ -68,6 +71,7 @@ add_executable(ampengine_tests
   ops/llama_block_test.cpp
   ops/lora_test.cpp
   ops/norm_test.cpp
+  ops/recurrent_test.cpp
   ops/rotary_test.cpp
   ops/swiglu_test.cpp
   optim/clip_test.cpp
@@ -80,6 +84,7 @@ add_executable(ampengine_tests
   optim/property_test.cpp
   optim/schedule_test.cpp
   optim/sgd_test.cpp
+  optim/sparse_test.cpp
   step/average_test.cpp
   step/call_order_test.cpp
   step/changes_test.cpp

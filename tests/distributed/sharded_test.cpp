@@ -63,6 +63,31 @@ TEST_P(ShardedRanks, ASparseGradientBecomesItsDenseMean) {
   }
 }
 
+TEST_P(ShardedRanks, SparseGradientsGiveOneRanksResult) {
+  const StepMayWait to_coalesce;
+  // (steps, ranks, lookups). No rank has all rows, and each step leaves out some of the last one's.
+  const Tensor lookups = torch::randint(40, {4, size_, 3}, torch::kInt64).to(device());
+  for (const char* name : {"sparse_adam", "adagrad", "rmsprop"}) {
+    const auto train = [&](const DataParallelOptions& parallel) {
+      const auto net = std::make_shared<Parameters>(
+          std::vector{torch::linspace(-1, 1, 40 * 7).view({40, 7}).to(device())});
+      AMPOptimizer optimizer(get_optimizer(name, net->p, 0.1), torch::kFloat16,
+                             {.max_norm = 0.1, .data_parallel = parallel}, net);
+      for (const Tensor& step : lookups.unbind()) {
+        optimizer.zero_grad();
+        const Tensor rows = parallel.enabled ? step[rank_] : step;
+        optimizer.backward(
+            torch::embedding(net->p[0], rows, -1, false, /*sparse=*/true).sin().mean());
+        EXPECT_TRUE(optimizer.step().stepped());
+      }
+      return net->p[0];
+    };
+    const Tensor expected = train({.enabled = false});
+    for (const bool sharded : {false, true})
+      EXPECT_TRUE(close(train({.shard_state = sharded}), expected, 0, 1e-5)) << name << sharded;
+  }
+}
+
 TEST_P(ShardedRanks, SumsMayTravelInBf16) {
   const auto train = [&](bool sharded) {
     ShardedRun run({.narrow = false}, {.bf16_gradients = true, .shard_state = sharded}, device());

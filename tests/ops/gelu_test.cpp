@@ -23,6 +23,22 @@ TEST_P(Gelu, MatchesFp64ForwardAndBackward) {
   }
 }
 
+TEST_P(Gelu, TheExactFormMatchesFp64UnderAutocast) {
+  for (const auto dtype : {torch::kFloat32, torch::kFloat16, torch::kBFloat16}) {
+    const torch::Tensor x = torch::linspace(-9, 9, 40'001).to(dtype).requires_grad_();
+    const torch::Tensor wide = in_fp64(x).requires_grad_();
+    // erfc keeps its digits in the left tail, where 1 + erf cancels.
+    const torch::Tensor exact = wide * torch::erfc(-wide * std::sqrt(0.5)) / 2;
+    exact.sum().backward();
+    const Autocast scope(device(), torch::kBFloat16);
+    const torch::Tensor y = torch::gelu(x);
+    y.backward(torch::ones_like(y));
+    EXPECT_TRUE(close(y, exact, epsilon(dtype) / 2 + 4e-7, 1e-7));
+    EXPECT_TRUE(close(x.grad(), wide.grad(), epsilon(dtype) / 2 + 4e-7, 3e-7));
+    EXPECT_FALSE(torch::gelu(tensor({kInf, -kInf, kNaN}, dtype)).isfinite().any().item<bool>());
+  }
+}
+
 TEST_P(Gelu, PassesOverflowOn) {
   const torch::Tensor x = parameter({-1e10, -100, 0, 100, 1e10, kInf, -kInf, kNaN});
   const torch::Tensor y = gelu_tanh(x);

@@ -26,8 +26,9 @@ TEST_P(Factory, KnowsEachNameAndItsDefaults) {
   EXPECT_EQ(defaults_of("lamb").eps, 1e-6);
   EXPECT_EQ(defaults_of("lamb").weight_decay, 0.01);
   EXPECT_EQ(defaults_of("lamb").max_grad_norm, 1);
-  EXPECT_TRUE(
-      throws([] { defaults_of("adma"); }, "\"adma\"; choose adam, adamw, lamb, lion, muon or sgd"));
+  EXPECT_TRUE(throws(
+      [] { defaults_of("adma"); },
+      "\"adma\"; choose adagrad, adam, adamw, lamb, lion, muon, rmsprop, sgd or sparse_adam"));
 }
 
 TEST_P(Factory, RefusesBadOptionsAndParameters) {
@@ -50,7 +51,7 @@ TEST_P(Factory, ARefusedStepChangesNothing) {
   const torch::Tensor bad = parameter({1, 2});
   FusedAdam adam({good, bad});
   bad.mutable_grad() = tensor({0, 1}).to_sparse();
-  EXPECT_TRUE(throws([&] { adam.step(); }, "parameter 1 or its gradient is sparse"));
+  EXPECT_TRUE(throws([&] { adam.step(); }, "parameter 1's gradient is sparse"));
   bad.mutable_grad() = tensor({1});
   EXPECT_TRUE(throws([&] { adam.step(); }, "must match"));
   bad.mutable_grad() = tensor({1});

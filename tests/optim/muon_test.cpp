@@ -95,6 +95,34 @@ TEST_P(Muon, FollowsItsDefinition) {
   follow_reference({.lr = 0.1, .ns_steps = 1}, 6);
 }
 
+TEST_P(Muon, TakesAConvolutionsWeightAsAMatrixInEitherLayout) {
+  for (const auto format : {at::MemoryFormat::Contiguous, at::MemoryFormat::ChannelsLast}) {
+    for (const std::int64_t outputs : {10, 50}) {
+      const Tensor flat = matrix({outputs, 18});
+      const Tensor filters = flat.detach().view({outputs, 3, 3, 2}).clone(format).requires_grad_();
+      flat.mutable_grad() = torch::randn_like(flat);
+      filters.mutable_grad() = flat.grad().view_as(filters).clone();
+      FusedMuon({flat, filters}, {.lr = 0.1, .use_muon = true}).step();
+      EXPECT_TRUE(identical(filters.flatten(1), flat));
+    }
+  }
+}
+
+// Products of this size are computed by half, and two steps share those with the long side.
+TEST(LargeMuon, FollowsItsDefinition) {
+  torch::manual_seed(0);
+  const OptimizerConfig config{.lr = 0.1, .use_muon = true};
+  for (const auto& [rows, columns] : {std::pair{261, 530}, {800, 300}, {390, 390}}) {
+    const Tensor weight = torch::zeros({rows, columns}).requires_grad_();
+    ReferenceMuon expected{in_fp64(weight)};
+    weight.mutable_grad() = torch::randn_like(weight);
+    expected.step(in_fp64(weight.grad()), config);
+    FusedMuon({weight}, config).step();
+    // The slopes of five steps multiply the roundings.
+    EXPECT_TRUE(close(weight, expected.w, 0, 8 * 0x1p-8 * expected.w.abs().max().item<double>()));
+  }
+}
+
 // On a diagonal matrix every sum has one term. So the default iteration can be followed through all
 // its steps with the roundings that the docs give it, and must come out the same.
 TEST_P(Muon, TheDefaultIterationRoundsAsDocumented) {

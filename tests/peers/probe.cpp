@@ -6,6 +6,8 @@
 //   probe copy IN OUT             reads and writes a file
 //   probe net IN OUT CHECKPOINT   the same through a model, which it also saves as a checkpoint
 //   probe muon IN OUT ADJUST      steps of Muon from "w NAME", on the stacked gradients "g NAME"
+//   probe table IN OUT OPTIMIZER  steps from "table", on sparse gradients of "rows" and "values"
+//   probe digits IN OUT           a small ResNet's test accuracies by seed, in fp32 and in bf16
 #include <ampengine/ampengine.h>
 #include <torch/csrc/jit/serialization/import.h>
 
@@ -94,6 +96,65 @@ Tensors muon_steps(const Tensors& in, bool match_rms) {
   return weights;
 }
 
+Tensors table_steps(const Tensors& in, const std::string& name) {
+  const torch::Tensor& table = in.at("table");
+  const auto optimizer = ampengine::get_optimizer(name, {table}, 0.01);
+  for (std::int64_t step = 0; step < in.at("rows").size(0); ++step) {
+    table.mutable_grad() = torch::sparse_coo_tensor(in.at("rows")[step].unsqueeze(0),
+                                                    in.at("values")[step], table.sizes());
+    optimizer->step();
+  }
+  return {{"table", table}};
+}
+
+struct SmallResNet : torch::nn::Module {
+  SmallResNet() {
+    for (const std::int64_t inputs : {1, 32, 32, 32, 32}) {
+      layers->push_back(torch::nn::Sequential(
+          torch::nn::Conv2d(torch::nn::Conv2dOptions(inputs, 32, 3).padding(1).bias(false)),
+          torch::nn::BatchNorm2d(32)));
+    }
+  }
+  torch::Tensor forward(const torch::Tensor& images) {
+    const auto layer = [&](std::size_t i, const torch::Tensor& x) {
+      return layers->at<torch::nn::SequentialImpl>(i).forward(x);
+    };
+    torch::Tensor x = layer(0, images).relu();
+    for (const std::size_t i : {1, 3}) x = (x + layer(i + 1, layer(i, x).relu())).relu();
+    return head(x.mean({2, 3}));
+  }
+  torch::nn::ModuleList layers = register_module("layers", torch::nn::ModuleList());
+  torch::nn::Linear head = register_module("head", torch::nn::Linear(32, 10));
+};
+
+torch::Tensor digits_accuracy(const Tensors& in, torch::Dtype dtype, std::uint64_t seed) {
+  constexpr int kSteps = 200;
+  torch::manual_seed(seed);
+  const auto net = std::make_shared<SmallResNet>();
+  auto [model, optimizer, criterion] =
+      ampengine::initialize(net, ampengine::get_optimizer("adamw", net->parameters(), 1e-2),
+                            torch::nn::CrossEntropyLoss(), dtype);
+  optimizer.set_schedule(ampengine::linear_schedule(10, kSteps));
+  for (int step = 0; step < kSteps; ++step) {
+    const torch::Tensor batch = torch::randperm(in.at("labels").size(0)).slice(0, 0, 32);
+    optimizer.zero_grad();
+    optimizer.backward(
+        criterion(model(in.at("images").index({batch})), in.at("labels").index({batch})));
+    optimizer.step();
+  }
+  net->eval();
+  const torch::NoGradGuard no_grad;
+  return model(in.at("test images")).argmax(1).eq(in.at("test labels")).mean(torch::kFloat32);
+}
+
+Tensors digits(const Tensors& in) {
+  const auto by_seed = [&](torch::Dtype dtype) {
+    return torch::stack({digits_accuracy(in, dtype, 1), digits_accuracy(in, dtype, 2),
+                         digits_accuracy(in, dtype, 3)});
+  };
+  return {{"fp32", by_seed(torch::kFloat32)}, {"bf16", by_seed(torch::kBFloat16)}};
+}
+
 void through_a_model(const std::vector<std::string>& args) {
   namespace nn = torch::nn;
   nn::Sequential net(nn::Embedding(5, 3), nn::BatchNorm1d(3), nn::Linear(3, 3));
@@ -125,6 +186,11 @@ int main(int argc, char** argv) {
     } else if (args.at(0) == "muon") {
       ampengine::save_weights(
           args.at(2), muon_steps(ampengine::load_weights(args.at(1)), args.at(3) != "original"));
+    } else if (args.at(0) == "table") {
+      ampengine::save_weights(args.at(2),
+                              table_steps(ampengine::load_weights(args.at(1)), args.at(3)));
+    } else if (args.at(0) == "digits") {
+      ampengine::save_weights(args.at(2), digits(ampengine::load_weights(args.at(1))));
     } else if (args.at(0) == "copy") {
       ampengine::save_weights(args.at(2), ampengine::load_weights(args.at(1)));
     } else {

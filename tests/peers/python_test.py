@@ -15,6 +15,7 @@ from peer_case import HARD, PROSE, SOUP, TWENTY_STEPS, PeerCase, losses_in_pytho
 from safetensors import safe_open
 from safetensors.torch import save_file, save_model
 from scripted_cases import ScriptedTest  # noqa: F401
+from sklearn.datasets import load_digits
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
 
 # isort: split
@@ -51,6 +52,42 @@ class MuonTest(PeerCase):
                 error = (ours - theirs).abs().max().item()
                 print(f"Muon, {adjust}, {name}: {error / move:.2%}, rounding {rounding / move:.2%}")
                 torch.testing.assert_close(ours, theirs, rtol=0, atol=min(rounding, move / 128))
+
+
+class SparseTest(PeerCase):
+    def test_twenty_steps_match_pytorchs_optimizers(self):
+        torch.manual_seed(0)
+        start, values = torch.randn(50, 19), torch.randn(20, 30, 19)
+        rows = torch.randint(50, (20, 30))
+        save_file({"table": start, "rows": rows, "values": values}, self.folder / "in")
+        optim = torch.optim
+        peers = {"sparse_adam": optim.SparseAdam, "adagrad": optim.Adagrad}
+        for name, peer in (peers | {"rmsprop": optim.RMSprop, "sgd": optim.SGD}).items():
+            table = start.clone()
+            optimizer = peer([table], 0.01)
+            for step in range(20):
+                grad = torch.sparse_coo_tensor(
+                    rows[None, step], values[step], start.shape, check_invariants=True
+                )
+                table.grad = grad.to_dense() if name == "rmsprop" else grad
+                optimizer.step()
+            ours = self.probed("table", "in", "out", name)["table"]
+            torch.testing.assert_close(ours, table, rtol=1e-6, atol=1e-6)
+
+
+class DigitsTest(PeerCase):
+    def test_a_small_resnet_reaches_the_accuracy_of_fp32(self):
+        """The handwritten digits of Alpaydin and Kaynak (1998), as scikit-learn ships them."""
+        digits = load_digits()
+        images = torch.tensor(digits.images, dtype=torch.float32)[:, None] / 16
+        labels = torch.tensor(digits.target)
+        parts = {"images": images[:1000], "labels": labels[:1000]}
+        parts |= {"test images": images[1000:], "test labels": labels[1000:]}
+        save_file({name: part.clone() for name, part in parts.items()}, self.folder / "in")
+        accuracy = self.probed("digits", "in", "out")
+        print(f"digits, by seed: {accuracy}")
+        self.assertGreater(accuracy["fp32"].mean(), 0.95)
+        self.assertGreater(accuracy["bf16"].mean(), accuracy["fp32"].mean() - 0.005)
 
 
 class FilesTest(PeerCase):

@@ -13,15 +13,33 @@
 #include "text/text.h"
 
 namespace gpt {
+namespace {
+
+/// Reading the head takes a fifth of a token's time, so that is done in the model's precision. Its
+/// rounding would tie tokens that are close, so the likeliest are scored again in fp32.
+torch::Tensor logits_of(const torch::Tensor& features, const torch::Tensor& head,
+                        torch::Dtype dtype) {
+  constexpr std::int64_t kLikeliest = 64;
+  const torch::Tensor logits = [&] {
+    const ampengine::Autocast scope(head.device(), dtype);
+    return torch::linear(features, head).to(torch::kFloat32);
+  }();
+  const torch::Tensor best = std::get<1>(logits.topk(std::min(kLikeliest, logits.size(0))));
+  return logits.index_copy_(
+      0, best, head.index_select(0, best).to(torch::kFloat32).mv(features.to(torch::kFloat32)));
+}
+
+}  // namespace
 
 std::string generate(const Model& net, const Tokenizer& tokenizer, const Tokens& prompt,
                      const std::optional<std::string>& end_of_answer, const Settings& settings) {
   constexpr double kTemperature = 0.8;
   const torch::NoGradGuard no_grad;
-  const ampengine::AMPModel model(net, pick_dtype(settings.dtype));
+  const torch::Dtype dtype = pick_dtype(settings.dtype);
+  const ampengine::AMPModel model(net, dtype);
   model->eval();
   // A model's vocabulary may be larger than its tokenizer's.
-  const torch::Tensor head = net->head().narrow(0, 0, tokenizer.size()).to(torch::kFloat32);
+  const torch::Tensor head = net->head().narrow(0, 0, tokenizer.size());
   const std::int64_t context = net->shape().context;
   const bool by_letters = tokenizer.unit() == "characters" || tokenizer.unit() == "bytes";
   const std::int64_t length = settings.sample_length.value_or(by_letters      ? 400
@@ -37,7 +55,7 @@ std::string generate(const Model& net, const Tokenizer& tokenizer, const Tokens&
     const torch::Tensor fresh =
         torch::tensor(torch::IntArrayRef(tokens).slice(tokens.size() - unseen)).to(head.device());
     const torch::Tensor features = model(fresh.unsqueeze(0), torch::Tensor(), &cache)[0][-1];
-    const torch::Tensor logits = torch::mv(head, features.to(torch::kFloat32));
+    const torch::Tensor logits = logits_of(features, head, dtype);
     if (!logits.isfinite().all().item<bool>()) {
       throw std::runtime_error("training diverged: the model's output is not finite; lower --lr");
     }

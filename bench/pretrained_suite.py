@@ -1,4 +1,4 @@
-"""A LoRA step on a pretrained model, which is downloaded, beside transformers with PEFT."""
+"""A pretrained model, which is downloaded, beside transformers: a LoRA step, and generation."""
 
 from collections.abc import Iterator
 
@@ -22,4 +22,18 @@ def lora(harness: Harness) -> Iterator[Result]:
     theirs = harness.memory(peft)["peak_bytes"]
     result.add("PEFT's peak memory", theirs / 1e6, " MB")
     result.add("peak memory over PEFT's", harness.memory(spec)["peak_bytes"] / theirs, most=0.5)
+    yield result
+
+
+def generation(harness: Harness) -> Iterator[Result]:
+    prompt = "The history of the printing press begins"
+    spec = {"kind": "generate", "source": MODEL, "prompt": prompt, "tokens": 64, "dtype": "bf16"}
+    peers = {f"transformers {t}": spec | {"python": True, "dtype": t} for t in ("fp32", "bf16")}
+    times = harness.race({"ampengine": spec} | peers)
+    ours = times["ampengine"]
+    best = min((times[peer] for peer in peers), key=lambda time: time.median)
+    result = Result("SmolLM2-135M, 64 new tokens", times)
+    result.add("speed over the faster transformers", best.over(ours), least=2.5)
+    result.add("tokens over transformers'", ours.first_loss / best.first_loss, least=0.95)
+    result.add("tokens a second", 1000 * ours.first_loss / ours.median, "")
     yield result
