@@ -60,6 +60,13 @@ at::Tensor serve_convolution(c10::ScalarType type, const c10::FunctionSchema& sc
   }
   const bool is_single = Dimensions > 0 && input.dim() == Dimensions + 1;
   const at::Tensor batch = is_single ? input.unsqueeze(0) : input;
+  // Here the strides of LibTorch's result depend on which of its back ends it picks.
+  const auto is_last_in_3d = [](const at::Tensor& tensor) {
+    return tensor.suggest_memory_format() == at::MemoryFormat::ChannelsLast3d;
+  };
+  if ((weight.dim() == 3 && !weight.is_contiguous()) || is_last_in_3d(batch) ||
+      is_last_in_3d(weight))
+    return {};
   const auto options = options_of_call(schema, arguments, weight.sizes().slice(2));
   if (!options) return {};
   const auto sizes = convolution_sizes(batch.sizes(), weight.sizes(), *options);
@@ -92,6 +99,15 @@ void convolve(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::ji
       stack->emplace_back(std::move(result));
       return;
     }
+    // Autocast does not list these two operators.
+    for (c10::IValue& operand : arguments.first(Dimensions == 0 ? 3 : 0)) {
+      if (!operand.isTensor()) continue;
+      const at::Tensor& tensor = operand.toTensor();
+      if (tensor.defined() && tensor.is_cpu() && tensor.is_floating_point() &&
+          tensor.scalar_type() != at::kDouble &&
+          !(is_served(tensor) && tensor.scalar_type() == at::kFloat))
+        operand = tensor.to(*type);
+    }
   }
   share_weight_casts(op, keys, stack);
 }
@@ -105,7 +121,8 @@ AMPENGINE_BEFORE_AUTOCAST(library) {
     library.impl(name, CppFunction::makeFromBoxedFunction<convolve<2>>());
   for (const char* name : {"conv3d", "conv3d.padding", "conv_transpose3d.input"})
     library.impl(name, CppFunction::makeFromBoxedFunction<convolve<3>>());
-  library.impl("_convolution", CppFunction::makeFromBoxedFunction<convolve<0>>());  // a trace's
+  for (const char* name : {"convolution", "_convolution"})  // a trace has the second
+    library.impl(name, CppFunction::makeFromBoxedFunction<convolve<0>>());
 }
 
 }  // namespace

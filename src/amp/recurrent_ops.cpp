@@ -91,8 +91,8 @@ struct RecurrentStack {
     if (!fits(batch, input.size(2))) return {};
     RecurrentResult result =
         run(by_time.flatten(0, 1), std::vector(static_cast<std::size_t>(steps), batch));
-    result.output = result.output.view({steps, batch, -1});
-    if (batch_first) result.output = result.output.transpose(0, 1);
+    const at::Tensor output = result.output.view({steps, batch, -1});
+    result.output = as_no_view(batch_first ? output.transpose(0, 1) : output);
     return result;
   }
 

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/_unsafe_view.h>
 #include <torch/library.h>
 
 #include "hooks/dispatch.h"
@@ -23,6 +24,11 @@ inline bool is_served(const at::Tensor& tensor, at::IntArrayRef sizes) {
 inline bool is_absent(const MaybeTensor& tensor) { return !tensor || !tensor->defined(); }
 inline bool is_absent_or(const MaybeTensor& tensor, at::IntArrayRef sizes) {
   return !tensor || !tensor->defined() || is_served(*tensor, sizes);
+}
+
+/// For a view of a new result that backward does not need. Autograd refuses some writes to views.
+inline at::Tensor as_no_view(const at::Tensor& view) {
+  return at::_unsafe_view(view, view.sizes());
 }
 
 template <class Op, auto Serve, class Signature = typename Op::schema>

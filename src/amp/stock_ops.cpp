@@ -91,7 +91,7 @@ at::Tensor keeping_order(const at::Tensor& input, const auto& elementwise) {
   std::ranges::stable_sort(order, std::greater(), [&](std::int64_t dim) { return strides[dim]; });
   at::DimVector back(order.size());
   for (std::int64_t i = 0; i < input.dim(); ++i) back[order[i]] = i;
-  return elementwise(input.permute(order)).permute(back);
+  return as_no_view(elementwise(input.permute(order)).permute(back));
 }
 
 at::Tensor serve_gelu(c10::ScalarType /*type*/, const at::Tensor& input,

@@ -224,7 +224,8 @@ std::vector<at::Tensor> Buckets::rows_of_any_rank(
   std::vector<at::Tensor> masks(members_.size());
   for (std::size_t i = 0; i < members_.size(); ++i) {
     if (sparse_dims[i] == 0 || members_[i].buckets.empty()) continue;
-    masks[i] = rows_with_gradient(members_[i].parameter, sparse_dims[i]);
+    masks[i] =
+        rows_with_gradient(members_[i].parameter, members_[i].parameter.grad(), sparse_dims[i]);
     buckets_[members_[i].buckets.front()]
         .group()
         .all_reduce(masks[i], ReduceOp::kMax, "step")

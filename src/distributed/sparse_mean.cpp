@@ -12,12 +12,19 @@ namespace ampengine::distributed {
 
 using detail::index_list;
 
-at::Tensor rows_with_gradient(const at::Tensor& parameter, std::int64_t dims) {
+at::Tensor rows_with_gradient(const at::Tensor& parameter, const at::Tensor& grad,
+                              std::int64_t dims) {
   at::Tensor mask = at::zeros(parameter.sizes().slice(0, static_cast<std::size_t>(dims)),
                               parameter.options().dtype(at::kByte));
-  const at::Tensor& grad = parameter.grad();
   if (grad.defined()) mask.index_put_(index_list(grad._indices()), mask.new_ones({}));
   return mask;
+}
+
+at::Tensor as_sparse(const at::Tensor& dense, const at::Tensor& rows) {
+  const at::Tensor has_values = dense.unsqueeze(-1).flatten(rows.dim()).any(-1);
+  const at::Tensor indices = rows.logical_or(has_values).nonzero().t().contiguous();
+  return at::_sparse_coo_tensor_unsafe(indices, dense.index(index_list(indices)), dense.sizes(),
+                                       dense.options().layout(at::kSparse), /*is_coalesced=*/true);
 }
 
 void keep_only(const at::Tensor& rows, const at::Tensor& parameter, bool in_shard) {
@@ -29,9 +36,7 @@ void keep_only(const at::Tensor& rows, const at::Tensor& parameter, bool in_shar
     mask = shard->sharding.own(mask.expand(parameter.sizes()));
   }
   at::Tensor& grad = (shard != nullptr ? shard->values : parameter).mutable_grad();
-  const at::Tensor indices = mask.nonzero().t().contiguous();
-  grad = at::_sparse_coo_tensor_unsafe(indices, grad.index(index_list(indices)), grad.sizes(),
-                                       grad.options().layout(at::kSparse), /*is_coalesced=*/true);
+  grad = as_sparse(grad, mask);
 }
 
 }  // namespace ampengine::distributed

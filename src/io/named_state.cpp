@@ -23,8 +23,9 @@ struct ParameterKey {
 };
 
 std::optional<ParameterKey> split(const std::string& key) {
-  constexpr std::array<std::string_view, 6> kStarts = {
-      "state.", "average.", "master.", "remainder.", "window.grad.", "window.sparse_dims."};
+  constexpr std::array<std::string_view, 7> kStarts = {
+      "state.",      "average.", "master.", "remainder.", "window.grad.", "window.sparse_dims.",
+      "window.rows."};
   for (const std::string_view start : kStarts) {
     if (!key.starts_with(start)) continue;
     const std::size_t end = start == "state." ? std::max(key.rfind('.'), start.size()) : key.size();

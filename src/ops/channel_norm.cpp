@@ -104,7 +104,9 @@ struct ChannelNorm {
     const PerChannel shift(bias, 0);
     std::vector<float> factors(2 * slots);
     for (std::size_t slot = 0; slot < slots; ++slot) {
-      spreads[slot] = 1 / std::sqrt(spreads[slot] + static_cast<float>(eps));
+      // LibTorch's rule for a batch's constant channel without an eps.
+      const float variance = spreads[slot] + static_cast<float>(eps);
+      spreads[slot] = variance == 0 && measures && groups == 0 ? 0 : 1 / std::sqrt(variance);
       factors[slot] = gain[slot] * spreads[slot];
       factors[slots + slot] = shift[slot];
     }
@@ -147,9 +149,16 @@ struct ChannelNorm {
         factors[2 * slots + slot] = static_cast<float>(through_mean);
       }
     }
-    const kernels::cpu::ChannelFactors all{factors.data(), &factors[slots], &factors[2 * slots]};
-    return {wants_input ? passes.apply(means, all, grad) : at::Tensor(),
-            as_fp32_tensor(grad_weight), as_fp32_tensor(grad_bias)};
+    at::Tensor grad_input;
+    if (wants_input && measures) {
+      grad_input =
+          passes.apply(means, {factors.data(), &factors[slots], &factors[2 * slots]}, grad);
+    } else if (wants_input) {  // the input takes no part, so an inf in it must not become a NaN
+      const std::vector<float> zeros(slots);
+      grad_input = ChannelPasses(grad, /*per_sample=*/false)
+                       .apply(zeros, {&factors[slots], nullptr, zeros.data()});
+    }
+    return {grad_input, as_fp32_tensor(grad_weight), as_fp32_tensor(grad_bias)};
   }
 
   /// The same through LibTorch's operators, for `create_graph`.
@@ -222,7 +231,9 @@ at::Tensor own_batch_norm(const at::Tensor& input, const at::Tensor& weight, con
 
 at::Tensor own_group_norm(const at::Tensor& input, std::int64_t groups, const at::Tensor& weight,
                           const at::Tensor& bias, double eps) {
-  return run_norm({.groups = groups, .eps = eps}, input, weight, bias, {});
+  // Backward gets the copy, as LibTorch's does, which leaves the program free to write to `input`.
+  const at::Tensor x = input.contiguous(input.suggest_memory_format());
+  return run_norm({.groups = groups, .eps = eps}, x, weight, bias, {});
 }
 
 at::Tensor sum_of_each_channel(const at::Tensor& input) {

@@ -9,7 +9,9 @@ using kernels::cpu::ChannelBlock;
 using kernels::cpu::divide_up;
 
 ChannelPasses::ChannelPasses(const at::Tensor& input, bool per_sample)
-    : format_(norm_format(input)),
+    // These are the formats of the results of LibTorch's batch and group norms.
+    : format_(input.is_contiguous() && !per_sample ? at::MemoryFormat::Contiguous
+                                                   : input.suggest_memory_format()),
       x_(laid_out(input)),
       segments_(per_sample ? input.size(0) : 1),
       channels_(input.size(1)),

@@ -10,11 +10,6 @@
 
 namespace ampengine::detail {
 
-/// The dense memory format that LibTorch's norms give their result.
-inline at::MemoryFormat norm_format(const at::Tensor& input) {
-  return input.is_contiguous() ? at::MemoryFormat::Contiguous : input.suggest_memory_format();
-}
-
 /// A 16-bit (batch, channels, ...) tensor as (segments, rows, channels, length). Each channel of
 /// each segment is a *slot*, which has sums and factors of its own.
 class ChannelPasses {

@@ -86,7 +86,9 @@ void depthwise_filter_gradient(const Patches& patches, const Volume& given, cons
   };
   kernels::cpu::share_out(libtorch_threads(), parts.size(0), 1, sum_parts);
   const Triple taps = out.sizes();
-  const at::Tensor sums = as_product_gradient(sum_of_rows(parts), given.memory.scalar_type());
+  const at::Tensor exact = sum_of_rows(parts);
+  const at::Tensor rounded = as_product_gradient(exact, given.memory.scalar_type());
+  const at::Tensor sums = rounded.is_same(exact) ? exact : exact.where(rounded.isfinite(), rounded);
   Volume::of(sums.view({taps[0], taps[1], taps[2], channels, 1}).permute({3, 4, 0, 1, 2}))
       .copy_to(out);
 }

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "distributed/sparse_mean.h"
 #include "kernels/decide.h"
 #include "optim/param_groups.h"
 #include "optim/param_tensors.h"
@@ -232,8 +233,11 @@ void GradState::save(Copy copy, StateDict& to) const {
                             before_outside_->gradients[i].first.is_same(weight);
     const at::Tensor& grad = has_backup ? before_outside_->gradients[i].second : weight.grad();
     if (!grad.defined()) continue;
-    if (grad.is_sparse())
+    if (grad.is_sparse()) {
       to.scalars[joined("window.sparse_dims.", i)] = static_cast<double>(grad.sparse_dim());
+      to.tensors[joined("window.rows.", i)] =
+          saved_form(distributed::rows_with_gradient(weight, grad, grad.sparse_dim()), copy);
+    }
     to.tensors[joined("window.grad.", i)] = saved_form(grad.to_dense(), copy);
   }
 }
@@ -280,7 +284,12 @@ Commit GradState::prepare_load(StateReader& from) {
     from.read(sparse_name, dims);
     require(dims >= 1 && dims <= grad.dim(), from.call(), ": \"", sparse_name, "\" is ", dims,
             "; it must be from 1 to ", grad.dim());
-    grad = grad.to_sparse(dims);
+    // A row that was looked up counts for `sparse_adam`, even if its gradient is zero.
+    const std::string rows = joined("window.rows.", gradients.size() - 1);
+    const at::IntArrayRef sizes = grad.sizes().slice(0, static_cast<std::size_t>(dims));
+    grad = from.has_tensor(rows) ? distributed::as_sparse(
+                                       grad, from.exactly(rows, at::kByte, sizes).to(grad.device()))
+                                 : grad.to_sparse(dims);
   }
   return [=, this] {
     reset();

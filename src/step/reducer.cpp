@@ -22,7 +22,8 @@ using Mean = GradientSync::Mean;
 /// Whether it treats a row without a gradient otherwise than one whose gradient is zero.
 bool is_lazy(const torch::optim::Optimizer& optimizer) {
   return std::ranges::any_of(members_of(optimizer), [](const torch::optim::Optimizer* member) {
-    return dynamic_cast<const FusedSparseAdam*>(member) != nullptr;
+    return dynamic_cast<const FusedSparseAdam*>(member) != nullptr ||
+           dynamic_cast<const FusedAdagrad*>(member) != nullptr;
   });
 }
 
@@ -194,8 +195,9 @@ class Sharded final : public Replicated {
       param->held().mutable_grad() =
           grad.defined() ? param->held_part(grad.detach().to_dense()) : at::Tensor();
       if (grad.defined() && grad.is_sparse() && is_lazy(params_->optimizer())) {
-        distributed::keep_only(distributed::rows_with_gradient(param->weight, grad.sparse_dim()),
-                               param->weight, /*in_shard=*/true);
+        distributed::keep_only(
+            distributed::rows_with_gradient(param->weight, grad, grad.sparse_dim()), param->weight,
+            /*in_shard=*/true);
       }
     }
     if (std::exchange(is_cut_, true)) return;  // a second try, and the other ranks have gone on

@@ -82,6 +82,21 @@ TEST_P(ChannelNorm, AMeanFarFromZeroOrFromTheFirstValueCostsNoDigits) {
   }
 }
 
+TEST_P(ChannelNorm, FollowsLibTorchAtItsEdges) {
+  const Autocast scope(device(), torch::kFloat16);
+  const Tensor ones = torch::ones({3});
+  const Tensor overflowed = torch::full({2, 3, 5}, -kInf, torch::kFloat16).requires_grad_();
+  at::batch_norm(overflowed, {}, {}, ones, ones, false, 0, 1e-5, false).relu().sum().backward();
+  EXPECT_TRUE(identical(overflowed.grad(), torch::zeros_like(overflowed)));
+
+  const Tensor constant = torch::ones({2, 3}, torch::kFloat16);
+  EXPECT_TRUE(identical(at::batch_norm(constant, ones, ones, {}, {}, true, 0, 0, false), constant));
+
+  const Tensor stream = random({2, 5, 3}, torch::kFloat16).requires_grad_() * 1;
+  stream.add_(at::group_norm(stream.transpose(1, 2), 3).transpose(1, 2));
+  EXPECT_NO_THROW(stream.sum().backward());
+}
+
 TEST_P(ChannelNorm, IsTheSameOnAnyThreadCountAndCanBeDifferentiatedTwice) {
   for (const Layer& norm : {Layer(batch_norm), Layer(group_norm)}) {
     const Layer ours = under_autocast(torch::kFloat16, norm);

@@ -114,8 +114,8 @@ TEST_P(Convolution, MatchesFp64OverStridesPaddingDilationGroupsAndLayouts) {
     const torch::Dtype dtype = trial % 3 == 0 ? torch::kFloat16 : torch::kBFloat16;
     Tensors in = operands(call);
     if (engine() % 2 == 0) in[0] = in[0].to(dtype);
-    if (engine() % 3 == 0) in[0] = channels_last(in[0]);
-    if (engine() % 5 == 0) in[1] = channels_last(in[1]);
+    if (engine() % 3 == 0 && in[0].dim() < 5) in[0] = channels_last(in[0]);
+    if (engine() % 5 == 0 && in[1].dim() == 4) in[1] = channels_last(in[1]);
     if (engine() % 5 == 0) in[1] = in[1].to(dtype);
     if (engine() % 5 == 0) in[0] = torch::stack({in[0], in[0]}, -1).select(-1, 1);
     if (engine() % 3 == 0) in.pop_back();
@@ -149,6 +149,18 @@ TEST_P(Convolution, TakesNamedPaddingAndASingleImage) {
     };
     expect_like_fp64(under_autocast(torch::kFloat16, layer), layer,
                      {eighths({3, 9, 8}, torch::kFloat16), eighths({5, 3, 3, 2})}, {0.002});
+  }
+}
+
+TEST_P(Convolution, TheGeneralOperatorHasOneTypeInAnyModeAndOnAnyPath) {
+  const Autocast scope(device(), torch::kBFloat16);
+  for (const bool infers : {false, true}) {
+    const c10::InferenceMode mode(infers);
+    for (const std::int64_t groups : {1, 2}) {
+      const Tensor y = at::convolution(eighths({1, 4, 5}, torch::kFloat16),
+                                       eighths({6, 4 / groups, 3}), {}, 1, 0, 1, false, 0, groups);
+      EXPECT_EQ(y.scalar_type(), torch::kBFloat16);
+    }
   }
 }
 

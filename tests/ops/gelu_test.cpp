@@ -39,6 +39,15 @@ TEST_P(Gelu, TheExactFormMatchesFp64UnderAutocast) {
   }
 }
 
+TEST_P(Gelu, TheResultOfATransposedInputIsNoView) {
+  const Autocast scope(device(), torch::kBFloat16);
+  const torch::Tensor x = torch::randn({5, 7}).t();
+  for (const torch::Tensor& y : {at::gelu(x), at::dropout(x, 0.5, true)}) {
+    EXPECT_FALSE(y.is_view());
+    EXPECT_EQ(y.strides(), x.strides());
+  }
+}
+
 TEST_P(Gelu, PassesOverflowOn) {
   const torch::Tensor x = parameter({-1e10, -100, 0, 100, 1e10, kInf, -kInf, kNaN});
   const torch::Tensor y = gelu_tanh(x);

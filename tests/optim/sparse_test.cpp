@@ -165,6 +165,28 @@ TEST_P(Sparse, ARunResumesBitForBitAndItsAverageMovesInAllRows) {
   }
 }
 
+TEST_P(Sparse, AnOpenWindowKeepsARowWhoseGradientIsZero) {
+  const StepMayWait may_wait;
+  const auto run = [&](bool resumes) {
+    torch::nn::Embedding table(torch::nn::EmbeddingOptions(9, 4).sparse(true));
+    table->to(device());
+    auto [model, optimizer, criterion] =
+        initialize(table, get_optimizer("sparse_adam", table->parameters(), 0.1),
+                   torch::nn::MSELoss(), torch::kBFloat16, {.accumulation_steps = 2});
+    if (resumes) load_checkpoint(file_, model, optimizer);
+    for (int batch = resumes ? 3 : 0; batch < 4; ++batch) {
+      if (batch == 3 && !resumes) save_checkpoint(file_, 3, model, optimizer);
+      optimizer.zero_grad();
+      const Tensor rows = model(torch::tensor({batch % 2}).to(device()));
+      optimizer.backward(rows.sum() * (batch == 2 ? 0 : 1));
+      optimizer.step();
+    }
+    return table->weight;
+  };
+  const Tensor whole = run(false);
+  EXPECT_TRUE(identical(run(true), whole));
+}
+
 TEST_P(Sparse, ARuleWithoutASparseFormRefusesAndChangesNothing) {
   const std::vector weights = {parameter({1}, {1}), parameter({1, 2})};
   weights[1].mutable_grad() = tensor({0, 1}).to_sparse();

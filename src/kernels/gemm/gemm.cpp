@@ -61,7 +61,12 @@ Matrix read_block(const InstructionSet& set, const Operand& operand, Block block
 
 Matrix read_rounded(const InstructionSet& set, const Operand& operand, const Block& block,
                     Dtype dtype, BlockScratch& scratch) {
-  const Matrix values = read_block(set, operand, block, scratch);
+  return rounded_block(set, operand, block, read_block(set, operand, block, scratch), dtype,
+                       scratch);
+}
+
+Matrix rounded_block(const InstructionSet& set, const Operand& operand, const Block& block,
+                     const Matrix& values, Dtype dtype, BlockScratch& scratch) {
   Matrix rounded = operand.cast.from(block.row, block.k);
   if (rounded.data == nullptr) {
     if (values.dtype == dtype || dtype == Dtype::kF32) return values;

@@ -41,10 +41,12 @@ void add_term(const InstructionSet& set, const GemmProblem& problem, const Term&
       part.columns = left < step + kWidestVector ? left : step;
       left -= part.columns;
       const Block block{0, sums.first_column + column, part.columns, k, kc};
-      const bool rounds_in_registers = sums.rows <= 2 && term.b.cast.data == nullptr;
-      Matrix b = read_block(set, term.b, block, blocks);
-      if (!rounds_in_registers || b.dtype != Dtype::kF32)
-        b = read_rounded(set, term.b, block, problem.dtype, blocks);
+      const Matrix read = read_block(set, term.b, block, blocks);
+      const bool rounds_in_registers =
+          read.dtype == Dtype::kF32 && sums.rows <= 2 && term.b.cast.data == nullptr;
+      const Matrix b = rounds_in_registers
+                           ? read
+                           : rounded_block(set, term.b, block, read, problem.dtype, blocks);
       set.multiply_thin(scratch.a, b, problem.dtype, kc, part);
     }
   }

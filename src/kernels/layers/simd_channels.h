@@ -43,7 +43,7 @@ class SimdChannels {
   template <bool HasGrad, class S>
   __attribute__((flatten)) static void sum_planes(const ChannelBlock block, const S* x,
                                                   const S* grad, double* of_g, double* of_gd) {
-    constexpr std::int64_t kLongestSum = 4096;
+    constexpr std::int64_t kLongestSum = 32 * Lanes::kWidth;
     for (std::int64_t c = 0; c < block.channels; ++c) {
       const float centre = block.centres[c];
       of_g[c] = of_gd[c] = 0;
