@@ -72,6 +72,7 @@ add_executable(ampengine_tests
   ops/lora_test.cpp
   ops/norm_test.cpp
   ops/recurrent_test.cpp
+  ops/small_layers_test.cpp
   ops/rotary_test.cpp
   ops/swiglu_test.cpp
   optim/clip_test.cpp

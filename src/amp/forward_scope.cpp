@@ -1,9 +1,8 @@
 #include "ampengine/amp/forward_scope.h"
 
-#include <torch/nn/module.h>
-
 #include <algorithm>
 
+#include "hooks/module_parameters.h"
 #include "hooks/widening_scope.h"
 
 namespace ampengine::detail {
@@ -13,14 +12,6 @@ void add_device(const at::Tensor& tensor, std::vector<c10::DeviceType>& types) {
   if (!tensor.defined() || tensor.is_meta()) return;
   const c10::DeviceType type = tensor.device().type();
   if (std::ranges::find(types, type) == types.end()) types.push_back(type);
-}
-
-// Not `parameters()`, which would join a name for each of them on every forward.
-void add_devices(const torch::nn::Module& module, std::vector<c10::DeviceType>& types) {
-  for (const at::Tensor& parameter : module.parameters(/*recurse=*/false)) {
-    add_device(parameter, types);
-  }
-  for (const auto& child : module.children()) add_devices(*child, types);
 }
 
 }  // namespace
@@ -49,7 +40,8 @@ void AutocastScopes::close() {
 std::vector<c10::DeviceType> device_types(const torch::nn::Module* model,
                                           std::initializer_list<const at::Tensor*> arguments) {
   std::vector<c10::DeviceType> types;
-  if (model != nullptr) add_devices(*model, types);
+  if (model != nullptr)
+    for_each_parameter(*model, [&](const at::Tensor& parameter) { add_device(parameter, types); });
   if (!types.empty()) return types;
   for (const at::Tensor* argument : arguments) {
     if (argument != nullptr) add_device(*argument, types);

@@ -73,7 +73,8 @@ std::unordered_set<const void*> kept_parameters(const nn::Module& model,
             "\", which the model lacks; use a name from named_modules() or named_parameters(), "
             "such as \"",
             parameters.is_empty() ? "" : parameters.back().key(), "\"");
-    keep(modules.contains(name) ? modules[name]->parameters() : std::vector{parameters[name]});
+    if (modules.contains(name)) keep(modules[name]->parameters());
+    if (parameters.contains(name)) kept.insert(parameters[name].unsafeGetTensorImpl());
   }
   return kept;
 }

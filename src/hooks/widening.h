@@ -88,7 +88,8 @@ struct Always {
   static bool applies(const Operands& operands, const auto&... /*arguments*/) {
     return operands.narrow.has_value();
   }
-  /// A way to the result without LibTorch's operator; undefined if there is none.
+  /// A way to the result without LibTorch's operator; undefined if there is none. A rule that has
+  /// one for several results has it whenever it applies.
   static at::Tensor shortcut(const auto&... /*arguments*/) { return {}; }
   static void round(auto& result, c10::ScalarType type, const Operands& /*operands*/) {
     narrow(result, type);
@@ -133,6 +134,8 @@ struct Widened<Op, Rule, Result(First, Rest...)> {
     }
     if constexpr (std::is_same_v<Result, at::Tensor>) {
       if (at::Tensor result = Rule::shortcut(first, rest...); result.defined()) return result;
+    } else if constexpr (std::is_same_v<Result, decltype(Rule::shortcut(first, rest...))>) {
+      return Rule::shortcut(first, rest...);
     }
     if (!operands.narrow) return std::nullopt;
     const NoAutocast no_autocast;

@@ -4,23 +4,10 @@
 
 #include "base/log.h"
 #include "hooks/backward_graph.h"
+#include "hooks/module_parameters.h"
 #include "optim/param_groups.h"
 
 namespace ampengine::detail {
-namespace {
-
-/// In the order of `parameters()`, which would copy each one and join a name for it.
-void for_each_parameter(const torch::nn::Module& module, const auto& visit) {
-  struct Access : torch::nn::Module {
-    static auto member() { return &Access::parameters_; }
-  };
-  for (const auto& item : module.*Access::member()) {
-    if (item.value().defined()) visit(item.value());
-  }
-  for (const auto& child : module.children()) for_each_parameter(*child, visit);
-}
-
-}  // namespace
 
 ModelWatch::ModelWatch(std::shared_ptr<torch::nn::Module> model) : model_(std::move(model)) {
   for_each_parameter(*model_, [&](const at::Tensor& parameter) {

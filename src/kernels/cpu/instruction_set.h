@@ -59,14 +59,16 @@ struct InstructionSet {
   void (*add_rows)(Array rows, std::int64_t count, std::int64_t stride, float* sums,
                    std::int64_t width);
 
-  /// See layers/simd_depthwise.h, layers/simd_channels.h and layers/simd_gates.h.
+  /// See simd_depthwise.h, simd_pooling.h, simd_channels.h and simd_gates.h in layers/.
   void (*depthwise)(const Windows& windows, const float* filters, const float* bias, void* out);
   void (*depthwise_filter_gradient)(const Windows& windows, const void* grad, float* sums);
+  void (*max_pool)(const PoolPlane& plane);
   void (*channel_sums)(const ChannelBlock& block, double* of_g, double* of_gd);
   void (*channel_apply)(const ChannelBlock& block, const ChannelFactors& factors, void* out);
   void (*gates)(const RecurrentArrays& arrays, const GateStep& step);
   void (*gates_backward)(const RecurrentArrays& gradients, const GateStep& step);
 
+  void (*tanh)(Dtype dtype, void* x, void* y, std::int64_t size);
   void (*gelu)(GeluForm form, Dtype dtype, void* x, void* y, std::int64_t size);
   void (*gelu_backward)(GeluForm form, Dtype dtype, void* x, void* grad_y, void* grad_x,
                         std::int64_t size);

@@ -14,6 +14,7 @@
 #include "kernels/layers/simd_channels.h"
 #include "kernels/layers/simd_depthwise.h"
 #include "kernels/layers/simd_gates.h"
+#include "kernels/layers/simd_pooling.h"
 
 namespace ampengine::kernels::cpu {
 
@@ -41,10 +42,12 @@ constexpr InstructionSet make_instruction_set(
                         .add_rows = Arrays<Isa>::add_rows,
                         .depthwise = SimdDepthwise<Isa>::forward,
                         .depthwise_filter_gradient = SimdDepthwise<Isa>::filter_gradient,
+                        .max_pool = SimdPooling<Isa>::max_pool,
                         .channel_sums = SimdChannels<Isa>::sums,
                         .channel_apply = SimdChannels<Isa>::apply,
                         .gates = SimdGates<Isa>::forward,
                         .gates_backward = SimdGates<Isa>::backward,
+                        .tanh = Activations<Isa>::tanh,
                         .gelu = Activations<Isa>::gelu,
                         .gelu_backward = Activations<Isa>::gelu_backward,
                         .dropout = Activations<Isa>::dropout};

@@ -56,8 +56,9 @@ void add_term(const InstructionSet& set, const GemmProblem& problem, const Term&
 
 void thin_gemm(const InstructionSet& set, const Threads& threads, const GemmProblem& problem) {
   constexpr std::int64_t kCostOfReading = 3;  // of a value of B, in multiply-adds
+  // Measured, a thread needs twice the usual work here to pay for its start.
   const int workers =
-      threads_for(threads, (problem.m + kCostOfReading) * problem.n * (problem.k() + 4));
+      threads_for(threads, (problem.m + kCostOfReading) * problem.n * (problem.k() + 4) / 2);
   // A column's sum has one order in any tile that fills a vector, so the tiles may follow the
   // threads. The last tile takes what is left over.
   const std::int64_t unit =

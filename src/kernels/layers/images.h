@@ -1,4 +1,4 @@
-// The arguments of the kernels in simd_depthwise.h and simd_channels.h.
+// The arguments of the kernels in simd_depthwise.h, simd_pooling.h and simd_channels.h.
 #pragma once
 
 #include <cstdint>
@@ -16,6 +16,25 @@ struct Windows {
   int pixel_count;
   const std::int64_t* taps;
   int tap_count;
+};
+
+/// One dimension of a pooling without dilation. Every window holds some of the input.
+struct PoolAxis {
+  int inputs;
+  int outputs;
+  int window;
+  int stride;
+  int padding;
+};
+
+/// One dense plane of an image, and that of the result.
+struct PoolPlane {
+  Dtype dtype;
+  PoolAxis rows;
+  PoolAxis columns;
+  void* x;
+  void* y;
+  std::int64_t* indices;  ///< Where in `x` each result lies.
 };
 
 /// Part of an input, and of the output's gradient if there is one. Element (row, channel, i) is at

@@ -1,4 +1,4 @@
-// GELU and dropout, on fp32, fp16 or bf16 arrays, with fp32 arithmetic.
+// GELU, tanh and dropout, on fp32, fp16 or bf16 arrays, with fp32 arithmetic.
 #pragma once
 
 #include <cstdint>
@@ -15,6 +15,22 @@ class Activations {
  public:
   static AMPENGINE_INLINE typename Isa::Floats gelu_of(typename Isa::Floats x) {
     return x * gate(x).value;
+  }
+
+  static AMPENGINE_INLINE typename Isa::Floats tanh_of(typename Isa::Floats x) {
+    const Sigmoid<SimdTeam<Isa>> of_twice(x + x);
+    // Near 0 that difference cancels, and three terms of the series are exact in fp32.
+    const Floats square = x * x;
+    const Floats series = x * (1 + square * (square * (2.0F / 15) - 1.0F / 3));
+    return square < 0.01F ? series : of_twice.value - of_twice.rest;
+  }
+
+  __attribute__((flatten)) static void tanh(Dtype dtype, void* x, void* y, std::int64_t size) {
+    with_type(x, dtype, [&]<class S>(const S* in) {
+      Lanes::over_vectors(size, [&](std::int64_t i, auto count) {
+        Lanes::store(static_cast<S*>(y) + i, count, tanh_of(Lanes::load(in + i, count, 0)));
+      });
+    });
   }
 
   __attribute__((flatten)) static void gelu(GeluForm form, Dtype dtype, void* x, void* y,

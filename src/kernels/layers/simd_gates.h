@@ -3,6 +3,7 @@
 
 #include "kernels/cpu/simd_team.h"
 #include "kernels/layers/recurrent.h"
+#include "kernels/layers/simd_activations.h"
 
 namespace ampengine::kernels::cpu {
 
@@ -97,13 +98,7 @@ class SimdGates {
   }
 
   static AMPENGINE_INLINE Floats sigmoid(Floats x) { return Sigmoid<SimdTeam<Isa>>(x).value; }
-  static AMPENGINE_INLINE Floats tanh(Floats x) {
-    const Sigmoid<SimdTeam<Isa>> of_twice(x + x);
-    // Near 0 that difference cancels, and three terms of the series are exact in fp32.
-    const Floats square = x * x;
-    const Floats series = x + x * square * (square * (2.0F / 15) - 1.0F / 3);
-    return square < 0.01F ? series : of_twice.value - of_twice.rest;
-  }
+  static AMPENGINE_INLINE Floats tanh(Floats x) { return Activations<Isa>::tanh_of(x); }
 
   /// These two return the new hidden state.
   static AMPENGINE_INLINE Floats lstm(const auto& at) {
