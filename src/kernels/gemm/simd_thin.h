@@ -88,6 +88,8 @@ class SimdThin {
       const auto add = [&](std::ptrdiff_t k, const auto& masked) {
         AMPENGINE_UNROLL
         for (int v = 0; v < kVectors; ++v) {
+          // A row is too short for the processor to see the next one coming.
+          __builtin_prefetch(rows[v] + kVectors * stride + k);
           const Floats values =
               masked(Lanes::template rounded_to<Rounded>(Lanes::load(rows[v] + k)));
           for (int i = 0; i < Rows; ++i)
