@@ -12,8 +12,9 @@
 namespace ampengine::detail {
 namespace {
 
-/// Matrices of one shape are worked on together, up to this many elements.
-constexpr std::int64_t kStackElements = std::int64_t{1} << 24;
+/// Matrices of one shape are worked on together, up to this many elements. That saves a GPU
+/// launches, but on the CPU a stack should stay in the cache.
+std::int64_t most_in_stack(const at::Tensor& matrix) { return matrix.is_cpu() ? 1 << 21 : 1 << 24; }
 
 /// alpha a b + beta addend, for stacks of square bf16 matrices whose product is symmetric.
 at::Tensor symmetric_product(const MatrixRef& a, const MatrixRef& b, const at::Tensor& addend = {},
@@ -87,7 +88,7 @@ void orthogonalise(const std::vector<const ParamTensors*>& params) {
   }
   for (const auto& [key, set] : sets) {
     const auto most = static_cast<std::size_t>(
-        std::max<std::int64_t>(1, kStackElements / set.matrices[0].numel()));
+        std::max<std::int64_t>(1, most_in_stack(set.matrices[0]) / set.matrices[0].numel()));
     for (at::TensorList left = set.matrices; !left.empty();) {
       const at::TensorList some = left.slice(0, std::min(most, left.size()));
       const at::Tensor stack = at::stack(some).flatten(2).contiguous();
