@@ -84,9 +84,11 @@ void Pending::wait_for_messages(std::vector<Pending> messages) {
     return;
   }
   // Gloo's own wait cannot be interrupted, so it runs in a thread that can be left behind.
-  std::packaged_task<void()> waits([works = c10::fmap(messages, [](auto& x) { return x.work_; })] {
-    for (const auto& work : works) work->wait();
-  });
+  std::packaged_task<void()> waits(
+      [works = c10::fmap(messages, [](auto& x) { return x.work_; })]() mutable {
+        // The thread may outlast the call, and must then hold none of the tensors.
+        for (const auto& work : std::exchange(works, {})) work->wait();
+      });
   std::future<void> ended = waits.get_future();
   std::thread(std::move(waits)).detach();
   messages.back().wait_by([&] { return wait_unless_reported(std::move(ended)); });
