@@ -1,4 +1,5 @@
 #include <torch/csrc/jit/ir/ir.h>
+#include <torch/csrc/jit/passes/inliner.h>
 #include <torch/library.h>
 
 #include "hooks/dispatch.h"
@@ -41,8 +42,11 @@ void honour_regions_in(torch::jit::Block& block) {
   std::vector<std::vector<torch::jit::Value*>> open;  // the arguments of `leave_region`
   for (torch::jit::Node* node : block.nodes()) {
     for (torch::jit::Block* inner : node->blocks()) honour_regions_in(*inner);
-    if (node->hasAttribute(c10::attr::Subgraph))
-      honour_autocast_regions(*node->g(c10::attr::Subgraph));
+    if (node->hasAttribute(c10::attr::Subgraph)) {
+      torch::jit::Graph& forked = *node->g(c10::attr::Subgraph);
+      torch::jit::Inline(forked);  // the outer graph's inlining left it out
+      honour_autocast_regions(forked);
+    }
     const bool enters = node->kind() == c10::prim::Enter;
     if ((!enters && node->kind() != c10::prim::Exit) || !is_autocast_object(*node->input(0)))
       continue;
