@@ -40,12 +40,12 @@ def sweep(harness: Harness) -> Iterator[Result]:
     spec = {"kind": "sweep", "products": products, "rounds": min(harness.rounds, 5)}
     times = harness.report(spec)["microseconds"]
     result = Result(f"{len(products):,} bf16 products beside LibTorch's fp32 ones")
-    speeds = sorted(time["fp32"] / time["bf16"] for time in times)
+    speeds = sorted(time["peer"] / time["ours"] for time in times)
     result.add("median speed over fp32", speeds[len(speeds) // 2])
     slower = [
-        (time["bf16"] / time["fp32"], name_of(product))
+        (time["ours"] / time["peer"], name_of(product))
         for product, time in zip(products, times, strict=True)
-        if time["bf16"] > max(1.1 * time["fp32"], time["fp32"] + 2)
+        if time["ours"] > max(1.1 * time["peer"], time["peer"] + 2)
     ]
     result.add("slower by more than 10% and 2 us", len(slower), "", most=0)
     for ratio, name in sorted(slower, reverse=True)[:10]:

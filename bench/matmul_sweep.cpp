@@ -1,4 +1,5 @@
-// Times many small and odd products in one process, each in turn with its fp32 twin.
+// Times many small and odd products in one process, each in turn with its fp32 twin or, in int8,
+// with LibTorch's product of operands that are quantized already.
 #include <ampengine/amp/autocast.h>
 #include <torch/utils.h>
 
@@ -35,18 +36,26 @@ Json matmul_sweep(const Json& spec) {
     const torch::Tensor b = draw(product.at("k"), product.at("n"), product.at("b_transposed"));
     const torch::Tensor narrow_a = a.to(torch::kBFloat16);
     const torch::Tensor narrow_b = product.at("b_in_fp32") ? b : b.to(torch::kBFloat16);
+    const bool int8 = product.value("int8", false);
+    const torch::Tensor peer_a = int8 ? (a * 127).to(torch::kInt8) : a;
+    const torch::Tensor peer_b = int8 ? (b * 127).to(torch::kInt8) : b;
     const auto ours = [&](int repeats) {
-      const ampengine::Autocast scope(torch::kCPU, torch::kBFloat16);
+      const ampengine::Autocast scope(
+          torch::kCPU, torch::kBFloat16,
+          {.matmul_dtype = int8 ? std::optional(torch::kInt8) : std::nullopt});
       return time_of([&] { torch::mm(narrow_a, narrow_b); }, repeats);
     };
-    const auto theirs = [&](int repeats) { return time_of([&] { torch::mm(a, b); }, repeats); };
+    const auto theirs = [&](int repeats) {
+      return time_of([&] { int8 ? torch::_int_mm(peer_a, peer_b) : torch::mm(peer_a, peer_b); },
+                     repeats);
+    };
     const int repeats = 1 + static_cast<int>(kSampleMicroseconds / std::max(ours(1), theirs(1)));
     double best[2] = {HUGE_VAL, HUGE_VAL};
     for (int round = 0; round < rounds; ++round) {
       best[0] = std::min(best[0], ours(repeats));
       best[1] = std::min(best[1], theirs(repeats));
     }
-    times.push_back({{"bf16", best[0]}, {"fp32", best[1]}});
+    times.push_back({{"ours", best[0]}, {"peer", best[1]}});
   }
   return {{"microseconds", times}};
 }

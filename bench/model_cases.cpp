@@ -69,12 +69,17 @@ Work train(const Json& spec, const std::shared_ptr<Module>& net,
                                                  .accumulation_steps = std::ssize(batches),
                                                  .scaler = scaler,
                                                  .fast_cpu_matmul = true,
-                                                 .data_parallel = data_parallel}));
+                                                 .data_parallel = data_parallel,
+                                                 .matmul_dtype = spec.value("int8", false)
+                                                                     ? std::optional(torch::kInt8)
+                                                                     : std::nullopt}));
 }
 
 /// The model in a folder or of a name, with adapters as the example's `--lora` gives it.
 gpt::Model with_lora(const Json& spec) {
-  gpt::Model net = gpt::load_model(gpt::SavedModel(spec.at("source")), dtype_of(spec));
+  gpt::Model net = gpt::load_model(
+      gpt::SavedModel(spec.at("source")), dtype_of(spec),
+      spec.contains("base_bits") ? std::optional<int>(spec.at("base_bits")) : std::nullopt);
   const std::int64_t rank = spec.at("rank");
   net->add_adapters({.rank = rank, .alpha = 2 * static_cast<double>(rank)});
   return net;
@@ -103,7 +108,9 @@ Work gpt_step(const Json& spec, torch::Device device) {
   return train(
       spec, net, net->groups(0.1, spec.value("muon", false)), text[0],
       [=](const torch::Tensor& y, std::size_t i) {
-        return ampengine::linear_cross_entropy(y, net->head(), targets[i]);
+        return gpt::with_matrix(net->head(), y.size(-1), [&](const auto& head) {
+          return ampengine::linear_cross_entropy(y, head, targets[i]);
+        });
       },
       [=](const torch::Tensor& y, std::size_t i) {
         return plain_loss(y, net->head(), targets[i]);

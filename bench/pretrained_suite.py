@@ -14,10 +14,16 @@ def lora(harness: Harness) -> Iterator[Result]:
     spec |= {"batch": 4, "shape": {"context": 256}}
     dtype = "bf16" if harness.device != "cpu" or has_bf16_unit() else "fp32"
     peft = python_peers(spec | {"dtype": dtype})["PyTorch eager"]
-    times = harness.race({"ampengine": spec, "PEFT": peft})
+    low = {f"{bits}-bit base": spec | {"base_bits": bits} for bits in (8, 4)}
+    if harness.device == "cpu":
+        low |= {f"{name}, int8": each | {"int8": True} for name, each in low.items()}
+    times = harness.race({"ampengine": spec, "PEFT": peft} | low)
     result = Result(f"SmolLM2-135M, LoRA rank 16, 4 x 256: bf16, beside PEFT's {dtype}", times)
     ratio = times["PEFT"].over(times["ampengine"])
     result.figures.append(Figure("speed over PEFT", ratio, least=2.2, in_chart=True))
+    for name in low:
+        least = 3 if name == "8-bit base, int8" else None
+        result.add(f"{name}: speed over PEFT", times["PEFT"].over(times[name]), least=least)
     result.add("first loss over PEFT's", times["ampengine"].first_loss / times["PEFT"].first_loss)
     theirs = harness.memory(peft)["peak_bytes"]
     result.add("PEFT's peak memory", theirs / 1e6, " MB")

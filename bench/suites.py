@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from harness import Harness, Spec
+from int8_suite import int8
 from layers_suite import layers
 from matmul_suite import subnormals, sweep
 from models_suite import calls, models
@@ -337,6 +338,7 @@ SUITES: dict[str, Callable[[Harness], Iterator[Result]]] = {
         layers,
         lora,
         generation,
+        int8,
         scripted,
         loss,
         masters,

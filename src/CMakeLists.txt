@@ -6,6 +6,7 @@ add_library(ampengine_kernels OBJECT
   kernels/gemm/packed_gemm.cpp
   kernels/gemm/packed_operand.cpp
   kernels/gemm/panel.cpp
+  kernels/gemm/quantized.cpp
   kernels/gemm/repeated_gemm.cpp
   kernels/gemm/thin_gemm.cpp
   kernels/layers/attention.cpp

@@ -57,6 +57,7 @@ add_executable(ampengine_tests
   io/weights_test.cpp
   kernels/gemm_test.cpp
   kernels/int16_test.cpp
+  kernels/int8_test.cpp
   kernels/number_formats_test.cpp
   kernels/rows_test.cpp
   kernels/subnormals_test.cpp
@@ -70,6 +71,8 @@ add_executable(ampengine_tests
   ops/linear_test.cpp
   ops/llama_block_test.cpp
   ops/lora_test.cpp
+  ops/matmul_dtype_test.cpp
+  ops/quantized_test.cpp
   ops/norm_test.cpp
   ops/recurrent_test.cpp
   ops/small_layers_test.cpp

@@ -33,13 +33,18 @@ std::string summary_of(const Settings& settings, const Inputs& inputs, const Mod
   const torch::Device device = net->head().device();
   std::int64_t parameters = 0;
   std::int64_t adapters = 0;
-  for (const torch::Tensor& parameter : net->parameters())
-    (inputs.lora && parameter.requires_grad() ? adapters : parameters) += parameter.numel();
+  for (const torch::Tensor& parameter : net->parameters()) {
+    constexpr std::int64_t kValuesInGroup = 32;
+    (inputs.lora && parameter.requires_grad() ? adapters : parameters) +=
+        is_quantized(parameter) ? parameter.size(0) * parameter.size(1) * kValuesInGroup
+                                : parameter.numel();
+  }
   const int ranks = ampengine::get_world_size();
   const std::string unit = inputs.tokenizer->unit();
   std::ostringstream text;
   text << "model    " << printable(settings.init_from.value_or(settings.preset.name)) << ", "
        << parameters << " parameters"
+       << (settings.base_bits ? c10::str(" in ", *settings.base_bits, " bits") : "")
        << (inputs.lora ? c10::str(" and ", adapters, " in adapters") : "") << ", " << settings.dtype
        << (settings.weights != "fp32" ? " weights, " : ", ") << settings.optimizer
        << (settings.states == "8bit" ? " with 8-bit states" : "")
@@ -47,7 +52,10 @@ std::string summary_of(const Settings& settings, const Inputs& inputs, const Mod
        << (settings.update_in_backward ? ", updated in backward and not clipped" : "") << ", on "
        << device << " with " << (ranks > 1 ? c10::str(ranks, " ranks of ") : "")
        << torch::get_num_threads() << " threads\n"
-       << "kernels  " << ampengine::describe_kernels(device, pick_dtype(settings.dtype)) << '\n'
+       << "kernels  "
+       << ampengine::describe_kernels(device, pick_dtype(settings.dtype),
+                                      pick_matmul_dtype(settings.matmul))
+       << '\n'
        << "data     " << inputs.corpus.size << ' ' << unit << ", " << inputs.tokenizer->size()
        << (inputs.start || unit == "ids" ? " in the vocabulary" : " distinct")
        << (unit == "bytes" && !settings.by_bytes && !inputs.start ? " (not UTF-8)" : "") << '\n'
@@ -164,7 +172,8 @@ Model starting_model(const Settings& settings, Inputs& inputs) {
   torch::manual_seed(settings.seed);
   if (!inputs.start) return make_gpt2(inputs.shape);
   if (!inputs.lora) return load_model(*inputs.start);
-  Model net = load_model(*inputs.start, /*frozen_as=*/pick_dtype(settings.dtype));
+  Model net =
+      load_model(*inputs.start, /*frozen_as=*/pick_dtype(settings.dtype), settings.base_bits);
   if (!inputs.start->adapter_folder) inputs.lora->targets = net->add_adapters(*inputs.lora);
   return net;
 }

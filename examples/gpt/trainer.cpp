@@ -8,6 +8,7 @@ namespace {
 auto wrap(const Model& net, const Settings& settings) {
   const Preset& preset = settings.preset;
   const torch::Dtype dtype = pick_dtype(settings.dtype);
+  const std::optional<torch::Dtype> matmul_dtype = pick_matmul_dtype(settings.matmul);
   const bool muon = settings.optimizer == "muon";
   ampengine::OptimizerConfig config{.betas = {0.9, preset.beta2},
                                     .compact_state = settings.states == "8bit"};
@@ -23,7 +24,8 @@ auto wrap(const Model& net, const Settings& settings) {
                                  {.max_norm = preset.max_norm,
                                   .accumulation_steps = settings.accumulate,
                                   .fast_cpu_matmul = true,
-                                  .data_parallel = data_parallel});
+                                  .data_parallel = data_parallel,
+                                  .matmul_dtype = matmul_dtype});
   }
   const auto [model, optimizer] = ampengine::convert_to_naive_amp(
       net, fused,
@@ -31,10 +33,12 @@ auto wrap(const Model& net, const Settings& settings) {
        .clip_grad_norm = settings.update_in_backward ? 0 : preset.max_norm,
        .accumulation_steps = settings.accumulate,
        .data_parallel = data_parallel,
-       .update_in_backward = settings.update_in_backward});
+       .update_in_backward = settings.update_in_backward,
+       .matmul_dtype = matmul_dtype});
   // Tokens need no cast down, nor the loss's features one up, so a plain wrapper will do.
-  return std::tuple(ampengine::AMPModel(net, dtype), ampengine::AMPOptimizer(optimizer),
-                    ampengine::AMPCriterion(ampengine::linear_cross_entropy, dtype, net));
+  return std::tuple(
+      ampengine::AMPModel<LanguageModel>(model), ampengine::AMPOptimizer(optimizer),
+      ampengine::AMPCriterion(ampengine::linear_cross_entropy, dtype, net, {matmul_dtype}));
 }
 
 /// A graph holds its own activations, and gradients that stay, which would undo what the first
@@ -76,7 +80,9 @@ std::vector<Batch> Trainer::own_pieces(const Batch& batch) const {
 }
 
 torch::Tensor Trainer::loss_of(const Batch& rows) const {
-  return criterion_(model_(rows.tokens, rows.documents), (*model_).head(), rows.targets);
+  const torch::Tensor features = model_(rows.tokens, rows.documents);
+  return with_matrix((*model_).head(), features.size(-1),
+                     [&](const auto& head) { return criterion_(features, head, rows.targets); });
 }
 
 Trainer::Step Trainer::step(const Batch& batch, bool timed) {

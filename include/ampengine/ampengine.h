@@ -28,6 +28,7 @@
 #include "ampengine/ops/linear_cross_entropy.h"
 #include "ampengine/ops/lora.h"
 #include "ampengine/ops/norm.h"
+#include "ampengine/ops/quantized.h"
 #include "ampengine/ops/rotary.h"
 #include "ampengine/ops/swiglu.h"
 #include "ampengine/optim/clip.h"

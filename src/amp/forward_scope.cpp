@@ -16,12 +16,18 @@ void add_device(const at::Tensor& tensor, std::vector<c10::DeviceType>& types) {
 
 }  // namespace
 
+void check_mode(const ForwardMode& mode, const torch::nn::Module& model, const char* call) {
+  for (const c10::DeviceType device : device_types(&model, {}))
+    check_matmul_dtype(mode.matmul_dtype, mode.dtype, device, call);
+}
+
 AutocastScopes::AutocastScopes(const std::vector<c10::DeviceType>& devices,
                                const ForwardMode& mode) {
   scopes_.reserve(devices.size());
   try {
     for (const auto device : devices)
-      scopes_.push_back(std::make_unique<Autocast>(device, mode.dtype));
+      scopes_.push_back(
+          std::make_unique<Autocast>(device, mode.dtype, AutocastOptions{mode.matmul_dtype}));
     if (mode.fast_cpu_matmul) outer_widening_ = enter_widening(true);
   } catch (...) {
     close();

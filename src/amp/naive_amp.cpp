@@ -83,6 +83,7 @@ std::unordered_set<const void*> kept_parameters(const nn::Module& model,
 std::vector<at::Tensor> parameters_to_narrow(const nn::Module& model,
                                              const NaiveAMPOptions& options) {
   check_dtype(options);
+  check_mode({.dtype = options.dtype, .matmul_dtype = options.matmul_dtype}, model, kCall);
   std::unordered_set<const void*> done = kept_parameters(model, options);
   std::unordered_set<const void*> addresses;
   std::vector<at::Tensor> chosen;

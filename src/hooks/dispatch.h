@@ -36,6 +36,18 @@ inline KeyState exchange_autocast_key(KeyState state) {
   return earlier;
 }
 
+/// A scope's `matmul_dtype` is kept as the same key's autocast type, which LibTorch hands on to
+/// other threads with the rest of autocast's state. Returns the earlier one.
+inline c10::ScalarType exchange_matmul_type(c10::ScalarType type) {
+  const c10::ScalarType earlier = at::autocast::get_autocast_dtype(at::kIPU);
+  at::autocast::set_autocast_dtype(at::kIPU, type);
+  return earlier;
+}
+inline bool multiplies_in_int8() {
+  return at::autocast::get_autocast_dtype(at::kIPU) == at::kChar &&
+         at::autocast::is_autocast_enabled(at::kCPU);
+}
+
 /// The keys with which a kernel of either kind passes its call on.
 inline c10::DispatchKeySet after_autocast_key(c10::DispatchKeySet keys) {
   return keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kAutocastKey);
@@ -57,7 +69,7 @@ class AutocastState {
   void restore() const;
 
  private:
-  static constexpr std::array kDevices = {c10::kCPU, c10::kCUDA, c10::kXPU, c10::kMPS};
+  static constexpr std::array kDevices = {c10::kCPU, c10::kCUDA, c10::kXPU, c10::kMPS, c10::kIPU};
 
   c10::impl::LocalDispatchKeySet keys_;  ///< They hold whether autocast is on.
   std::array<c10::ScalarType, kDevices.size()> dtypes_{};

@@ -39,11 +39,11 @@ class WeightFiles {
 
   [[nodiscard]] std::string prefix() const { return is_checkpoint ? kModelPrefix : ""; }
 
-  Tensors read(const std::function<bool(const std::string&)>& wanted) {
+  Tensors read(const std::function<bool(const std::string&)>& wanted, const Keep& keep = {}) {
     Tensors tensors;
     for (std::size_t i = 0; i < files_.size(); ++i)
       reading(kLoadWeights, files_[i],
-              [&] { tensors.merge(read_joined(readers_[i], is_checkpoint, wanted)); });
+              [&] { tensors.merge(read_joined(readers_[i], is_checkpoint, wanted, keep)); });
     return tensors;
   }
 
@@ -74,11 +74,22 @@ void save_weights(const detail::OutputFile& file, detail::ModuleRef model) {
 }
 
 std::map<std::string, at::Tensor> load_weights(const detail::InputFile& file) {
+  return load_converted_weights(file, {});
+}
+
+std::map<std::string, at::Tensor> load_converted_weights(const detail::InputFile& file,
+                                                         const ConvertWeight& convert) {
   const detail::OrdinaryThread ordinary;
   io::WeightFiles files(file);
   const std::string prefix = files.prefix();
-  io::Tensors tensors = io::items_under(
-      files.read([&](const std::string& name) { return name.starts_with(prefix); }), prefix);
+  io::Tensors tensors =
+      io::items_under(files.read([&](const std::string& name) { return name.starts_with(prefix); },
+                                 files.is_checkpoint ? nullptr : convert),
+                      prefix);
+  // A checkpoint's weights are whole only once their remainders have been read.
+  for (auto& [name, tensor] : tensors) {
+    if (files.is_checkpoint && convert) tensor = convert(name, tensor);
+  }
   // The other names of tied weights.
   for (const auto& [name, stored] : io::items_under(files.header.metadata, prefix)) {
     const auto found =

@@ -3,6 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "ampengine/ops/quantized.h"
 #include "base/require.h"
 #include "runtime/layout.h"
 
@@ -20,6 +21,16 @@ inline void require_beside(const at::Tensor& first, const char* call, const char
   require_floating(call, name, tensor);
   require(tensor.device() == first.device(), call, ": ", name, " is on ", tensor.device(),
           " and the first argument on ", first.device(), "; all must be on one device");
+}
+
+/// The weight's data, which a module's `to(dtype)` may have changed since its construction.
+const at::Tensor& checked_data(const char* call, const QuantizedWeight& weight);
+
+/// For the checks of a call: a weight without values, of this one's shape and device and of the
+/// type of `x`.
+inline at::Tensor stand_in_for(const QuantizedWeight& weight, const at::Tensor& x) {
+  const at::Tensor one = weight.data().new_empty({}, x.defined() ? x.scalar_type() : at::kFloat);
+  return one.expand({weight.rows(), weight.columns()});
 }
 
 }  // namespace ampengine::detail

@@ -9,6 +9,7 @@
 #include "ops/casts.h"
 #include "ops/kernel_op.h"
 #include "ops/linear.h"
+#include "runtime/quantized_data.h"
 
 namespace ampengine::detail {
 namespace {
@@ -112,16 +113,21 @@ LossAndGradients chunked_loss(const LossProblem& problem) {
   };
   const std::int64_t step = chunk_tokens(tokens);
   // Our kernels round the weight as they read it. Others would need a cast of it for each chunk.
+  const std::int64_t width = problem.input.size(1);
+  const bool is_packed = is_quantized(problem.weight);
   const bool reads_in_place =
-      on_cpu && is_ordinary_cpu_tensor(problem.weight) &&
-      is_own(choose_kernel(at::kCPU, type, type, {step, vocab_size, problem.weight.size(1)}));
-  const at::Tensor weight = pads             ? padded(problem.weight, columns, type)
-                            : reads_in_place ? problem.weight
-                                             : cast(problem.weight);
+      on_cpu && (is_packed || is_ordinary_cpu_tensor(problem.weight)) &&
+      is_own(choose_kernel(at::kCPU, type, type, {step, vocab_size, width}));
+  at::Tensor weight =
+      is_packed && !reads_in_place ? dequantized(problem.weight, width, type) : problem.weight;
+  if (!reads_in_place) weight = pads ? padded(weight, columns, type) : cast(weight);
   at::Tensor bias = padded(problem.bias, columns, type);
   if (bias.defined() && !is_plain(bias)) bias = plain_copy(bias, type);
   // The logits' gradients are scaled to fill fp16's range, so their sums may well pass it.
-  const LinearProducts head{.weight = weight, .dtype = type, .gradients_overflow = false};
+  const LinearProducts head{.weight = MatrixRef::of_weight(weight, width),
+                            .dtype = type,
+                            .int8 = problem.int8,
+                            .gradients_overflow = false};
 
   const at::TensorOptions wide = weight.options().dtype(moment_type(type));
   const auto empty = [&](at::IntArrayRef sizes, const at::TensorOptions& options) {
@@ -130,11 +136,11 @@ LossAndGradients chunked_loss(const LossProblem& problem) {
   const auto [wants_input, wants_weight, wants_bias] = problem.wanted;
   at::Tensor grad_input = wants_input ? empty(problem.input.sizes(), wide) : at::Tensor();
   const std::int64_t half = padded_vocabulary((columns + 1) / 2);
-  const bool halves = c10::isReducedFloatingType(problem.weight.scalar_type()) &&
-                      half < vocab_size && weight.size(1) > 0;
+  const bool halves =
+      c10::isReducedFloatingType(problem.weight.scalar_type()) && half < vocab_size && width > 0;
   std::vector<at::Tensor> grad_weight;
-  if (wants_weight) grad_weight.push_back(empty({halves ? half : columns, weight.size(1)}, wide));
-  if (wants_weight && halves) grad_weight.push_back(empty({columns - half, weight.size(1)}, wide));
+  if (wants_weight) grad_weight.push_back(empty({halves ? half : columns, width}, wide));
+  if (wants_weight && halves) grad_weight.push_back(empty({columns - half, width}, wide));
   at::Tensor grad_bias = wants_bias ? at::zeros({columns}, wide) : at::Tensor();
   for (const at::Tensor& part : grad_weight) {
     if (tokens == 0) part.zero_();

@@ -14,7 +14,7 @@ inline constexpr double kLogitGradientScale = 32768;
 
 struct LossProblem {
   at::Tensor input = {};   ///< [tokens, width]
-  at::Tensor weight = {};  ///< [vocabulary, width]
+  at::Tensor weight = {};  ///< [vocabulary, width], or quantized
   at::Tensor bias = {};    ///< May be undefined.
   at::Tensor target = {};  ///< [tokens], contiguous
   /// Optional: a factor from -1 to 1 on each token's gradient. Contiguous, in the losses' type.
@@ -22,6 +22,7 @@ struct LossProblem {
   std::int64_t ignore_index = 0;
   double smoothing = 0;
   c10::ScalarType compute_type = at::kFloat;
+  bool int8 = false;
   std::array<bool, 3> wanted = {};  ///< Gradients for input, weight and bias.
 };
 

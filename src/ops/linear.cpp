@@ -5,6 +5,7 @@
 #include "ops/casts.h"
 #include "ops/kernel_op.h"
 #include "ops/stock_layers.h"
+#include "runtime/quantized_data.h"
 
 namespace ampengine::detail {
 namespace {
@@ -20,21 +21,27 @@ enum Saved : std::uint8_t { kInput, kWeight, kBias, kLoraA, kLoraB, kLowRank, kS
 struct LinearSettings {
   static void save(const LinearCall& call, AutogradContext* context) {
     context->saved_data["dtype"] = call.dtype;
+    context->saved_data["int8"] = call.int8;
     context->saved_data["transposed"] = call.weight_is_transposed;
     context->saved_data["column_major"] = call.weight.stride(0) == 1 && call.weight.stride(1) != 1;
+    context->saved_data["inputs"] = call.input.size(-1);
     context->saved_data["has_bias"] = call.bias.defined();
     context->saved_data["lora_scale"] = call.lora_scale;
   }
   explicit LinearSettings(AutogradContext* context)
       : dtype(context->saved_data["dtype"].toScalarType()),
+        int8(context->saved_data["int8"].toBool()),
         weight_is_transposed(context->saved_data["transposed"].toBool()),
         weight_is_column_major(context->saved_data["column_major"].toBool()),
+        inputs(context->saved_data["inputs"].toInt()),
         has_bias(context->saved_data["has_bias"].toBool()),
         lora_scale(context->saved_data["lora_scale"].toDouble()) {}
 
   c10::ScalarType dtype;
+  bool int8;
   bool weight_is_transposed;
   bool weight_is_column_major;  ///< As the caller passed it. Its gradient gets the same order.
+  std::int64_t inputs;
   bool has_bias;
   double lora_scale;
 };
@@ -45,6 +52,10 @@ at::Tensor linear_forward(const LinearCall& call, variable_list* saved, at::Tens
   const bool has_lora = call.lora_a.defined();
   // An operand that backward needs is cast while the matmul reads it; any other is never cast.
   const auto operand = [&](const at::Tensor& tensor, Saved place, bool is_needed) {
+    if (is_quantized(tensor)) {
+      if (saved != nullptr) (*saved)[place] = tensor;
+      return MatrixRef::of_weight(tensor, call.input.size(-1));
+    }
     if (saved == nullptr || !is_needed) return MatrixRef::rows_of(tensor);
     // In `linear(w, w)`, the weight must not find the input's cast while that is still empty.
     const bool is_twice = place == kInput && tensor.is_alias_of(call.weight);
@@ -60,7 +71,8 @@ at::Tensor linear_forward(const LinearCall& call, variable_list* saved, at::Tens
   const MatrixRef weight = operand(call.weight, kWeight, call.input.requires_grad());
   const at::Tensor bias = call.bias.defined() ? cast_operand(call.bias, call.dtype) : call.bias;
   const LinearProducts layer{.weight = call.weight_is_transposed ? weight.t() : weight,
-                             .dtype = call.dtype};
+                             .dtype = call.dtype,
+                             .int8 = call.int8};
 
   at::DimVector shape(call.input.sizes());
   shape.back() = layer.weight.rows();
@@ -101,8 +113,7 @@ class LinearBackward {
     const bool with_history = at::GradMode::is_enabled() || !is_ordinary_tensor(grad);
     at::DimVector input_shape(grad.sizes());
     grad = grad.dim() == 2 ? grad : grad.reshape({-1, grad.size(-1)});
-    if (wants(kInput))
-      input_shape.back() = saved_[kWeight].size(settings_.weight_is_transposed ? 0 : 1);
+    input_shape.back() = settings_.inputs;
     with_history ? by_operators(grad, input_shape) : by_gemm(grad, input_shape);
     if (wants(kBias)) result_[kBias] = bias_gradient(grad, with_history);
     return std::move(result_);
@@ -118,9 +129,9 @@ class LinearBackward {
     return exists && context_->needs_input_grad(edge(input));
   }
   [[nodiscard]] LinearProducts products(Saved weight) const {
-    const MatrixRef matrix = saved_[weight];
+    const MatrixRef matrix = MatrixRef::of_weight(saved_[weight], settings_.inputs);
     return {weight == kWeight && settings_.weight_is_transposed ? matrix.t() : matrix,
-            settings_.dtype};
+            settings_.dtype, settings_.int8 && weight == kWeight};
   }
 
   void by_gemm(const at::Tensor& grad, at::IntArrayRef input_shape) {
@@ -162,6 +173,8 @@ class LinearBackward {
   // The rest gives the same gradients through LibTorch's operators, for `create_graph`.
 
   [[nodiscard]] at::Tensor operand(Saved input) const {
+    if (is_quantized(saved_[input]))
+      return dequantized(saved_[input], settings_.inputs, settings_.dtype);
     const at::Tensor tensor = with_history_of(edge(input), saved_[input]);
     return input == kWeight && settings_.weight_is_transposed ? tensor.t() : tensor;
   }

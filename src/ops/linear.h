@@ -4,6 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "hooks/dispatch.h"
 #include "runtime/gemm.h"
 
 namespace ampengine::detail {
@@ -12,16 +13,18 @@ namespace ampengine::detail {
 struct LinearProducts {
   MatrixRef weight;  ///< (out, in)
   c10::ScalarType dtype;
+  bool int8 = false;
   /// Whether a gradient in fp16 becomes infinite past fp16's range even if it is written in fp32.
   /// The loss scale and the precision report then mean the same with every kernel and on every
   /// device.
   bool gradients_overflow = true;
 
   [[nodiscard]] Gemm forward(const MatrixRef& x, const MatrixRef& bias = {}) const {
-    return {.a = x, .b = weight.t(), .dtype = dtype, .addend = bias};
+    return {.a = x, .b = weight.t(), .dtype = dtype, .int8 = int8, .addend = bias};
   }
   [[nodiscard]] Gemm input_gradient(const MatrixRef& grad_y) const {
-    return {.a = grad_y, .b = weight, .dtype = dtype, .overflows_as_fp16 = overflows()};
+    return {
+        .a = grad_y, .b = weight, .dtype = dtype, .int8 = int8, .overflows_as_fp16 = overflows()};
   }
   /// Plus `earlier`, if there is one.
   [[nodiscard]] Gemm weight_gradient(const MatrixRef& grad_y, const MatrixRef& x,
@@ -29,6 +32,7 @@ struct LinearProducts {
     return {.a = grad_y.t(),
             .b = x,
             .dtype = dtype,
+            .int8 = int8,
             .addend = earlier,
             .overflows_as_fp16 = overflows()};
   }
@@ -50,7 +54,7 @@ at::Tensor deliver_weight_gradient(std::size_t input, Gemm product, WeightOrder 
 /// optional.
 struct LinearCall {
   at::Tensor input;   ///< (..., in)
-  at::Tensor weight;  ///< (out, in), or (in, out) if `weight_is_transposed`.
+  at::Tensor weight;  ///< (out, in), (in, out) if `weight_is_transposed`, or quantized.
   at::Tensor bias = {};
   c10::ScalarType dtype;  ///< Of the operands and the result.
   bool weight_is_transposed = false;
@@ -58,6 +62,7 @@ struct LinearCall {
   at::Tensor lora_b = {};  ///< (out, rank)
   double lora_scale = 1;
   bool gelu = false;
+  bool int8 = multiplies_in_int8();
 };
 
 /// For ordinary, readable tensors whose shapes have been checked. On a GPU they must have `dtype`.

@@ -10,8 +10,10 @@
 #include "base/require.h"
 #include "hooks/direct_gradient.h"
 #include "hooks/dispatch.h"
+#include "ops/arguments.h"
 #include "ops/chunked_loss.h"
 #include "ops/kernel_op.h"
+#include "runtime/quantized_data.h"
 
 namespace ampengine::detail {
 namespace {
@@ -193,11 +195,9 @@ at::Tensor places_that_count(const at::Tensor& targets, std::int64_t ignore_inde
   return targets.ne(ignore_index).nonzero().flatten();
 }
 
-}  // namespace
-
-at::Tensor LinearCrossEntropy::operator()(const at::Tensor& input, const at::Tensor& weight,
-                                          const at::Tensor& target,
-                                          const LinearCrossEntropyOptions& options) const {
+/// `stored` is the weight, or the quantized data for which that only stands in.
+at::Tensor loss_of(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& stored,
+                   const at::Tensor& target, const LinearCrossEntropyOptions& options) {
   const at::Tensor& bias = options.bias;
   check_shapes(input, weight, target, bias);
   const auto kept = c10::make_intrusive<Kept>();
@@ -205,7 +205,8 @@ at::Tensor LinearCrossEntropy::operator()(const at::Tensor& input, const at::Ten
           ": label_smoothing is ", options.label_smoothing, "; it must be from 0 to 1");
   kept->settings = {.ignore_index = options.ignore_index,
                     .smoothing = options.label_smoothing,
-                    .compute_type = type_under_autocast(input)};
+                    .compute_type = type_under_autocast(input),
+                    .int8 = multiplies_in_int8()};
   kept->reduction = options.reduction;
   const std::array tensors = {input, weight, bias};
   for (std::size_t i = 0; i < tensors.size(); ++i) {
@@ -218,7 +219,10 @@ at::Tensor LinearCrossEntropy::operator()(const at::Tensor& input, const at::Ten
     kept->settings.wanted[i] = at::GradMode::is_enabled() && tensors[i].requires_grad();
   }
   if (std::ranges::any_of(tensors, needs_stock_operators))
-    return plain_loss(input, weight, target, options);
+    return plain_loss(
+        input,
+        is_quantized(stored) ? dequantized(stored, weight.size(1), weight.scalar_type()) : weight,
+        target, options);
   const c10::Device device = input.device();
   require<std::logic_error>(
       target.device() == device || !is_capturing(device), kLoss,
@@ -236,10 +240,25 @@ at::Tensor LinearCrossEntropy::operator()(const at::Tensor& input, const at::Ten
   targets = sent_to(device, targets);
   if (options.reduction == Reduction::kMean) kept->divisor = targets.ne(options.ignore_index).sum();
 
-  at::Tensor loss = LossFunction::apply(rows, weight, if_defined(bias), targets, kept);
+  at::Tensor loss = LossFunction::apply(rows, stored, if_defined(bias), targets, kept);
   if (options.reduction != Reduction::kNone) return loss;
   if (places.defined()) loss = loss.new_zeros({target.numel()}).index_copy(0, places, loss);
   return loss.view(target.sizes());
+}
+
+}  // namespace
+
+at::Tensor LinearCrossEntropy::operator()(const at::Tensor& input, const at::Tensor& weight,
+                                          const at::Tensor& target,
+                                          const LinearCrossEntropyOptions& options) const {
+  return loss_of(input, weight, weight, target, options);
+}
+
+at::Tensor LinearCrossEntropy::operator()(const at::Tensor& input, const QuantizedWeight& weight,
+                                          const at::Tensor& target,
+                                          const LinearCrossEntropyOptions& options) const {
+  const at::Tensor& data = checked_data(kLoss, weight);
+  return loss_of(input, stand_in_for(weight, input), data, target, options);
 }
 
 }  // namespace ampengine::detail

@@ -1,3 +1,4 @@
+// The linear layers with an adapter, a quantized weight or both.
 #include "ampengine/ops/lora.h"
 
 #include <cmath>
@@ -5,49 +6,108 @@
 #include "ops/arguments.h"
 #include "ops/kernel_op.h"
 #include "ops/linear.h"
+#include "runtime/quantized_data.h"
 
 namespace ampengine {
+namespace detail {
+namespace {
+
+void check_layer(const char* name_of_call, const LinearCall& call, bool has_lora) {
+  const at::Tensor& x = call.input;
+  const at::Tensor& weight = call.weight;
+  require_floating(name_of_call, "x", x);
+  for (const auto& [name, tensor, is_there] : {std::tuple{"weight", &weight, true},
+                                               {"bias", &call.bias, call.bias.defined()},
+                                               {"a", &call.lora_a, has_lora},
+                                               {"b", &call.lora_b, has_lora}}) {
+    if (!is_there) continue;
+    require_beside(x, name_of_call, name, *tensor);
+    require(type_under_autocast(*tensor) == type_under_autocast(x), name_of_call, ": x is ",
+            x.scalar_type(), " and ", name, " ", tensor->scalar_type(),
+            "; outside autocast they must have one type");
+  }
+  require(weight.dim() == 2 && x.dim() >= 1 && x.size(-1) == weight.size(1), name_of_call,
+          ": x is ", x.sizes(), " and weight ", weight.sizes(),
+          "; they must be [..., in] and [out, in]");
+  if (const at::Tensor &a = call.lora_a, &b = call.lora_b; has_lora) {
+    require(a.dim() == 2 && b.dim() == 2 && a.size(1) == weight.size(1) &&
+                b.size(0) == weight.size(0) && a.size(0) == b.size(1),
+            name_of_call, ": a is ", a.sizes(), " and b ", b.sizes(), "; they must be [rank, ",
+            weight.size(1), "] and [", weight.size(0), ", rank]");
+  }
+  if (const at::Tensor& bias = call.bias; bias.defined()) {
+    require(bias.dim() == 1 && bias.size(0) == weight.size(0), name_of_call, ": bias is ",
+            bias.sizes(), "; it must be [", weight.size(0), "]");
+  }
+  require(std::isfinite(call.lora_scale), name_of_call, ": scale is ", call.lora_scale,
+          "; it must be finite");
+}
+
+/// `quantized` may be null, and otherwise stands for the call's weight.
+at::Tensor run_layer(const char* name_of_call, LinearCall call, const QuantizedWeight* quantized,
+                     bool has_lora) {
+  if (quantized != nullptr) {
+    checked_data(name_of_call, *quantized);
+    call.weight = stand_in_for(*quantized, call.input);
+  }
+  check_layer(name_of_call, call, has_lora);
+  call.dtype = type_under_autocast(call.input);
+  const std::array operands = {&call.input, &call.weight, &call.bias, &call.lora_a, &call.lora_b};
+  // On a GPU our function is only for a quantized weight, of which autograd would keep a copy.
+  const bool fits_kernel = std::ranges::all_of(operands, [&](const at::Tensor* tensor) {
+    return !tensor->defined() || (is_ordinary_tensor(*tensor) && is_readable(*tensor) &&
+                                  (tensor->is_cpu() || quantized != nullptr));
+  });
+  if (quantized != nullptr) {
+    call.weight = fits_kernel ? quantized->data()
+                              : dequantized(quantized->data(), quantized->columns(), call.dtype);
+  }
+  if (fits_kernel) {
+    for (at::Tensor* tensor : operands) {
+      if (tensor->defined() && !tensor->is_cpu() && !is_quantized(*tensor))
+        *tensor = tensor->to(call.dtype);
+    }
+    return own_linear(call);
+  }
+  const at::Tensor input = call.input.to(call.dtype);  // one cast for both of its uses
+  const at::Tensor y = at::linear(input, call.weight, call.bias);
+  return has_lora
+             ? at::add(y, at::linear(at::linear(input, call.lora_a), call.lora_b), call.lora_scale)
+             : y;
+}
+
+}  // namespace
+}  // namespace detail
 
 at::Tensor lora_linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,
                        const at::Tensor& a, const at::Tensor& b, double scale) {
-  using detail::require;
-  constexpr const char* kCall = "lora_linear";
-  detail::require_floating(kCall, "x", x);
-  const c10::ScalarType type = detail::type_under_autocast(x);
-  bool fits_kernel = true;
-  for (const auto& [name, tensor] :
-       {std::pair{"x", &x}, {"weight", &weight}, {"bias", &bias}, {"a", &a}, {"b", &b}}) {
-    if (std::string_view(name) == "bias" && !bias.defined()) continue;
-    detail::require_beside(x, kCall, name, *tensor);
-    require(detail::type_under_autocast(*tensor) == type, kCall, ": x is ", x.scalar_type(),
-            " and ", name, " ", tensor->scalar_type(),
-            "; outside autocast they must have one type");
-    fits_kernel = fits_kernel && detail::is_ordinary_cpu_tensor(*tensor) && tensor->numel() > 0 &&
-                  !tensor->is_neg();
-  }
-  require(weight.dim() == 2 && x.dim() >= 1 && x.size(-1) == weight.size(1), kCall, ": x is ",
-          x.sizes(), " and weight ", weight.sizes(), "; they must be [..., in] and [out, in]");
-  require(a.dim() == 2 && b.dim() == 2 && a.size(1) == weight.size(1) &&
-              b.size(0) == weight.size(0) && a.size(0) == b.size(1),
-          kCall, ": a is ", a.sizes(), " and b ", b.sizes(), "; they must be [rank, ",
-          weight.size(1), "] and [", weight.size(0), ", rank]");
-  if (bias.defined()) {
-    require(bias.dim() == 1 && bias.size(0) == weight.size(0), kCall, ": bias is ", bias.sizes(),
-            "; it must be [", weight.size(0), "]");
-  }
-  require(std::isfinite(scale), kCall, ": scale is ", scale, "; it must be finite");
+  return detail::run_layer("lora_linear",
+                           {.input = x,
+                            .weight = weight,
+                            .bias = bias,
+                            .dtype = {},
+                            .lora_a = a,
+                            .lora_b = b,
+                            .lora_scale = scale},
+                           nullptr, /*has_lora=*/true);
+}
 
-  if (fits_kernel) {
-    return detail::own_linear({.input = x,
-                               .weight = weight,
-                               .bias = bias,
-                               .dtype = type,
-                               .lora_a = a,
-                               .lora_b = b,
-                               .lora_scale = scale});
-  }
-  const at::Tensor input = x.to(type);  // one cast for both of its uses
-  return at::add(at::linear(input, weight, bias), at::linear(at::linear(input, a), b), scale);
+at::Tensor lora_linear(const at::Tensor& x, const QuantizedWeight& weight, const at::Tensor& bias,
+                       const at::Tensor& a, const at::Tensor& b, double scale) {
+  return detail::run_layer("lora_linear",
+                           {.input = x,
+                            .weight = {},
+                            .bias = bias,
+                            .dtype = {},
+                            .lora_a = a,
+                            .lora_b = b,
+                            .lora_scale = scale},
+                           &weight, /*has_lora=*/true);
+}
+
+at::Tensor linear(const at::Tensor& x, const QuantizedWeight& weight, const at::Tensor& bias) {
+  return detail::run_layer("linear", {.input = x, .weight = {}, .bias = bias, .dtype = {}}, &weight,
+                           /*has_lora=*/false);
 }
 
 }  // namespace ampengine

@@ -10,6 +10,7 @@
 #include "runtime/devices.h"
 #include "runtime/layout.h"
 #include "runtime/libtorch_gemm.h"
+#include "runtime/quantized_data.h"
 
 namespace ampengine::detail {
 namespace {
@@ -39,24 +40,28 @@ const kernels::cpu::GemmFormat* format_of(GemmKernel kernel, c10::ScalarType dty
   const kernels::cpu::InstructionSet& set = cpu_instruction_set();
   if (kernel == GemmKernel::kFp32) return set.fp32;
   if (kernel == GemmKernel::kBf16) return dtype == at::kBFloat16 ? set.bf16 : nullptr;
+  if (kernel == GemmKernel::kInt8)
+    return dtype == at::kBFloat16 ? set.int8_for_bf16 : set.int8_for_fp16;
   return dtype == at::kBFloat16 ? set.int16_for_bf16
          : dtype == at::kHalf   ? set.int16_for_fp16
                                 : nullptr;
 }
 
-GemmKernel choose_format(c10::ScalarType dtype, GemmShape shape) {
-  if (format_of(GemmKernel::kBf16, dtype) != nullptr) return GemmKernel::kBf16;
-  if (format_of(GemmKernel::kInt16, dtype) == nullptr ||
-      forced_16_bit_mode() == Forced16Bit::kWiden) {
-    return GemmKernel::kFp32;
-  }
-  // int16 saves time on each of the M N K multiply-adds, and spends some on each of the M K + K N
-  // operands and M N results. Measured, the saving of 48 pays for one.
+/// An integer format saves time on each of the M N K multiply-adds, and spends some on each of the
+/// M K + K N operands and M N results. Measured, the saving of 48 pays for one.
+bool repays_conversion(GemmShape shape) {
   constexpr double kCostOfValue = 48;
   const auto inverse = [](std::int64_t size) { return 1 / static_cast<double>(size); };
-  return kCostOfValue * (inverse(shape.m) + inverse(shape.n) + inverse(shape.k)) < 1
-             ? GemmKernel::kInt16
-             : GemmKernel::kFp32;
+  return kCostOfValue * (inverse(shape.m) + inverse(shape.n) + inverse(shape.k)) < 1;
+}
+
+GemmKernel choose_format(c10::ScalarType dtype, GemmShape shape, bool int8 = false) {
+  const auto has = [&](GemmKernel kernel) { return format_of(kernel, dtype) != nullptr; };
+  const bool takes_integers =
+      forced_16_bit_mode() != Forced16Bit::kWiden && repays_conversion(shape);
+  if (int8 && takes_integers && has(GemmKernel::kInt8)) return GemmKernel::kInt8;
+  if (has(GemmKernel::kBf16)) return GemmKernel::kBf16;
+  return takes_integers && has(GemmKernel::kInt16) ? GemmKernel::kInt16 : GemmKernel::kFp32;
 }
 
 /// Works out the blocks on and below the diagonal, and mirrors them.
@@ -97,20 +102,25 @@ void gemm_in(const kernels::cpu::GemmFormat& format, const Gemm& product, const 
   using kernels::cpu::StridedSource;
   // Like any output, it may not share its memory with a lazy copy.
   static_cast<void>(out.base().mutable_data_ptr());
+  const kernels::Dtype dtype = kernel_dtype(product.dtype).value_or(kernels::Dtype::kF32);
+  std::optional<kernels::cpu::QuantizedSource> quantized;
+  if (is_quantized(product.b.base()))
+    quantized.emplace(quantized_matrix(product.b.base()), !product.b.is_transposed(), dtype);
   const StridedSource sources[] = {
-      StridedSource(product.a.for_kernel()), StridedSource(product.b.for_kernel().t()),
+      StridedSource(product.a.for_kernel()),
+      quantized ? StridedSource() : StridedSource(product.b.for_kernel().t()),
       StridedSource(product.a2.for_kernel()), StridedSource(product.b2.for_kernel().t())};
   const auto term = [](const MatrixRef& a, const MatrixRef& b, const StridedSource* pair) {
     return kernels::cpu::Term{.a = {.source = pair, .cast = a.cast_for_kernel()},
                               .b = {.source = pair + 1, .cast = b.cast_for_kernel().t()},
                               .k = a.defined() ? a.columns() : 0};
   };
-  const kernels::cpu::GemmProblem problem{
+  kernels::cpu::GemmProblem problem{
       .m = out.rows(),
       .n = out.columns(),
       .batches = out.batches(),
       .terms = {term(product.a, product.b, sources), term(product.a2, product.b2, sources + 2)},
-      .dtype = kernel_dtype(product.dtype).value_or(kernels::Dtype::kF32),
+      .dtype = dtype,
       .epilogue = {
           .out = out.for_kernel(),
           .addend = product.beta != 0 ? product.addend.for_kernel() : kernels::cpu::Matrix(),
@@ -119,6 +129,7 @@ void gemm_in(const kernels::cpu::GemmFormat& format, const Gemm& product, const 
           .overflows_as_fp16 = product.overflows_as_fp16,
           .gelu = product.gelu,
           .before_gelu = product.before_gelu.for_kernel()}};
+  if (quantized) problem.terms[0].b.source = &*quantized;
   constexpr std::int64_t kFewestSymmetricRows = 256;
   if (product.is_symmetric && problem.m >= kFewestSymmetricRows)
     return symmetric_gemm(format, problem);
@@ -137,7 +148,7 @@ bool cpu_needs_widening(c10::ScalarType dtype) {
 }
 
 GemmKernel choose_kernel(c10::Device device, c10::ScalarType dtype, c10::ScalarType out_dtype,
-                         GemmShape shape) {
+                         GemmShape shape, bool int8) {
   const bool is_16_bit = c10::isReducedFloatingType(dtype);
   const Forced16Bit mode = forced_16_bit_mode();
   if (!device.is_cpu() || !(is_16_bit || dtype == at::kFloat) || mode == Forced16Bit::kNative ||
@@ -162,13 +173,16 @@ GemmKernel choose_kernel(c10::Device device, c10::ScalarType dtype, c10::ScalarT
   // LibTorch would need a cast of the weight, which takes longer than a thin product.
   const bool is_thin = std::min(shape.m, shape.n) <= kernels::cpu::kMostThinRows;
   const bool would_round = out_dtype != dtype && !(dtype == at::kBFloat16 && has_mkl_bf16_gemm());
-  return has_tuned_unit && !is_thin && !would_round ? GemmKernel::kLibTorch
-                                                    : choose_format(dtype, shape);
+  // AMX multiplies 16-bit values faster than our kernel does 8-bit ones.
+  return has_tuned_unit && !is_thin && !would_round
+             ? GemmKernel::kLibTorch
+             : choose_format(dtype, shape, int8 && !has_tuned_unit);
 }
 
 void gemm(const Gemm& product, const MatrixRef& out) {
-  const GemmKernel kernel = choose_kernel(out.base().device(), product.dtype, out.dtype(),
-                                          {out.rows(), out.columns(), product.a.columns()});
+  const GemmKernel kernel =
+      choose_kernel(out.base().device(), product.dtype, out.dtype(),
+                    {out.rows(), out.columns(), product.a.columns()}, product.int8);
   if (is_own(kernel) && is_readable(product.a.base()) && is_readable(product.b.base()))
     return gemm_in(*format_of(kernel, product.dtype), product, out);
   libtorch_gemm(product, out, /*in_fp32=*/kernel != GemmKernel::kLibTorch);
@@ -178,14 +192,16 @@ void gemm(const Gemm& product, const MatrixRef& out) {
 
 namespace ampengine {
 
-std::string describe_kernels(c10::Device device, c10::ScalarType dtype) {
+std::string describe_kernels(c10::Device device, c10::ScalarType dtype,
+                             std::optional<c10::ScalarType> matmul_dtype) {
   using detail::GemmKernel;
   const kernels::Backend* backend = detail::backend_for(device);
   const std::string optimizer = backend != nullptr ? backend->name() : "plain ATen";
   if (!device.is_cpu()) return "optimizer " + optimizer + ", matmuls LibTorch's";
 
   const std::string set = detail::cpu_instruction_set().name;
-  const GemmKernel kernel = detail::choose_kernel(device, dtype, dtype, detail::kTypicalShape);
+  const GemmKernel kernel =
+      detail::choose_kernel(device, dtype, dtype, detail::kTypicalShape, matmul_dtype == at::kChar);
   std::string matmuls =
       kernel == GemmKernel::kLibTorch ? "LibTorch's" : "LibTorch's (widened to fp32)";
   if (detail::is_own(kernel)) {
@@ -193,6 +209,8 @@ std::string describe_kernels(c10::Device device, c10::ScalarType dtype) {
                                    : set + " (16-bit operands, " +
                                          detail::format_of(kernel, dtype)->name + " arithmetic)";
   }
+  if (matmul_dtype == at::kChar && kernel != GemmKernel::kInt8)
+    matmuls += ", as int8 gains nothing here";
   return "optimizer " + optimizer + ", matmuls " + matmuls + ", attention " + set;
 }
 

@@ -16,6 +16,7 @@ struct Gemm {
   MatrixRef b;  ///< (K, N)
   /// The operands are rounded to this type as they are read, so an fp32 weight needs no cast.
   c10::ScalarType dtype;
+  bool int8 = false;  ///< It may multiply in 8 bits, where that is faster.
   MatrixRef a2 = {};  ///< An optional second product, with a K of its own.
   MatrixRef b2 = {};
   MatrixRef addend = {};  ///< Optional, and broadcast. It may be the output.
@@ -43,7 +44,8 @@ void gemm_in(const kernels::cpu::GemmFormat& format, const Gemm& product, const 
 bool is_readable(const at::Tensor& tensor);
 
 enum class GemmKernel : std::uint8_t {
-  kInt16,  ///< The first three are our own, by their operand format.
+  kInt8,  ///< The first four are our own, by their operand format.
+  kInt16,
   kBf16,
   kFp32,
   kLibTorch,        ///< MKL, oneDNN or cuBLAS, in the product's type.
@@ -57,7 +59,7 @@ struct GemmShape {
 
 /// It looks at its arguments, the processor and the environment alone, so that a run repeats.
 GemmKernel choose_kernel(c10::Device device, c10::ScalarType dtype, c10::ScalarType out_dtype,
-                         GemmShape shape);
+                         GemmShape shape, bool int8 = false);
 
 /// Whether our kernel takes the CPU's ordinary products in `dtype`. If not, LibTorch's convolutions
 /// and recurrent layers are the faster ones too.

@@ -3,6 +3,7 @@
 #include <c10/util/accumulate.h>
 
 #include "runtime/layout.h"
+#include "runtime/quantized_data.h"
 
 namespace ampengine::detail {
 
@@ -27,6 +28,12 @@ MatrixRef MatrixRef::rows_of(const at::Tensor& tensor) {
   rows.strides_ = {0, width, 1};
   rows.is_flattened_ = true;
   return rows;
+}
+
+MatrixRef MatrixRef::of_weight(const at::Tensor& weight, std::int64_t columns) {
+  MatrixRef matrix(weight);
+  if (weight.defined() && is_quantized(weight)) matrix.sizes_ = {1, weight.size(0), columns};
+  return matrix;
 }
 
 MatrixRef MatrixRef::t() const {
@@ -61,6 +68,8 @@ at::Tensor MatrixRef::view_of(const at::Tensor& tensor) const {
 }
 
 at::Tensor MatrixRef::rounded_to(c10::ScalarType dtype) const {
+  if (is_quantized(base_))
+    return view_of(dequantized(base_, is_transposed_ ? rows() : columns(), dtype));
   return cast_.defined() ? view_of(cast_.copy_(base_)) : tensor().to(dtype);
 }
 

@@ -15,6 +15,8 @@ class MatrixRef {
   MatrixRef(const at::Tensor& tensor);  // NOLINT(google-explicit-constructor)
   /// (..., width) as (rows, width).
   static MatrixRef rows_of(const at::Tensor& tensor);
+  /// A layer's weight. If it is quantized, it has this many columns, and can only be `Gemm::b`.
+  static MatrixRef of_weight(const at::Tensor& weight, std::int64_t columns);
 
   [[nodiscard]] MatrixRef t() const;
   /// For an operand of `gemm`, which then also writes its rounded values to `cast`. That has the
@@ -24,6 +26,7 @@ class MatrixRef {
   [[nodiscard]] bool defined() const { return base_.defined(); }
   [[nodiscard]] const at::Tensor& base() const { return base_; }
   [[nodiscard]] c10::ScalarType dtype() const { return base_.scalar_type(); }
+  [[nodiscard]] bool is_transposed() const { return is_transposed_; }
   [[nodiscard]] std::int64_t batches() const { return sizes_[0]; }
   [[nodiscard]] std::int64_t rows() const { return sizes_[1]; }
   [[nodiscard]] std::int64_t columns() const { return sizes_[2]; }

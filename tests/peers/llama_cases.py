@@ -293,6 +293,24 @@ class SmallModelsTest(LlamaCase):
         self.assertFalse(any(report.values()), report)
         torch.testing.assert_close(tuned.state_dict(), model.state_dict(), rtol=0, atol=1e-3)
 
+    def test_a_quantized_base_follows_the_whole_one_resumes_and_gives_peft_its_adapter(self):
+        small_llama(self.folder / "llama", hidden_size=256, intermediate_size=320)
+        flags = ["--init-from=llama", "--lora=4", "--data", self.conversations(), "--context=128"]
+        flags += TWENTY_STEPS
+        whole = torch.tensor([line["loss"] for line in self.train(*flags)[1]])
+        self.assert_follows(whole, [*flags, "--base-bits=8"], rtol=0.01)
+        flags += ["--matmul=int8", "--save-every=10", "--base-bits=4"]
+        self.assert_follows(whole, flags, rtol=0.06)
+        tuned = self.folder / "tuned"
+        self.assert_same_logits("tuned", AutoPeftModelForCausalLM.from_pretrained(tuned))
+        adapter = (tuned / "adapter_model.safetensors").read_bytes()
+        (tuned / "checkpoint-20.safetensors").unlink()
+        (tuned / "adapter_model.safetensors").unlink()
+        flags[flags.index("--overwrite")] = "--resume"
+        self.assertIn("resumed  at step 10", self.run_gpt(*flags).stdout.decode())
+        self.assertEqual((tuned / "adapter_model.safetensors").read_bytes(), adapter)
+        self.assertIn("--base-bits", self.run_gpt(*flags, "--base-bits=8").stderr.decode())
+
     def test_gpt2_follows_peft_and_adapters_load_alone_and_merged(self):
         config = transformers.GPT2Config(
             n_embd=32, n_layer=2, n_head=2, vocab_size=640, eos_token_id=0, bos_token_id=0
@@ -314,3 +332,4 @@ class SmallModelsTest(LlamaCase):
                 model, self.probed("batches", *flags, "--init-from=start"), 0.01
             )
             self.assert_follows(expected, [*flags, "--init-from=start"], rtol=1e-4)
+            self.assert_follows(expected, [*flags, "--init-from=start", "--base-bits=8"], rtol=0.01)

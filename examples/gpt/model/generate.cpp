@@ -22,11 +22,12 @@ torch::Tensor logits_of(const torch::Tensor& features, const torch::Tensor& head
   constexpr std::int64_t kLikeliest = 64;
   const torch::Tensor logits = [&] {
     const ampengine::Autocast scope(head.device(), dtype);
-    return torch::linear(features, head).to(torch::kFloat32);
+    return project(features, head).to(torch::kFloat32);
   }();
   const torch::Tensor best = std::get<1>(logits.topk(std::min(kLikeliest, logits.size(0))));
   return logits.index_copy_(
-      0, best, head.index_select(0, best).to(torch::kFloat32).mv(features.to(torch::kFloat32)));
+      0, best,
+      look_up(head, features.size(0), best).to(torch::kFloat32).mv(features.to(torch::kFloat32)));
 }
 
 }  // namespace
@@ -84,7 +85,7 @@ void answer_prompt(const Settings& settings) {
   const std::string prompt = settings.prompt.value_or("");
   const Tokens plain = tokenizer.encode(prompt);
   if (plain.empty()) throw std::invalid_argument("--prompt is empty; give some text to continue");
-  const Model net = load_model(saved, pick_dtype(settings.dtype));
+  const Model net = load_model(saved, pick_dtype(settings.dtype), settings.base_bits);
   net->to(device);
   torch::manual_seed(settings.seed);
   std::string text;

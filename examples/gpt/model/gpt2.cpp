@@ -53,7 +53,7 @@ struct Gpt2Mlp : torch::nn::Module {
         c_proj(register_module("c_proj", into_stream(shape, 4 * shape.width))) {}
 
   [[nodiscard]] torch::Tensor forward(const torch::Tensor& x) const {
-    return c_proj->forward(c_fc->lora_a.defined()
+    return c_proj->forward(c_fc->lora_a.defined() || is_quantized(c_fc->weight)
                                ? ampengine::gelu_tanh(c_fc->forward(x))
                                : ampengine::linear_gelu(x, c_fc->weight, c_fc->bias));
   }
@@ -106,7 +106,7 @@ class Gpt2 : public LanguageModel {
         positions.documents.defined()
             ? torch::embedding(places_, torch::arange(time, tokens.options()) - positions.documents)
             : places_.narrow(0, positions.past, time);
-    return ampengine::dropout(torch::embedding(embedding_, tokens) + places, shape_.dropout,
+    return ampengine::dropout(look_up(embedding_, shape_.width, tokens) + places, shape_.dropout,
                               is_training());
   }
 

@@ -8,19 +8,33 @@
 
 namespace gpt {
 
+torch::Tensor project(const torch::Tensor& x, const torch::Tensor& matrix,
+                      const torch::Tensor& bias) {
+  return is_quantized(matrix) ? ampengine::linear(x, {matrix, x.size(-1)}, bias)
+                              : torch::linear(x, matrix, bias);
+}
+
+torch::Tensor look_up(const torch::Tensor& matrix, std::int64_t columns, const torch::Tensor& ids,
+                      std::int64_t padding_id) {
+  return is_quantized(matrix) ? ampengine::embedding({matrix, columns}, ids)
+                              : torch::embedding(matrix, ids, padding_id);
+}
+
 Linear::Linear(std::int64_t in, std::int64_t out, bool with_bias)
-    : weight(register_parameter("weight", torch::empty({out, in}))),
+    : inputs(in),
+      weight(register_parameter("weight", torch::empty({out, in}))),
       bias(with_bias ? register_parameter("bias", torch::zeros(out)) : torch::Tensor()) {}
 
 torch::Tensor Linear::forward(const torch::Tensor& x) const {
-  return lora_a.defined() ? ampengine::lora_linear(x, weight, bias, lora_a, lora_b, lora_scale)
-                          : torch::linear(x, weight, bias);
+  if (!lora_a.defined()) return project(x, weight, bias);
+  return with_matrix(weight, inputs, [&](const auto& matrix) {
+    return ampengine::lora_linear(x, matrix, bias, lora_a, lora_b, lora_scale);
+  });
 }
 
 void Linear::add_adapter(const LoraShape& lora) {
-  const double bound = 1 / std::sqrt(static_cast<double>(weight.size(1)));
-  lora_a = register_parameter("lora_A",
-                              torch::empty({lora.rank, weight.size(1)}).uniform_(-bound, bound));
+  const double bound = 1 / std::sqrt(static_cast<double>(inputs));
+  lora_a = register_parameter("lora_A", torch::empty({lora.rank, inputs}).uniform_(-bound, bound));
   lora_b = register_parameter("lora_B", torch::zeros({weight.size(0), lora.rank}));
   lora_scale = lora.alpha / static_cast<double>(lora.rank);
 }

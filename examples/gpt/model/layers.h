@@ -1,11 +1,26 @@
 // The parts that GPT-2 and Llama share.
 #pragma once
 
+#include <ampengine/ops/quantized.h>
 #include <torch/nn/module.h>
 
 #include "model/shape.h"
 
 namespace gpt {
+
+/// With `--base-bits`, a frozen matrix's parameter holds the data of a `QuantizedWeight`.
+inline bool is_quantized(const torch::Tensor& matrix) { return matrix.dtype() == torch::kUInt8; }
+
+/// Calls `use` with the matrix as what it is.
+torch::Tensor with_matrix(const torch::Tensor& matrix, std::int64_t columns, const auto& use) {
+  return is_quantized(matrix) ? use(ampengine::QuantizedWeight(matrix, columns)) : use(matrix);
+}
+
+/// `torch::linear` and `torch::embedding`, for either kind of matrix.
+torch::Tensor project(const torch::Tensor& x, const torch::Tensor& matrix,
+                      const torch::Tensor& bias = {});
+torch::Tensor look_up(const torch::Tensor& matrix, std::int64_t columns, const torch::Tensor& ids,
+                      std::int64_t padding_id = -1);
 
 /// A linear layer, which may have a LoRA adapter. Its weight starts uninitialised.
 struct Linear : torch::nn::Module {
@@ -15,6 +30,7 @@ struct Linear : torch::nn::Module {
   /// As in PEFT, `lora_b` starts at zero, so that the layer computes what it did.
   void add_adapter(const LoraShape& lora);
 
+  std::int64_t inputs;
   torch::Tensor weight;
   torch::Tensor bias;
   torch::Tensor lora_a;

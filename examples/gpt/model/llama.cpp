@@ -93,7 +93,7 @@ class Llama : public LanguageModel {
         frequencies_;
     positions.cos = angles.cos();
     positions.sin = angles.sin();
-    return torch::embedding(embedding_, tokens, padding_id_);
+    return look_up(embedding_, shape_.width, tokens, padding_id_);
   }
 
  private:

@@ -51,6 +51,7 @@ std::vector<ampengine::ParamGroup> LanguageModel::groups(double weight_decay, bo
 void LanguageModel::freeze(torch::Dtype dtype) {
   for (const torch::Tensor& parameter : parameters()) {
     parameter.set_requires_grad(false);
+    if (is_quantized(parameter)) continue;
     parameter.set_data(parameter.to(parameter.dim() >= 2 ? dtype : torch::kFloat32));
   }
 }

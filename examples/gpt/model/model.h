@@ -36,7 +36,7 @@ class LanguageModel : public torch::nn::Module {
   [[nodiscard]] std::vector<ampengine::ParamGroup> groups(double weight_decay,
                                                           bool muon = false) const;
 
-  /// Leaves no parameter to train, and gives the matrices this type.
+  /// Leaves no parameter to train, and gives the matrices that are not quantized this type.
   void freeze(torch::Dtype dtype);
   /// Returns the targets that it found.
   std::set<std::string> add_adapters(const LoraShape& lora);

@@ -29,15 +29,37 @@ bool is_transposed(const std::string& name, const torch::Tensor& parameter) {
 }
 
 /// By the names of the model's parameters.
-Tensors read_weights(const fs::path& folder, const Shape& shape) {
-  const std::string prefix = prefix_of(shape);
-  Tensors stored;
-  for (const auto& [name, tensor] : ampengine::load_weights(folder)) {
+struct StoredWeights {
+  Tensors tensors;
+  /// Those in the file, of the tensors that have been quantized since.
+  std::map<const void*, std::vector<std::int64_t>> sizes = {};
+};
+
+bool has_full_values(const torch::Tensor& values) {
+  return values.is_floating_point() && values.element_size() >= 2;
+}
+
+StoredWeights read_weights(const fs::path& folder, const Shape& shape, std::optional<int> bits) {
+  const auto own_name = [prefix = prefix_of(shape)](const std::string& name) {
+    return name.substr(name.starts_with(prefix) ? prefix.size() : 0);
+  };
+  StoredWeights stored;
+  const auto convert = [&](const std::string& name, const torch::Tensor& values) {
+    // GPT-2's positions are few, and are added as they are.
+    if (!bits || values.dim() != 2 || !has_full_values(values) || own_name(name) == "wpe.weight")
+      return values;
+    torch::Tensor data =
+        ampengine::quantize(is_transposed(own_name(name), values) ? values.t() : values, *bits)
+            .data();
+    stored.sizes[data.unsafeGetTensorImpl()] = values.sizes().vec();
+    return data;
+  };
+  for (const auto& [name, tensor] : ampengine::load_converted_weights(folder, convert)) {
     // Older files also hold the causal mask, or the rotary frequencies.
     if (name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
         name.ends_with(".rotary_emb.inv_freq"))
       continue;
-    stored[name.substr(name.starts_with(prefix) ? prefix.size() : 0)] = tensor;
+    stored.tensors[own_name(name)] = tensor;
   }
   return stored;
 }
@@ -48,24 +70,29 @@ void settle_head(Shape& shape, Tensors& stored) {
   if (!shape.tied || !stored.contains(kHead)) return;
   const auto embedding =
       stored.emplace(shape.llama ? "embed_tokens.weight" : "wte.weight", stored[kHead]).first;
-  shape.tied = embedding->second.to(torch::kFloat32).equal(stored[kHead].to(torch::kFloat32));
+  const torch::Dtype type = torch::result_type(embedding->second, stored[kHead]);
+  shape.tied = embedding->second.to(type).equal(stored[kHead].to(type));
   if (shape.tied) stored.erase(kHead);
 }
 
 /// Moves tensors out of `stored` into the model, so that none is held twice.
 class Mover {
  public:
-  Mover(Tensors stored, std::string misfit)
-      : stored_(std::move(stored)), misfit_(std::move(misfit)) {}
+  Mover(StoredWeights stored, std::string misfit)
+      : stored_(std::move(stored.tensors)),
+        sizes_(std::move(stored.sizes)),
+        misfit_(std::move(misfit)) {}
 
   void fill(const torch::Tensor& parameter, const std::string& name, bool transposed,
             torch::Dtype dtype) {
     const auto found = stored_.extract(name);
     const auto sizes = (transposed ? parameter.t() : parameter).sizes().vec();
-    if (!found || found.mapped().sizes() != sizes)
+    const torch::Tensor values = found ? found.mapped() : torch::Tensor();
+    const auto quantized = sizes_.find(values.unsafeGetTensorImpl());
+    if (!found || (quantized != sizes_.end() ? quantized->second : values.sizes().vec()) != sizes)
       refuse(c10::str("it lacks ", name, " of shape ", torch::IntArrayRef(sizes)));
-    const torch::Tensor& values = found.mapped();
-    if (!values.is_floating_point() || values.element_size() < 2)
+    if (quantized != sizes_.end()) return parameter.set_requires_grad(false).set_data(values);
+    if (!has_full_values(values))
       refuse(c10::str(name, " is quantized, to ", values.scalar_type()));
     parameter.set_data((transposed ? values.t() : values).to(dtype).contiguous());
   }
@@ -80,13 +107,14 @@ class Mover {
   }
 
   Tensors stored_;
+  decltype(StoredWeights::sizes) sizes_;
   std::string misfit_;
 };
 
 void load_adapter(const fs::path& folder, const LoraShape& lora, LanguageModel& net) {
   net.add_adapters(lora);
   const fs::path file = folder / kAdapterWeightsFile;
-  Mover mover(ampengine::load_weights(file), in_quotes(file) + " does not fit its base model: ");
+  Mover mover({ampengine::load_weights(file)}, in_quotes(file) + " does not fit its base model: ");
   for (const auto& item : net.named_parameters()) {
     if (is_adapter(item.key()))
       mover.fill(item.value(), adapter_name(net.shape(), item.key()), /*transposed=*/false,
@@ -97,10 +125,11 @@ void load_adapter(const fs::path& folder, const LoraShape& lora, LanguageModel& 
 
 }  // namespace
 
-Model load_model(const SavedModel& saved, std::optional<torch::Dtype> frozen_as) {
+Model load_model(const SavedModel& saved, std::optional<torch::Dtype> frozen_as,
+                 std::optional<int> bits) {
   Shape shape = saved.shape;
-  Tensors stored = read_weights(saved.folder, shape);
-  settle_head(shape, stored);
+  StoredWeights stored = read_weights(saved.folder, shape, bits);
+  settle_head(shape, stored.tensors);
   Model net = shape.llama ? make_llama(shape) : make_gpt2(shape);
   Mover mover(std::move(stored),
               "the weights in " + in_quotes(saved.folder) + " do not fit its config.json: ");

@@ -10,8 +10,9 @@
 namespace gpt {
 
 /// On the CPU, with its adapter if it has one. With `frozen_as`, the model's own weights do not
-/// train, and its matrices have that type.
-Model load_model(const SavedModel& saved, std::optional<torch::Dtype> frozen_as = std::nullopt);
+/// train, and its matrices have that type or, with `bits`, are quantized as they are read.
+Model load_model(const SavedModel& saved, std::optional<torch::Dtype> frozen_as = std::nullopt,
+                 std::optional<int> bits = std::nullopt);
 
 void save_model(const std::filesystem::path& folder, const LanguageModel& net);
 void save_adapter(const std::filesystem::path& folder, const LanguageModel& net);

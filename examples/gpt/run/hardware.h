@@ -28,6 +28,10 @@ inline torch::Device pick_device(const std::string& name) {
                                        gpus > 0 ? ", cuda or cuda:N" : ""));
 }
 
+inline std::optional<torch::Dtype> pick_matmul_dtype(const std::string& name) {
+  return name == "int8" ? std::optional(torch::kInt8) : std::nullopt;
+}
+
 inline torch::Dtype pick_dtype(const std::string& name) {
   if (name == "fp32") return torch::kFloat32;
   return name == "bf16" ? torch::kBFloat16 : torch::kFloat16;

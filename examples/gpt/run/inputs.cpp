@@ -44,6 +44,7 @@ RunFolder::Identity identity_of(const Settings& settings, const Inputs& inputs) 
       {"--seed", std::to_string(settings.seed)}};
   // It changes the recipe, which then has no clipping.
   if (settings.update_in_backward) identity["--update-in-backward"] = "given";
+  if (settings.base_bits) identity["--base-bits"] = std::to_string(*settings.base_bits);
   if (settings.revision) identity["--revision"] = *settings.revision;
   if (inputs.lora && inputs.start) {
     identity["--lora"] = std::to_string(inputs.lora->rank);

@@ -74,12 +74,17 @@ void add_flags(CLI::App& app, Settings& settings, Raw& raw) {
   app.add_option("--lora-alpha", settings.lora_alpha,
                  "Their scale times their rank [twice the rank]")
       ->needs(lora);
+  app.add_option("--base-bits", settings.base_bits,
+                 "Keep the frozen matrices in this many bits, with --lora or --prompt")
+      ->check(CLI::IsMember({8, 4}));
   app.add_flag("--merge", settings.merge, "Also write the model with the adapters merged in")
       ->needs(lora);
   choice("--tokens", raw.tokens, "What one token is [chars]", {"chars", "bytes"})->excludes(init);
   choice("--preset", raw.preset, "The model and its recipe [tiny]", {"tiny", "small", "gpt2"});
   choice("--dtype", raw.dtype, "The precision [that of --weights if given, or bf16]",
          {"fp32", "bf16", "fp16"});
+  choice("--matmul", settings.matmul, "What linear layers multiply in; int8 is for the CPU [dtype]",
+         {"dtype", "int8"});
   choice("--weights", raw.weights, "The weights' type [fp32]", {"fp32", "bf16", "fp16"});
   choice("--states", settings.states,
          "Adam's moments; with --weights bf16, also the masters [fp32]", {"fp32", "8bit"});
@@ -182,6 +187,10 @@ std::optional<Settings> parse_flags(int argc, const char* const* argv) {
                                 settings.weights + ", not in --dtype " + settings.dtype +
                                 "; leave one of them out");
   }
+  if (settings.base_bits && !settings.lora_rank && !settings.prompt)
+    throw std::invalid_argument("--base-bits is for weights that do not train; add --lora");
+  if (settings.matmul == "int8" && settings.dtype == "fp32")
+    throw std::invalid_argument("--matmul int8 needs --dtype bf16 or fp16");
   if (settings.states == "8bit" && !optimizers().at(settings.optimizer).has_8_bit_state)
     throw std::invalid_argument("--states 8bit is for Adam, not for --optimizer " +
                                 settings.optimizer);

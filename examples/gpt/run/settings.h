@@ -16,11 +16,13 @@ struct Settings {
   std::optional<std::string> revision;
   std::optional<std::int64_t> lora_rank;
   std::optional<double> lora_alpha;
+  std::optional<int> base_bits;
   bool merge = false;
   std::optional<double> dropout;        ///< Unset: the preset's, or the model's.
   std::optional<std::int64_t> context;  ///< Tokens in a training sequence. Unset: the preset's.
   bool by_bytes = false;
   std::string dtype = "bf16";
+  std::string matmul = "dtype";
   std::string weights = "fp32";
   std::string states = "fp32";
   bool recompute = false;

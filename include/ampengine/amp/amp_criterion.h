@@ -25,9 +25,11 @@ class AMPCriterion : public detail::CriterionHandle<Criterion> {
   template <class Holder>
     requires(!std::derived_from<std::decay_t<Holder>, AMPCriterion>)
   explicit AMPCriterion(Holder&& criterion, std::optional<c10::ScalarType> dtype = c10::kHalf,
-                        std::shared_ptr<torch::nn::Module> model = nullptr)
+                        std::shared_ptr<torch::nn::Module> model = nullptr,
+                        const AutocastOptions& options = {})
       : AMPCriterion(detail::share(std::forward<Holder>(criterion)),
-                     detail::ForwardMode{.dtype = detail::checked_precision(dtype, "AMPCriterion")},
+                     detail::ForwardMode{.dtype = detail::checked_precision(dtype, "AMPCriterion"),
+                                         .matmul_dtype = options.matmul_dtype},
                      std::move(model)) {}
 
   AMPCriterion(std::shared_ptr<Criterion> criterion, const detail::ForwardMode& mode,
@@ -60,8 +62,8 @@ class AMPCriterion : public detail::CriterionHandle<Criterion> {
 };
 
 template <class Holder>
-AMPCriterion(Holder&&, std::optional<c10::ScalarType> = {}, std::shared_ptr<torch::nn::Module> = {})
-    -> AMPCriterion<detail::Shared<Holder>>;
+AMPCriterion(Holder&&, std::optional<c10::ScalarType> = {}, std::shared_ptr<torch::nn::Module> = {},
+             const AutocastOptions& = {}) -> AMPCriterion<detail::Shared<Holder>>;
 template <class Criterion>
 AMPCriterion(AMPCriterion<Criterion>) -> AMPCriterion<Criterion>;
 

@@ -34,6 +34,8 @@ struct AMPOptions {
   /// the faster one. Results then differ from LibTorch's by rounding. In 16 bits it is always used.
   bool fast_cpu_matmul = false;
   DataParallelOptions data_parallel = {};
+  /// For `initialize`. `kInt8`: on the CPU, linear layers multiply in 8 bits, forward and backward.
+  std::optional<c10::ScalarType> matmul_dtype = std::nullopt;
 };
 
 /// Wraps any LibTorch optimizer with loss scaling, skipping, clipping and a schedule. Copies share

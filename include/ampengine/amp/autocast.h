@@ -13,8 +13,18 @@ namespace detail {
 /// kFloat16 or kBFloat16 as they are, and nothing for kFloat32. Throws for other types.
 std::optional<c10::ScalarType> checked_precision(std::optional<c10::ScalarType> dtype,
                                                  const char* call);
+/// Throws unless it is unset, or is kInt8 beside a 16-bit `dtype` on the CPU.
+void check_matmul_dtype(std::optional<c10::ScalarType> matmul_dtype,
+                        std::optional<c10::ScalarType> dtype, c10::DeviceType device,
+                        const char* call);
 
 }  // namespace detail
+
+struct AutocastOptions {
+  /// `kInt8`: linear layers multiply in 8 bits, forward and backward. It is for the CPU, and needs
+  /// a 16-bit `dtype`. An inner scope without it goes back to 16 bits.
+  std::optional<c10::ScalarType> matmul_dtype = std::nullopt;
+};
 
 /// Runs this thread's operators on one type of device in mixed precision, until the end of the
 /// scope, which restores the earlier state. `kFloat32`, `std::nullopt` or `enabled = false`
@@ -23,6 +33,8 @@ class Autocast {
  public:
   [[nodiscard]] Autocast(c10::Device device, std::optional<c10::ScalarType> dtype,
                          bool enabled = true);
+  [[nodiscard]] Autocast(c10::Device device, std::optional<c10::ScalarType> dtype,
+                         const AutocastOptions& options);
   ~Autocast();
   Autocast(const Autocast&) = delete;
   Autocast& operator=(const Autocast&) = delete;
@@ -33,6 +45,7 @@ class Autocast {
   bool was_caching_ = false;
   detail::KeyState old_key_;
   c10::ScalarType old_dtype_ = c10::ScalarType::Undefined;
+  c10::ScalarType old_matmul_type_ = c10::ScalarType::Undefined;
   detail::WideningScope old_widening_;
 };
 

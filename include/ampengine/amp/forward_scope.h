@@ -21,7 +21,11 @@ namespace ampengine::detail {
 struct ForwardMode {
   std::optional<c10::ScalarType> dtype;  ///< Checked; unset for no autocast.
   bool fast_cpu_matmul = false;
+  std::optional<c10::ScalarType> matmul_dtype = std::nullopt;
 };
+
+/// Throws what a forward of the model in this mode would throw for its `matmul_dtype`.
+void check_mode(const ForwardMode& mode, const torch::nn::Module& model, const char* call);
 
 /// `Autocast` for several types of device at once.
 class AutocastScopes {

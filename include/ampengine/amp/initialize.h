@@ -21,8 +21,10 @@ std::tuple<AMPModel<detail::Shared<Model>>, AMPOptimizer, AMPCriterion<detail::S
 initialize(Model&& model, detail::OptimizerRef optimizer, Criterion&& criterion,
            std::optional<c10::ScalarType> dtype = c10::kHalf, const AMPOptions& options = {}) {
   const detail::ForwardMode mode{.dtype = detail::checked_precision(dtype, "initialize"),
-                                 .fast_cpu_matmul = options.fast_cpu_matmul};
+                                 .fast_cpu_matmul = options.fast_cpu_matmul,
+                                 .matmul_dtype = options.matmul_dtype};
   AMPModel<detail::Shared<Model>> amp_model(detail::share(std::forward<Model>(model)), mode);
+  detail::check_mode(mode, *amp_model.ptr(), "initialize");
   AMPCriterion<detail::Shared<Criterion>> amp_criterion(
       detail::share(std::forward<Criterion>(criterion)), mode, amp_model.ptr());
   AMPOptimizer amp_optimizer(std::move(optimizer), dtype, options, amp_model.ptr());

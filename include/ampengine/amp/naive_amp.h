@@ -37,6 +37,8 @@ struct NaiveAMPOptions {
   /// `backward` updates each weight as soon as its gradient is whole, and frees the gradient. It
   /// needs a fused optimizer, and excludes clipping, loss scaling, accumulation and several ranks.
   bool update_in_backward = false;
+  /// `kInt8`: on the CPU, the model's linear layers multiply in 8 bits, forward and backward.
+  std::optional<c10::ScalarType> matmul_dtype = std::nullopt;
 };
 
 /// An `AMPOptimizer` that keeps an fp32 master copy of each 16-bit weight, updates that, and rounds
@@ -91,13 +93,14 @@ class TensorCaster {
 template <class Module>
 class NaiveAMPModel : public AMPModel<Module> {
  public:
-  /// `module` is a holder or a `shared_ptr`. Of the options, `dtype`, `keep_fp32` and `cast_inputs`
-  /// count.
+  /// `module` is a holder or a `shared_ptr`. Of the options, `dtype`, `keep_fp32`, `cast_inputs`
+  /// and `matmul_dtype` count.
   template <class Holder>
     requires(!std::derived_from<std::decay_t<Holder>, NaiveAMPModel>)
   explicit NaiveAMPModel(Holder&& module, const NaiveAMPOptions& options = {})
-      : AMPModel<Module>(detail::share(std::forward<Holder>(module)),
-                         detail::ForwardMode{.dtype = options.dtype}),
+      : AMPModel<Module>(
+            detail::share(std::forward<Holder>(module)),
+            detail::ForwardMode{.dtype = options.dtype, .matmul_dtype = options.matmul_dtype}),
         dtype_(options.dtype),
         cast_inputs_(options.cast_inputs) {
     detail::narrow_weights(**this, options);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <string>
 #include <vector>
@@ -36,5 +37,11 @@ UnmatchedNames load_weights(const detail::InputFile& file, detail::ModuleRef mod
 /// The same for tensors by name, for files whose names or layouts are not the model's.
 void save_weights(const detail::OutputFile& file, const std::map<std::string, at::Tensor>& tensors);
 std::map<std::string, at::Tensor> load_weights(const detail::InputFile& file);
+
+using ConvertWeight = std::function<at::Tensor(const std::string& name, const at::Tensor& tensor)>;
+/// The same, but keeps what `convert` returns for each tensor, such as a quantized one's data. Of
+/// a plain safetensors file or folder, only one tensor at a time is in memory as it is stored.
+std::map<std::string, at::Tensor> load_converted_weights(const detail::InputFile& file,
+                                                         const ConvertWeight& convert);
 
 }  // namespace ampengine

@@ -4,6 +4,8 @@
 
 #include <cstdint>
 
+#include "ampengine/ops/quantized.h"
+
 namespace ampengine {
 
 /// `kNone` gives each token's loss, in the targets' shape.
@@ -21,6 +23,9 @@ struct LinearCrossEntropyOptions {
 namespace detail {
 struct LinearCrossEntropy {
   at::Tensor operator()(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& target,
+                        const LinearCrossEntropyOptions& options = {}) const;
+  at::Tensor operator()(const at::Tensor& input, const QuantizedWeight& weight,
+                        const at::Tensor& target,
                         const LinearCrossEntropyOptions& options = {}) const;
 };
 }  // namespace detail

@@ -92,6 +92,10 @@ struct Avx2 {
       asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(first) : "x"(a), "x"(left));
       asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(second) : "x"(a), "x"(right));
     }
+    static void dot_int8(Floats& first, Floats& second, Floats a, Floats left, Floats right) {
+      asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(first) : "x"(a), "x"(left));
+      asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(second) : "x"(a), "x"(right));
+    }
   };
 };
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "kernels/gemm/format.h"
+#include "kernels/gemm/quantized.h"
 #include "kernels/layers/attention.h"
 #include "kernels/layers/dropout_mask.h"
 #include "kernels/layers/images.h"
@@ -32,9 +33,12 @@ struct InstructionSet {
   const GemmFormat* bf16;
   const GemmFormat* int16_for_bf16;
   const GemmFormat* int16_for_fp16;
-  /// See gemm/simd_thin.h and gemm/simd_epilogue.h.
+  const GemmFormat* int8_for_bf16;
+  const GemmFormat* int8_for_fp16;
+  /// See simd_thin.h, simd_epilogue.h and simd_dequantize.h in gemm/.
   void (*multiply_thin)(const float* a, const Matrix& b, Dtype dtype, int kc, const TileSums& sums);
   void (*run_epilogue)(const Epilogue& epilogue, const TileSums& sums, const SquaredNorms& norms);
+  void (*dequantize)(const QuantizedMatrix& from, const Block& block, Array to);
 
   /// One head, counted over the batches too; forward for its queries from `begin` up to `end`.
   /// Backward takes a head of the keys, with all the query heads that share it.

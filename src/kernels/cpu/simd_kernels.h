@@ -6,6 +6,8 @@
 #include "kernels/gemm/bf16_format.h"
 #include "kernels/gemm/fp32_format.h"
 #include "kernels/gemm/int16_format.h"
+#include "kernels/gemm/int8_format.h"
+#include "kernels/gemm/simd_dequantize.h"
 #include "kernels/gemm/simd_epilogue.h"
 #include "kernels/gemm/simd_thin.h"
 #include "kernels/layers/simd_activations.h"
@@ -19,8 +21,9 @@
 namespace ampengine::kernels::cpu {
 
 /// `Isa` must be local to its file, so that what is instantiated for it is local too.
-/// `Int16Unit` has `dot_int16`, if the set does. Sets that differ in it alone share all other code.
-template <class Isa, class Int16Unit = Isa>
+/// `IntegerUnit` has `dot_int16` and `dot_int8`, if the set does. Sets that differ in it alone
+/// share all other code.
+template <class Isa, class IntegerUnit = Isa>
 constexpr InstructionSet make_instruction_set(
     const char* name,
     decltype(InstructionSet::run_pass) optimizer_passes = run_pass<Isa>) noexcept {
@@ -30,8 +33,11 @@ constexpr InstructionSet make_instruction_set(
                         .bf16 = nullptr,
                         .int16_for_bf16 = nullptr,
                         .int16_for_fp16 = nullptr,
+                        .int8_for_bf16 = nullptr,
+                        .int8_for_fp16 = nullptr,
                         .multiply_thin = SimdThin<Isa>::multiply,
                         .run_epilogue = SimdEpilogue<Isa>::run,
+                        .dequantize = SimdDequantize<Isa>::run,
                         .attend_head = attend_head<Isa>,
                         .attend_head_backward = attend_head_backward<Isa>,
                         .run_rows = run_rows<Isa>,
@@ -52,9 +58,13 @@ constexpr InstructionSet make_instruction_set(
                         .gelu_backward = Activations<Isa>::gelu_backward,
                         .dropout = Activations<Isa>::dropout};
   if constexpr (HasBf16Unit<Isa>) set.bf16 = &kBf16Format<Isa>;
-  if constexpr (HasInt16Unit<Int16Unit>) {
-    if constexpr (!HasBf16Unit<Isa>) set.int16_for_bf16 = &kInt16Format<Isa, Int16Unit, BF16>;
-    set.int16_for_fp16 = &kInt16Format<Isa, Int16Unit, F16>;
+  if constexpr (HasInt16Unit<IntegerUnit>) {
+    if constexpr (!HasBf16Unit<Isa>) set.int16_for_bf16 = &kInt16Format<Isa, IntegerUnit, BF16>;
+    set.int16_for_fp16 = &kInt16Format<Isa, IntegerUnit, F16>;
+  }
+  if constexpr (HasInt8Unit<IntegerUnit>) {
+    set.int8_for_bf16 = &kInt8Format<Isa, IntegerUnit, BF16>;
+    set.int8_for_fp16 = &kInt8Format<Isa, IntegerUnit, F16>;
   }
   return set;
 }

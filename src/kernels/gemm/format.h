@@ -1,5 +1,5 @@
 // An operand format says how a matmul's operands are packed and multiplied. Each is one file, which
-// fills in one `GemmFormat`: fp32_format.h, bf16_format.h and int16_format.h.
+// fills in one `GemmFormat`: fp32_format.h, bf16_format.h, int16_format.h and int8_format.h.
 //
 // Both operands are seen as rows that run along K: the M rows of A, and the N columns of B. A block
 // of `kc` values of each row is packed into strips of 32-bit words, (strips, words, rows in a
@@ -21,7 +21,7 @@ struct PackedBlock {
   int kc;
   // Formats with scales fill these two, which are (groups along K, `scale_stride`).
   float* scales;   ///< What a step of the integers is worth. It is 0 where all values are.
-  float* squares;  ///< The integers' squared L2 norm.
+  float* squares;  ///< The integers' squared L2 norm; in int8's B, where their int32 sums start.
   std::ptrdiff_t scale_stride;
 };
 
@@ -31,9 +31,10 @@ struct GemmFormat {
   int nr;
   int kc;  ///< The most values of K in a block.
   int values_per_word;
-  /// How many values of a row share a scale, or 0. A format with scales runs under the guard.
-  int group;
-  /// The guard accepts an estimated error up to this share of a row's or a column's L2 norm.
+  int k_unit = 1;  ///< A block is padded with zeros to a multiple of this many values.
+  int group;       ///< How many values of a row share a scale, or 0.
+  /// The guard accepts an estimated error up to this share of a row's or a column's L2 norm. With
+  /// 0, there is no guard.
   float tolerance;
 
   /// `from` is (rows, kc), in the problem's type. These return false if the format cannot hold it.
@@ -43,6 +44,8 @@ struct GemmFormat {
   /// tiles of the sums or, with `accumulate`, adds to them.
   void (*multiply)(const PackedBlock& a, const PackedBlock& b, int row, const TileSums& sums,
                    bool accumulate);
+
+  [[nodiscard]] bool is_guarded() const { return tolerance > 0; }
 };
 
 }  // namespace ampengine::kernels::cpu

@@ -7,8 +7,8 @@
 
 #include <cstdint>
 
+#include "kernels/gemm/integer_runs.h"
 #include "kernels/gemm/pair_layout.h"
-#include "kernels/gemm/register_tile.h"
 #include "kernels/hash.h"
 
 namespace ampengine::kernels::cpu {
@@ -70,18 +70,6 @@ class Int16Packing {
   static constexpr float kLargestSquares = 0x1p110F;
   static constexpr float kSmallestScale = 0x1p-63F;
 
-  struct Pair {
-    Floats first, second;
-  };
-  static AMPENGINE_INLINE Pair load_pair(const float* from) {
-    const Words words = Lanes::bits(Lanes::load(from));
-    if constexpr (std::is_same_v<Stored, BF16>) {
-      return {Lanes::from_bits(words << 16U), Lanes::from_bits(words & 0xffff0000U)};
-    } else {
-      return {Isa::widen_f16(words & 0xffffU), Isa::widen_f16(words >> 16U)};
-    }
-  }
-
   /// Converts one group of a vector of rows in place. Returns false if it holds an inf, a NaN or a
   /// value too large.
   template <int Strip>
@@ -92,7 +80,7 @@ class Int16Packing {
     Floats peaks[2] = {};
 #pragma GCC unroll 2
     for (std::ptrdiff_t w = 0; w < words; ++w) {
-      const auto [first, second] = load_pair(pairs + w * Strip);
+      const auto [first, second] = WidePair<Isa, Stored>(pairs + w * Strip);
       sums[0] += first * first;
       sums[1] += second * second;
       peaks[0] = Isa::max(peaks[0], Lanes::magnitude(first));
@@ -117,7 +105,7 @@ class Int16Packing {
     const Floats to_fixed_point = inverse * 0x1p16F;
 #pragma GCC unroll 2
     for (std::ptrdiff_t w = 0; w < words; ++w) {
-      const auto [first, second] = load_pair(pairs + w * Strip);
+      const auto [first, second] = WidePair<Isa, Stored>(pairs + w * Strip);
       const Words low = Lanes::to_whole(first * to_fixed_point) + dither[2 * w];
       const Words high = Lanes::to_whole(second * to_fixed_point) + dither[2 * w + 1];
       Lanes::store(pairs + w * Strip, Lanes::from_bits((low >> 16U) | (high & 0xffff0000U)));
@@ -128,54 +116,11 @@ class Int16Packing {
 
 /// `Unit` has the instruction: it is `Isa`, or a variant of it with VNNI that shares its packing.
 template <class Isa, class Unit, class Stored>
-struct Int16Format : PairLayout<Isa> {
-  using Lanes = SimdLanes<Isa>;
-  using Floats = typename Isa::Floats;
-  using Pack = Int16Packing<Isa, Stored>;
-
-  /// The register tile types its int32 sums as floats, as it does the words.
-  static AMPENGINE_INLINE void multiply_add(Floats (&sums)[2], Floats a, Floats left,
-                                            Floats right) {
-    // GCC keeps an array in memory if assembly names its elements.
-    Floats first = sums[0];
-    Floats second = sums[1];
-    Unit::dot_int16(first, second, a, left, right);
-    sums[0] = first;
-    sums[1] = second;
-  }
-
-  static AMPENGINE_INLINE void multiply_run(const PackedBlock& a, const PackedBlock& b, int row,
-                                            const TileSums& sums, bool accumulate) {
-    using Tile = RegisterTile<Int16Format, Isa::kMr>;
-    const typename Tile::Rows rows(a, row);
-    const std::ptrdiff_t words = (a.kc + 1) / 2;
-    const std::ptrdiff_t stride = sums.stride;
-    for (int column = 0; column < sums.columns; column += Tile::kNr) {
-      const float* const strip = b.words + column * words;
-      const float* a_scales = a.scales;
-      const float* b_scales = b.scales + column;
-      float* const to = sums.data + column;
-      for (std::ptrdiff_t first = 0; first < words; first += Pack::kGroupWords) {
-        Tile tile(rows, strip, first,
-                  first + Pack::kGroupWords < words ? first + Pack::kGroupWords : words);
-        tile.each([&](auto /*i*/, int j, Floats& x) {
-          x = Lanes::to_floats(Lanes::bits(x)) * Lanes::load(b_scales + j);
-        });
-        if (accumulate || first > 0) {
-          tile.each([&](auto i, int j, Floats x) {
-            float* const sum = to + i * stride + j;
-            Lanes::store(sum, Lanes::load(sum) + x * a_scales[rows.number(i)]);
-          });
-        } else {
-          tile.each([&](auto i, int j, Floats x) {
-            Lanes::store(to + i * stride + j, x * a_scales[rows.number(i)]);
-          });
-        }
-        a_scales += a.scale_stride;
-        b_scales += b.scale_stride;
-      }
-    }
-  }
+struct Int16Format {
+  static constexpr std::ptrdiff_t kGroupWords = Int16Packing<Isa, Stored>::kGroupWords;
+  static constexpr bool kHasStarts = false;
+  static AMPENGINE_INLINE std::ptrdiff_t words(int kc) { return (kc + 1) / 2; }
+  static AMPENGINE_INLINE void dot(auto&... vectors) { Unit::dot_int16(vectors...); }
 };
 
 /// Rounding to bf16 gives an rms error r of 2^-9.2, and to fp16 of 2^-12.2. With ordinary operands,
@@ -194,6 +139,6 @@ inline constexpr GemmFormat kInt16Format = {
     .tolerance = std::is_same_v<Stored, BF16> ? 0x1p-10F : 0x1.3p-12F,
     .pack_a = Int16Packing<Isa, Stored>::template pack<SimdLanes<Isa>::kWidth>,
     .pack_b = Int16Packing<Isa, Stored>::template pack<2 * SimdLanes<Isa>::kWidth>,
-    .multiply = multiply_runs<Int16Format<Isa, Unit, Stored>, Isa::kMr>};
+    .multiply = multiply_runs<IntegerRuns<Isa, Int16Format<Isa, Unit, Stored>>, Isa::kMr>};
 
 }  // namespace ampengine::kernels::cpu

@@ -68,7 +68,7 @@ void packed_gemm(const InstructionSet& set, const Threads& threads, const GemmFo
   const Side kept = (problem.n - problem.m) * problem.k() > 512 * problem.m ? Side::kA : Side::kB;
   const Panel::Call call{.set = set, .threads = threads, .number = ++calls, .kept = kept};
   // With no guard and one stage, nothing is stored for a panel, and its streamed side may be long.
-  const bool is_light = format.group == 0 && problem.k() <= format.kc;
+  const bool is_light = !format.is_guarded() && problem.k() <= format.kc;
   const auto most = [&](Side side) {
     return is_light && side != kept ? 64 * kPanelSide : kPanelSide;
   };

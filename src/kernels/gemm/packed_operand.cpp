@@ -18,10 +18,13 @@ const PackedPart* PackedOperand::get(const InstructionSet& set, const Key& key,
   if (is_packed_[place] && !writes_cast) return &packed;
   is_packed_[place] = false;
 
+  const auto words_of = [&](const Stage::KBlock& block) {
+    return divide_up(round_up(block.kc, format.k_unit), format.values_per_word);
+  };
   std::int64_t row_words = 0;
   packed.groups = 0;
   for (const Stage::KBlock& block : stage.blocks) {
-    row_words += divide_up(block.kc, format.values_per_word);
+    row_words += words_of(block);
     if (format.group > 0) packed.groups += static_cast<int>(divide_up(block.kc, format.group));
   }
   const int strip = key.side == Side::kA ? format.nr / 2 : format.nr;
@@ -46,7 +49,7 @@ const PackedPart* PackedOperand::get(const InstructionSet& set, const Key& key,
                      thread_scratch<BlockScratch>());
     if (!(key.side == Side::kA ? format.pack_a : format.pack_b)(values, packed.blocks[i]))
       return nullptr;
-    words += pitch * divide_up(block.kc, format.values_per_word);
+    words += pitch * words_of(block);
     if (format.group > 0) scales += pitch * divide_up(block.kc, format.group);
   }
   is_packed_[place] = true;

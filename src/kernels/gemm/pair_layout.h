@@ -37,4 +37,23 @@ struct PairLayout {
   }
 };
 
+/// A vector of such words, as the fp32 values of their two halves.
+template <class Isa, class Stored>
+struct WidePair {
+  /// `flips` are bits to invert first.
+  AMPENGINE_INLINE explicit WidePair(const float* from, std::uint32_t flips = 0) {
+    using Lanes = SimdLanes<Isa>;
+    const typename Isa::Words words = Lanes::bits(Lanes::load(from)) ^ flips;
+    if constexpr (std::is_same_v<Stored, BF16>) {
+      first = Lanes::from_bits(words << 16U);
+      second = Lanes::from_bits(words & 0xffff0000U);
+    } else {
+      first = Isa::widen_f16(words & 0xffffU);
+      second = Isa::widen_f16(words >> 16U);
+    }
+  }
+
+  typename Isa::Floats first, second;
+};
+
 }  // namespace ampengine::kernels::cpu

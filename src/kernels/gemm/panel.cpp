@@ -46,7 +46,7 @@ Panel::Panel(const Call& call, const GemmFormat& format, const GemmProblem& prob
          parts.length >= (parts.count == 1 ? 32 : 2 * parts.count * least_size)) {
     parts.count *= 2;
   }
-  if (format.group > 0) guard_.emplace(format, rows_, columns_, scratch_.guard);
+  if (format.is_guarded()) guard_.emplace(format, rows_, columns_, scratch_.guard);
 }
 
 bool Panel::multiply() {

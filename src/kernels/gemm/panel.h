@@ -24,9 +24,8 @@ class Panel {
 
   Panel(const Call& call, const GemmFormat& format, const GemmProblem& problem);
 
-  /// Returns false if a format with scales gave up, and the whole panel must be done in fp32.
+  /// Returns false if a guarded format gave up, and the whole panel must be done in fp32.
   bool multiply();
-  /// Only a format with scales has one.
   [[nodiscard]] const std::optional<Guard>& guard() const { return guard_; }
   /// The problem for doing any of the panel again, with a copy of an addend that was overwritten.
   [[nodiscard]] GemmProblem to_repeat() const;

@@ -29,8 +29,7 @@ struct RegisterTile {
     static constexpr int kRun = std::gcd(Mr, kWidth);
 
     /// Rows past the end of `a` repeat earlier ones, and nobody reads their sums.
-    AMPENGINE_INLINE Rows(const PackedBlock& a, std::int64_t first) {
-      const std::ptrdiff_t words = Packing<Format>::words(a.kc);
+    AMPENGINE_INLINE Rows(const PackedBlock& a, std::int64_t first, std::ptrdiff_t words) {
       for (int run = 0; run < Mr / kRun; ++run) {
         const std::int64_t row = first + std::int64_t{run} * kRun;
         numbers[run] = row < a.rows ? row : first;
@@ -45,9 +44,11 @@ struct RegisterTile {
     std::int64_t numbers[Mr / kRun];
   };
 
-  /// For the words from `begin` up to `end`. `b` is the start of a strip.
+  /// For the words from `begin` up to `end`. `b` is the start of a strip. Each row's sums
+  /// start at `left` and `right`.
   AMPENGINE_INLINE RegisterTile(const Rows& a, const float* b, std::ptrdiff_t begin,
-                                std::ptrdiff_t end) {
+                                std::ptrdiff_t end, Floats left = {}, Floats right = {}) {
+    each([&](auto /*row*/, int column, Floats& sum) { sum = column == 0 ? left : right; });
 #pragma GCC unroll 4
     for (std::ptrdiff_t at = begin * kWidth; at < end * kWidth; at += kWidth)
       add_word(b + 2 * at, [&](int i) { return a.runs[i / Rows::kRun] + at + i % Rows::kRun; });
@@ -103,8 +104,8 @@ class FormatWithoutScales {
 
   static AMPENGINE_INLINE void multiply_run(const PackedBlock& a, const PackedBlock& b, int row,
                                             const TileSums& sums, bool accumulate) {
-    const typename Tile::Rows rows(a, row);
     const std::ptrdiff_t words = Packing<Format>::words(a.kc);
+    const typename Tile::Rows rows(a, row, words);
     for (int column = 0; column < sums.columns; column += Tile::kNr) {
       Tile tile(rows, b.words + column * words, 0, words);
       tile.each([&, to = sums.data + column, stride = sums.stride](auto i, int j, auto x) {

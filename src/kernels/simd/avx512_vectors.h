@@ -101,6 +101,10 @@ struct Avx512Vectors {  // NOLINT(bugprone-crtp-constructor-accessibility): neve
       asm("vpdpwssd %2, %1, %0" : "+v"(first) : "v"(a), "v"(left));
       asm("vpdpwssd %2, %1, %0" : "+v"(second) : "v"(a), "v"(right));
     }
+    static void dot_int8(Floats& first, Floats& second, Floats a, Floats left, Floats right) {
+      asm("vpdpbusd %2, %1, %0" : "+v"(first) : "v"(a), "v"(left));
+      asm("vpdpbusd %2, %1, %0" : "+v"(second) : "v"(a), "v"(right));
+    }
   };
 };
 
