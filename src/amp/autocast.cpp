@@ -29,11 +29,6 @@ void detail::check_matmul_dtype(std::optional<c10::ScalarType> matmul_dtype,
           "; leave it unset");
 }
 
-Autocast::Autocast(c10::Device device, std::optional<c10::ScalarType> dtype, bool enabled)
-    : Autocast(device,
-               detail::checked_precision(dtype, "Autocast") && enabled ? dtype : std::nullopt,
-               AutocastOptions()) {}
-
 Autocast::Autocast(c10::Device device, std::optional<c10::ScalarType> dtype,
                    const AutocastOptions& options)
     : device_(device.type()) {

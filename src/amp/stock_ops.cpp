@@ -38,10 +38,9 @@ at::Tensor serve_linear(c10::ScalarType type, const at::Tensor& input, const at:
 }
 
 at::Tensor serve_matmul(c10::ScalarType type, const at::Tensor& a, const at::Tensor& b) {
-  // int8 is for a layer's weight, which comes transposed or trains. The rows of another matrix may
-  // be tokens, and those must not share a scale.
-  const bool int8 = multiplies_in_int8() && is_served(b) && b.dim() == 2 &&
-                    (b.stride(0) == 1 || (b.requires_grad() && b.is_leaf()));
+  // int8 is for a layer's weight, which comes transposed. The rows of another matrix may be tokens,
+  // and those must not share a scale.
+  const bool int8 = multiplies_in_int8() && is_served(b) && b.dim() == 2 && b.stride(0) == 1;
   return serve_layer(
       {.input = a, .weight = b, .dtype = type, .weight_is_transposed = true, .int8 = int8});
 }

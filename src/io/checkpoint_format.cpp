@@ -54,7 +54,7 @@ bool open_checkpoint(Reader& reader) {
 
 Tensors read_joined(Reader& reader, bool is_checkpoint,
                     const std::function<bool(const std::string&)>& wanted, const Keep& keep) {
-  if (!is_checkpoint) return read_tensors(reader, wanted);
+  if (!is_checkpoint) return read_tensors(reader, wanted, keep);
   const std::string prefix = kRemainderPrefix;
   const auto weight_of = [&](const std::string& name) {
     return kModelPrefix + name.substr(prefix.size());

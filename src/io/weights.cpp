@@ -90,6 +90,7 @@ std::map<std::string, at::Tensor> load_converted_weights(const detail::InputFile
   for (auto& [name, tensor] : tensors) {
     if (files.is_checkpoint && convert) tensor = convert(name, tensor);
   }
+  std::erase_if(tensors, [](const auto& item) { return !item.second.defined(); });
   // The other names of tied weights.
   for (const auto& [name, stored] : io::items_under(files.header.metadata, prefix)) {
     const auto found =

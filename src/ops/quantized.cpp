@@ -86,6 +86,7 @@ QuantizedWeight quantize(const at::Tensor& weight, int bits) {
 at::Tensor embedding(const QuantizedWeight& weight, const at::Tensor& indices) {
   const at::Tensor& data = detail::checked_data("embedding", weight);
   require(indices.defined(), "embedding: indices is an undefined tensor");
+  if (detail::needs_stock_operators(indices)) return at::embedding(weight.dequantize(), indices);
   const detail::NoAutocast no_autocast;
   at::DimVector shape(indices.sizes());
   shape.push_back(weight.columns());

@@ -1,6 +1,7 @@
 #include "runtime/quantized_data.h"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/TracerMode.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 
@@ -22,6 +23,7 @@ at::Tensor dequantized_by_aten(const at::Tensor& data, std::int64_t columns, c10
 }
 
 at::Tensor dequantized(const at::Tensor& data, std::int64_t columns, c10::ScalarType type) {
+  const at::tracer::impl::NoTracerDispatchMode untraced;  // a trace keeps the result as a constant
   if (!data.is_cpu() || type == at::kDouble) return dequantized_by_aten(data, columns, type);
   at::Tensor out = at::empty({data.size(0), columns}, data.options().dtype(type));
   const kernels::cpu::QuantizedMatrix from = quantized_matrix(data);

@@ -25,8 +25,7 @@ class Int8 : public OnKernels {
   static void expect_rounding_errors(const Tensor& a, const Tensor& b, torch::Dtype dtype) {
     const Tensor x = in_fp64(a.to(dtype));
     const Tensor y = in_fp64(b.to(dtype));
-    const Tensor typical =
-        x.norm(2, 1).outer(y.norm(2, 0)) / std::sqrt(std::max<std::int64_t>(64, a.size(1)));
+    const Tensor typical = x.norm(2, 1).outer(y.norm(2, 0)) / std::sqrt(a.size(1));
     const Tensor errors = (product(a, b, dtype) - x.mm(y)) / typical;
     EXPECT_LT(errors.abs().max().item<double>(), 0.063) << c10::str(a.sizes(), b.sizes());
     EXPECT_LT(errors.square().mean().sqrt().item<double>(), 0.011)

@@ -70,6 +70,11 @@ TEST_P(MatmulDtype, SmallLayersInnerScopesAndProductsOverTokensStayIn16Bits) {
   expect_16_bits([](const Tensors& in) { return Tensors{in[0].mm(in[1] * 2)}; },
                  {random({200, 200}), random({200, 200})});
 
+  {
+    const Autocast with_default_options(device(), torch::kBFloat16, {});
+    EXPECT_EQ(plain(operands())[0].scalar_type(), torch::kBFloat16);
+  }
+
   const Layer after_an_inner_scope = [](const Tensors& in) {
     {
       const Autocast inner(device(), std::nullopt);

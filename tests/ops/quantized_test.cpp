@@ -1,3 +1,6 @@
+#include <torch/csrc/jit/api/function_impl.h>
+#include <torch/csrc/jit/frontend/tracer.h>
+
 #include "ops/layer_case.h"
 #include "runtime/quantized_data.h"
 
@@ -109,6 +112,19 @@ TEST_P(Quantized, TakesFp64NoTokensAndSecondDerivatives) {
   expect_like_fp64(ours, formula, {random({5, 40}, torch::kFloat64)}, {1e-12});
   expect_like_fp64(gradient_of(ours), gradient_of(formula), {random({5, 40}) / 8}, {0.01});
   EXPECT_EQ(linear(random({0, 40}), weight).sizes(), at::IntArrayRef({0, 9}));
+}
+
+TEST_P(Quantized, ATraceGivesTheSameForOtherInputs) {
+  const QuantizedWeight weight = quantize(random({9, 40}), 4);
+  const auto layers = [&](const Tensor& ids) { return linear(embedding(weight, ids), weight); };
+  const auto traced = torch::jit::tracer::trace(
+      {torch::tensor({1, 2}).to(device())},
+      [&](torch::jit::Stack in) { return torch::jit::Stack{layers(in[0].toTensor())}; },
+      [](const Tensor& /*tensor*/) { return std::string(); });
+  const Tensor ids = torch::tensor({8, 3}).to(device());
+  torch::jit::Stack stack = {ids};
+  torch::jit::GraphFunction("traced", traced.first->graph, nullptr).run(stack);
+  EXPECT_TRUE(close(stack[0].toTensor(), layers(ids), 1e-5, 1e-5));
 }
 
 TEST_P(Quantized, FollowsItsModuleThroughAFileAndRefusesACast) {

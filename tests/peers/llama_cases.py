@@ -297,8 +297,10 @@ class SmallModelsTest(LlamaCase):
         small_llama(self.folder / "llama", hidden_size=256, intermediate_size=320)
         flags = ["--init-from=llama", "--lora=4", "--data", self.conversations(), "--context=128"]
         flags += TWENTY_STEPS
-        whole = torch.tensor([line["loss"] for line in self.train(*flags)[1]])
+        losses = [line["loss"] for line in self.train(*flags)[1]]
+        whole = torch.tensor(losses)
         self.assert_follows(whole, [*flags, "--base-bits=8"], rtol=0.01)
+        self.assertNotEqual(self.train(*flags, "--base-bits=4")[1][0]["loss"], losses[0])
         flags += ["--matmul=int8", "--save-every=10", "--base-bits=4"]
         self.assert_follows(whole, flags, rtol=0.06)
         tuned = self.folder / "tuned"

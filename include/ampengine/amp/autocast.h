@@ -3,6 +3,7 @@
 #include <c10/core/Device.h>
 #include <c10/core/ScalarType.h>
 
+#include <concepts>
 #include <optional>
 
 #include "ampengine/detail/thread_state.h"
@@ -32,9 +33,12 @@ struct AutocastOptions {
 class Autocast {
  public:
   [[nodiscard]] Autocast(c10::Device device, std::optional<c10::ScalarType> dtype,
-                         bool enabled = true);
-  [[nodiscard]] Autocast(c10::Device device, std::optional<c10::ScalarType> dtype,
-                         const AutocastOptions& options);
+                         const AutocastOptions& options = {});
+  /// A template, so that `{}` means the default options and not `false`.
+  template <std::convertible_to<bool> Flag>
+  [[nodiscard]] Autocast(c10::Device device, std::optional<c10::ScalarType> dtype, Flag enabled)
+      : Autocast(device,
+                 detail::checked_precision(dtype, "Autocast") && enabled ? dtype : std::nullopt) {}
   ~Autocast();
   Autocast(const Autocast&) = delete;
   Autocast& operator=(const Autocast&) = delete;

@@ -1,14 +1,13 @@
 // Multiplies bf16 or fp16 operands on the int8 units, which are twice as fast as the 16-bit ones.
 // It costs an error of about 1% of a result's typical size, so it is only used when asked for.
 //
-// Each 64 values along K get fixed pseudo-random signs and a Hadamard transform. That rotation is
-// the same for both operands, and so cancels in the product, but it spreads an outlier over its
-// neighbours. Each group of a row's rotated values then shares a scale. No two rows share one.
+// Each group of a row's values along K shares a scale; no two rows share one. The group first gets
+// fixed pseudo-random signs and a Hadamard transform. That rotation is the same for both operands,
+// and so cancels in the product, but it spreads an outlier over the group.
 #pragma once
 
 #include <cstdint>
 
-#include "kernels/gemm/blocking.h"
 #include "kernels/gemm/integer_runs.h"
 #include "kernels/gemm/pair_layout.h"
 
@@ -19,11 +18,13 @@ namespace ampengine::kernels::cpu {
 template <class Isa>
 concept HasInt8Unit = requires { &Isa::dot_int8; };
 
+/// A group of 128 or 256 values is rotated as a whole, and another in parts of this many.
 inline constexpr int kRotated = 64;
-inline constexpr int kInt8Group = 128;
-/// Bit k is set if value k of those rotated together changes its sign. Without that, the mean of
+inline constexpr int kInt8Group = 256;
+/// For each part of a group: bit k is set if value k changes its sign. Without that, the mean of
 /// values with one sign would become an outlier.
-inline constexpr std::uint64_t kRotationSigns = 0x9e3779b97f4a7c15;
+inline constexpr std::uint64_t kRotationSigns[] = {0x9e3779b97f4a7c15, 0xbf58476d1ce4e5b9,
+                                                   0x94d049bb133111eb, 0xd6e8feb86659fd93};
 
 template <class Isa, class Unit, class Stored>
 class Int8Format {
@@ -39,17 +40,21 @@ class Int8Format {
   /// `Strip` tells A from B.
   template <int Strip>
   static bool pack(const Matrix& from, const PackedBlock& to) {
-    alignas(64) float pairs[kTileColumns * kInt8Group / 2];
+    alignas(64) float pairs[kRowsAtOnce * kInt8Group / 2];
     for (int k = 0; k < to.kc; k += kInt8Group) {
       const int count = to.kc - k < kInt8Group ? to.kc - k : kInt8Group;
-      Packing<PairLayout<Isa>>::template pack_strips<Strip>(from.from(0, k), to.rows, count, pairs);
-      for (int row = 0; row < (to.rows + Strip - 1) / Strip * Strip; row += kWidth) {
-        const std::ptrdiff_t strip = row - row % Strip;
-        const std::ptrdiff_t place = k / kInt8Group * to.scale_stride + row;
-        quantize<Strip>(
-            pairs + strip * ((count + 1) / 2) + row % Strip, count,
-            to.words + strip * words(to.kc) + std::ptrdiff_t{k} / 4 * Strip + row % Strip,
-            to.scales + place, to.squares + place);
+      for (int first = 0; first < to.rows; first += kRowsAtOnce) {
+        const int rows = to.rows - first < kRowsAtOnce ? to.rows - first : kRowsAtOnce;
+        Packing<PairLayout<Isa>>::template pack_strips<Strip>(from.from(first, k), rows, count,
+                                                              pairs);
+        for (int row = 0; row < (rows + Strip - 1) / Strip * Strip; row += kWidth) {
+          const std::ptrdiff_t strip = row - row % Strip;
+          const std::ptrdiff_t place = k / kInt8Group * to.scale_stride + first + row;
+          quantize<Strip>(pairs + strip * ((count + 1) / 2) + row % Strip, count,
+                          to.words + (first + strip) * words(to.kc) +
+                              std::ptrdiff_t{k} / 4 * Strip + row % Strip,
+                          to.scales + place, to.squares + place);
+        }
       }
     }
     return true;
@@ -60,12 +65,15 @@ class Int8Format {
   using Floats = typename Isa::Floats;
   using Words = typename Isa::Words;
   static constexpr int kWidth = Lanes::kWidth;
+  static constexpr int kRowsAtOnce = 96;  // their 16-bit values take 48 KiB of the stack
 
-  static AMPENGINE_INLINE void hadamard_of_8(Floats (&x)[8]) {
+  /// Without its factor of 1 / sqrt(Size).
+  template <int Size>
+  static AMPENGINE_INLINE void hadamard(Floats (&x)[Size]) {
     AMPENGINE_UNROLL
-    for (int gap = 1; gap < 8; gap *= 2) {
+    for (int gap = 1; gap < Size; gap *= 2) {
       AMPENGINE_UNROLL
-      for (int pair = 0; pair < 4; ++pair) {
+      for (int pair = 0; pair < Size / 2; ++pair) {
         const int i = pair / gap * 2 * gap + pair % gap;
         const Floats sum = x[i] + x[i + gap];
         x[i + gap] = x[i] - x[i + gap];
@@ -74,37 +82,45 @@ class Int8Format {
     }
   }
 
-  /// Rotates 64 values of each of a vector of rows, and enlarges them 8 times. Those past `words`
-  /// pairs are 0. Returns the largest magnitudes.
+  /// The first step for one part of each of a vector of rows: signs, and a transform of each 8
+  /// neighbours. Values past `words` pairs are 0.
   template <int Strip>
-  static AMPENGINE_INLINE Floats rotate(const float* pairs, auto words, Floats* to) {
-    Floats x[8];
-    AMPENGINE_UNROLL
-    for (int outer = 0; outer < 8; ++outer) {
+  static AMPENGINE_INLINE void mix_neighbours(const float* pairs, auto words, std::uint64_t signs,
+                                              Floats* to) {
+    for (int first = 0; first < kRotated; first += 8) {
+      Floats x[8] = {};
       AMPENGINE_UNROLL
-      for (int i = 0; i < 8; i += 2) {
-        const int word = 4 * outer + i / 2;
-        x[i] = x[i + 1] = Floats{};
+      for (int i = 0; i < 8; i += 2, signs >>= 2U) {
+        const int word = (first + i) / 2;
         if (word >= words) continue;
-        const auto signs = static_cast<std::uint32_t>(kRotationSigns >> (2U * word));
-        const WidePair<Isa, Stored> pair(pairs + std::ptrdiff_t{word} * Strip,
-                                         ((signs & 1U) << 15U) | ((signs & 2U) << 30U));
+        const auto flips =
+            static_cast<std::uint32_t>(((signs & 1U) << 15U) | ((signs & 2U) << 30U));
+        const WidePair<Isa, Stored> pair(pairs + std::ptrdiff_t{word} * Strip, flips);
         x[i] = pair.first;
         x[i + 1] = pair.second;
       }
-      hadamard_of_8(x);
+      hadamard(x);
       AMPENGINE_UNROLL
-      for (int i = 0; i < 8; ++i) to[8 * i + outer] = x[i];
+      for (int i = 0; i < 8; ++i) to[first + i] = x[i];
     }
+  }
+
+  /// Transforms the `Size` values that lie `Gap` apart, all through the group. Returns the largest
+  /// magnitudes.
+  template <int Size, int Gap>
+  static AMPENGINE_INLINE Floats mix(Floats* values, int count) {
     Floats peaks[2] = {};
-    for (int outer = 0; outer < 8; ++outer, to += 8) {
-      AMPENGINE_UNROLL
-      for (int i = 0; i < 8; ++i) x[i] = to[i];
-      hadamard_of_8(x);
-      AMPENGINE_UNROLL
-      for (int i = 0; i < 8; ++i) {
-        to[i] = x[i];
-        peaks[i % 2] = Isa::max(peaks[i % 2], Lanes::magnitude(x[i]));
+    for (Floats* const end = values + count; values < end; values += std::ptrdiff_t{Size} * Gap) {
+      for (int first = 0; first < Gap; ++first) {
+        Floats x[Size];
+        AMPENGINE_UNROLL
+        for (int i = 0; i < Size; ++i) x[i] = values[first + i * Gap];
+        hadamard(x);
+        AMPENGINE_UNROLL
+        for (int i = 0; i < Size; ++i) {
+          values[first + i * Gap] = x[i];
+          peaks[i % 2] = Isa::max(peaks[i % 2], Lanes::magnitude(x[i]));
+        }
       }
     }
     return Isa::max(peaks[0], peaks[1]);
@@ -115,19 +131,25 @@ class Int8Format {
   __attribute__((noinline, flatten)) static void quantize(const float* pairs, int count, float* to,
                                                           float* scales, float* starts) {
     Floats values[kInt8Group];
-    Floats peak = {};
-    Floats poison = {};
     int done = 0;
     for (; done < count; done += kRotated, pairs += std::ptrdiff_t{kRotated} / 2 * Strip) {
+      const std::uint64_t signs = kRotationSigns[done / kRotated];
       constexpr std::integral_constant<int, kRotated / 2> kAll;
-      peak = Isa::max(peak, count - done >= kRotated
-                                ? rotate<Strip>(pairs, kAll, values + done)
-                                : rotate<Strip>(pairs, (count - done + 1) / 2, values + done));
-      poison += values[done] * 0;  // an inf or a NaN has reached all 64
+      count - done >= kRotated
+          ? mix_neighbours<Strip>(pairs, kAll, signs, values + done)
+          : mix_neighbours<Strip>(pairs, (count - done + 1) / 2, signs, values + done);
     }
+    const bool is_whole = done == 2 * kRotated || done == 4 * kRotated;
+    if (is_whole) mix<8, 8>(values, done);
+    const Floats largest = !is_whole              ? mix<8, 8>(values, done)
+                           : done == 2 * kRotated ? mix<2, kRotated>(values, done)
+                                                  : mix<4, kRotated>(values, done);
+    Floats poison = {};  // an inf or a NaN has reached all of its part
+    for (int k = 0; k < done; k += kRotated) poison += values[k] * 0;
     constexpr float kLargest = 127;
-    peak = Lanes::at_least(peak, 0x1p-100F);
-    Lanes::store(scales, peak * (1 / (8 * kLargest)) + poison);
+    const Floats peak = Lanes::at_least(largest, 0x1p-100F);
+    const float growth = __builtin_sqrtf(static_cast<float>(is_whole ? done : kRotated));
+    Lanes::store(scales, peak * (1 / (growth * kLargest)) + poison);
 
     // Adding this rounds, and leaves the integer plus 128 in the low byte.
     constexpr float kShift = 0x1.8p23F + 128;

@@ -51,9 +51,9 @@ Panel::Panel(const Call& call, const GemmFormat& format, const GemmProblem& prob
 
 bool Panel::multiply() {
   // Blocks and stages are of equal length, so that no short last one pays for a pass over the sums.
-  constexpr int kUnit = 64;
-  const Partition terms[2] = {{problem_.terms[0].k, kUnit, format_.kc},
-                              {problem_.terms[1].k, kUnit, format_.kc}};
+  const int unit = format_.is_guarded() ? 64 : std::max(64, format_.group);
+  const Partition terms[2] = {{problem_.terms[0].k, unit, format_.kc},
+                              {problem_.terms[1].k, unit, format_.kc}};
   const Partition stages(terms[0].count + terms[1].count, 1,
                          kStageWords * format_.values_per_word / format_.kc);
   const std::int64_t tiles = rows_.count * columns_.count;

@@ -44,14 +44,22 @@ struct RegisterTile {
     std::int64_t numbers[Mr / kRun];
   };
 
-  /// For the words from `begin` up to `end`. `b` is the start of a strip. Each row's sums
-  /// start at `left` and `right`.
-  AMPENGINE_INLINE RegisterTile(const Rows& a, const float* b, std::ptrdiff_t begin,
-                                std::ptrdiff_t end, Floats left = {}, Floats right = {}) {
-    each([&](auto /*row*/, int column, Floats& sum) { sum = column == 0 ? left : right; });
+  /// `b` is the start of a strip.
+  AMPENGINE_INLINE RegisterTile(const Rows& a, const float* b, std::ptrdiff_t words) {
 #pragma GCC unroll 4
-    for (std::ptrdiff_t at = begin * kWidth; at < end * kWidth; at += kWidth)
-      add_word(b + 2 * at, [&](int i) { return a.runs[i / Rows::kRun] + at + i % Rows::kRun; });
+    for (std::ptrdiff_t at = 0; at < words * kWidth; at += kWidth) add_word_at(a, b, at);
+  }
+
+  /// For the words from `begin` up to `end`, at least one. Each row's sums start at `left` and
+  /// `right`.
+  AMPENGINE_INLINE RegisterTile(const Rows& a, const float* b, std::ptrdiff_t begin,
+                                std::ptrdiff_t end, Floats left, Floats right) {
+    each([&](auto /*row*/, int column, Floats& sum) { sum = column == 0 ? left : right; });
+    // In any other form of this loop, GCC keeps two copies of the sums and runs out of registers.
+    std::ptrdiff_t at = begin * kWidth;
+    do {
+      add_word_at(a, b, at);
+    } while ((at += kWidth) < end * kWidth);
   }
 
   /// Calls `use(row, column, sums)` for each vector.
@@ -66,6 +74,9 @@ struct RegisterTile {
   Floats sums[Mr][2] = {};
 
  private:
+  AMPENGINE_INLINE void add_word_at(const Rows& a, const float* b, std::ptrdiff_t at) {
+    add_word(b + 2 * at, [&](int i) { return a.runs[i / Rows::kRun] + at + i % Rows::kRun; });
+  }
   AMPENGINE_INLINE void add_word(const float* b, const auto& word_of_row) {
     const Floats left = Lanes::load(b);
     const Floats right = Lanes::load(b + kWidth);
@@ -107,7 +118,7 @@ class FormatWithoutScales {
     const std::ptrdiff_t words = Packing<Format>::words(a.kc);
     const typename Tile::Rows rows(a, row, words);
     for (int column = 0; column < sums.columns; column += Tile::kNr) {
-      Tile tile(rows, b.words + column * words, 0, words);
+      Tile tile(rows, b.words + column * words, words);
       tile.each([&, to = sums.data + column, stride = sums.stride](auto i, int j, auto x) {
         Lanes::store(to + i * stride + j, accumulate ? x + Lanes::load(to + i * stride + j) : x);
       });
