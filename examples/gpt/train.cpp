@@ -226,10 +226,12 @@ int train(const Settings& settings) {
   Inputs inputs = read_inputs(settings, /*quiet=*/rank > 0);
   const Corpus& corpus = inputs.corpus;
   require_same_data(corpus);
+  const bool is_short_of_memory = settings.base_bits && settings.recompute;
+  if (is_short_of_memory) ampengine::return_freed_memory();
   const Model net = starting_model(settings, inputs);
   net->recompute = settings.recompute;
   net->to(device);
-  ampengine::keep_freed_memory();
+  if (!is_short_of_memory) ampengine::keep_freed_memory();
   Trainer trainer(net, settings, corpus.packed);
 
   if (rank > 0)

@@ -92,4 +92,14 @@ bool keep_freed_memory() {
 #endif
 }
 
+bool return_freed_memory() {
+#ifdef __GLIBC__
+  constexpr int kSmallestMapped = 128 << 10;
+  return mallopt(M_MMAP_THRESHOLD, kSmallestMapped) != 0 &&
+         mallopt(M_TRIM_THRESHOLD, kSmallestMapped) != 0;
+#else
+  return false;
+#endif
+}
+
 }  // namespace ampengine

@@ -8,4 +8,8 @@ namespace ampengine {
 /// Returns false, having done nothing, where the C library is not glibc.
 bool keep_freed_memory();
 
+/// The opposite: every block of 128 KiB or more goes back to the system when it is freed. Steps are
+/// slower, but no holes between blocks add to the peak.
+bool return_freed_memory();
+
 }  // namespace ampengine
