@@ -182,8 +182,11 @@ RecurrentResult own_recurrent_layer(Cell cell, const at::Tensor& input, const Se
                                     const RecurrentState& first, const RecurrentWeights& weights,
                                     c10::ScalarType dtype) {
   const NoAutocast no_autocast;
-  const at::Tensor gates = own_linear(
-      {.input = input, .weight = weights.input_weight, .bias = weights.input_bias, .dtype = dtype, .int8 = false});
+  const at::Tensor gates = own_linear({.input = input,
+                                       .weight = weights.input_weight,
+                                       .bias = weights.input_bias,
+                                       .dtype = dtype,
+                                       .int8 = false});
   const std::vector<at::Tensor> in = {
       gates, weights.state_weight,
       weights.state_bias.defined() ? weights.state_bias : at::zeros({gates.size(1)}, at::kFloat),
