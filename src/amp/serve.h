@@ -38,16 +38,16 @@ template <class Op, auto Serve, class Result, class... Args>
 struct Served<Op, Serve, Result(Args...)> {
   static Result call(c10::DispatchKeySet keys, Args... args) {
     if (const auto type = autocast_type_of_model_call()) {
-      if (Result result = Serve(*type, args...); first_of(result).defined()) return result;
+      if (Result result = Serve(*type, args...); is_defined(result)) return result;
     }
     return Op::redispatch(after_autocast_key(keys), args...);
   }
 
-  static const at::Tensor& first_of(const Result& result) {
+  static bool is_defined(const Result& result) {
     if constexpr (std::is_same_v<Result, at::Tensor>) {
-      return result;
+      return result.defined();
     } else {
-      return std::get<0>(result);
+      return std::get<0>(result).defined();
     }
   }
 };

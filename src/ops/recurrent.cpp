@@ -126,8 +126,8 @@ struct Recurrence {
   /// The gradients for `create_graph`.
   [[nodiscard]] std::vector<at::Tensor> by_operators(const std::vector<at::Tensor>& saved,
                                                      std::vector<at::Tensor> grads) const {
-    std::vector<at::Tensor> inputs;
-    for (std::size_t i = 0; i < kIncoming; ++i) inputs.push_back(with_history_of(i, saved[i]));
+    std::vector<at::Tensor> inputs(kIncoming);
+    for (std::size_t i = 0; i < kIncoming; ++i) inputs[i] = with_history_of(i, saved[i]);
     grads.resize(3);
     for (std::size_t i = 0; i < grads.size(); ++i) {
       if (!grads[i].defined())

@@ -66,7 +66,7 @@ bool goes_by_rows(const at::Tensor& grad, const ParamTensors& param, const char*
           "'s gradient is sparse; ",
           param.options->is_sparse_adam()
               ? "put it in a group with a weight_decay of 0, as a decay would move every row"
-              : "use the optimizer \"sparse_adam\", \"adagrad\", \"rmsprop\" or \"sgd\"");
+              : R"(use the optimizer "sparse_adam", "adagrad", "rmsprop" or "sgd")");
   require<std::logic_error>(!is_capturing(grad.device()), call, ": parameter ", param.parameter,
                             "'s gradient is sparse, and a CUDA graph cannot follow the number of "
                             "its rows; make it dense");

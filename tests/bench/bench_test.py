@@ -66,7 +66,7 @@ class BenchTest(unittest.TestCase):
         products = matmul_suite.sweep_products((1, 9), 64)
         self.assertEqual(len({matmul_suite.name_of(product) for product in products}), 64)
         times = HARNESS.report({"kind": "sweep", "products": products, "rounds": 1})["microseconds"]
-        self.assertEqual([sorted(time) for time in times], [["bf16", "fp32"]] * 64)
+        self.assertEqual([sorted(time) for time in times], [["ours", "peer"]] * 64)
 
     def test_only_an_optional_peer_may_fail(self):
         broken = specs.step("no such method", [[1]])

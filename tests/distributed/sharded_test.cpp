@@ -70,7 +70,7 @@ TEST_P(ShardedRanks, SparseGradientsGiveOneRanksResult) {
   for (const char* name : {"sparse_adam", "adagrad", "rmsprop"}) {
     const auto train = [&](const DataParallelOptions& parallel) {
       const auto net = std::make_shared<Parameters>(
-          std::vector{torch::linspace(-1, 1, 40 * 7).view({40, 7}).to(device())});
+          std::vector{torch::linspace(-1, 1, 280).view({40, 7}).to(device())});
       AMPOptimizer optimizer(get_optimizer(name, net->p, 0.1), torch::kFloat16,
                              {.max_norm = 0.1, .data_parallel = parallel}, net);
       for (const Tensor& step : lookups.unbind()) {

@@ -1,7 +1,6 @@
 #include "kernels/gemm/nested_source.h"
 
 #include <algorithm>
-#include <iterator>
 
 #include "kernels/cpu/instruction_set.h"
 
@@ -40,7 +39,8 @@ void gather(const InstructionSet& set, const BF16* data, const Range& lines, con
 
 Axes::Axes(std::initializer_list<Axis> axes) {
   std::size_t last = 0;
-  for (auto axis = std::rbegin(axes); axis != std::rend(axes); ++axis) {
+  for (const Axis* axis = axes.end(); axis != axes.begin();) {
+    --axis;
     if (axis->size == 1) continue;
     if (axes_[last].size == 1) {
       axes_[last] = *axis;

@@ -34,7 +34,7 @@ class Arrays {
       if (from.column_stride == 1 && to.column_stride != 1 && to.row_stride == 1)
         return transpose(from, to, rows, columns);
       if (from.row_stride == 1 && from.column_stride != 1 && to.column_stride == 1)
-        return transpose(from.t(), to.t(), /*rows=*/columns, /*columns=*/rows);
+        return transpose(from.t(), to.t(), columns, rows);  // NOLINT(*-suspicious-call-argument)
     }
     // Vectors run along the rows, unless they would be fuller or denser along the columns.
     const auto cost = [](const Matrix& x, const Matrix& y, int length) {
