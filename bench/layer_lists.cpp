@@ -27,7 +27,7 @@ class Network : public nn::Module {
   using Step = std::function<Tensor(const Tensor&)>;
 
   template <class Module>
-  Step add(std::shared_ptr<Module> module) {
+  Step add(const std::shared_ptr<Module>& module) {
     register_module(std::to_string(children().size()), module);
     return [module](const Tensor& x) {
       if constexpr (requires { std::get<0>(module->forward(x)); }) {
@@ -107,9 +107,9 @@ class Network : public nn::Module {
   std::vector<Step> steps_;
 };
 
-Work without_gradients(const Tensor& x, auto model) {
+Work without_gradients(const Tensor& x, const auto& model) {
   model->eval();
-  return [=]() mutable {
+  return [=] {
     const torch::NoGradGuard no_grad;
     model->forward(x);
     return Tensor();
