@@ -154,6 +154,15 @@ class Harness:
         with ExitStack() as stack:
             return self.start(spec, stack).ask(1)
 
+    def losses(self, spec: Spec, steps: int) -> list[float]:
+        """A Python contender's loss at each of its first steps."""
+        with ExitStack() as stack:
+            worker = self.start(spec, stack)
+            return [
+                worker.greeting["first_loss"],
+                *(worker.ask(1)["loss"] for _ in range(1, steps)),
+            ]
+
     def memory(self, spec: Spec) -> Spec:
         """The second step's "peak_bytes" and "allocations", and the "live_bytes" after it."""
         with ExitStack() as stack:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from python_libraries import module, module_step
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -53,6 +54,12 @@ def network_step(spec: dict[str, Any], device: torch.device) -> Callable[[], Ten
         net, x = (each.to(memory_format=torch.channels_last) for each in (net, x))
     with torch.no_grad():
         target = torch.ones_like(net(x))
+    if spec.get("forward_only"):
+        scope = module().autocast(torch.bfloat16)
+        return torch.no_grad()(scope(lambda: net(x).flatten()[0]))  # type: ignore[no-any-return]
+    if spec.get("module"):
+        adam = module().get_optimizer("adam", net.parameters(), 1e-5)
+        return module_step(net, adam, lambda model, loss: loss(model(x), target), nn.MSELoss())
     sparse = [each.weight for each in net.modules() if getattr(each, "sparse", False)]
     dense = [each for each in net.parameters() if all(each is not table for table in sparse)]
     optimizers = [torch.optim.Adam(dense, 1e-5)]

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from python_layers import layer_step
+from python_libraries import library_step
 from python_models import network_step
 from torch import Tensor, nn
 from torch.nn import functional
@@ -223,7 +224,7 @@ def main() -> None:
     device = torch.device(spec["device"])
     torch.manual_seed(0)
     kinds = {"training": training_step, "layer": layer_step, "network": network_step}
-    kinds["generate"] = generation
+    kinds |= {"generate": generation, "library": library_step}
     make = kinds.get(spec["kind"], update)
     if spec.get("count_memory"):
         reading = {"peak_bytes": peak_bytes(lambda: make(spec, device), device)}
@@ -242,8 +243,9 @@ def main() -> None:
     for line in sys.stdin:
         start = now()
         for _ in range(int(line)):
-            work()
-        print(json.dumps({"ms": (now() - start) * 1000 / int(line)}), file=answers)
+            result = work()
+        answer = {"ms": (now() - start) * 1000 / int(line), "loss": result.item()}
+        print(json.dumps(answer), file=answers)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from int8_suite import int8
 from layers_suite import layers
 from matmul_suite import subnormals, sweep
 from models_suite import calls, models
+from module_suite import module, module_cost, module_loss
 from pretrained_suite import generation, lora
 from python_suite import has_bf16_unit, python
 from ranks_suite import ranks, room
@@ -340,6 +341,9 @@ SUITES: dict[str, Callable[[Harness], Iterator[Result]]] = {
         generation,
         int8,
         scripted,
+        module,
+        module_loss,
+        module_cost,
         loss,
         masters,
         average,

@@ -18,7 +18,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-SOURCE_FOLDERS = [ROOT / name for name in ("include", "src", "tests", "examples", "bench")]
+SOURCE_FOLDERS = [
+    ROOT / name for name in ("include", "src", "tests", "examples", "bench", "python")
+]
 INCLUDE_FOLDERS = [*SOURCE_FOLDERS, ROOT / "examples/gpt"]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "ampengine-tidy"
 GCC_ONLY = {"-Wno-maybe-uninitialized", "-fopenmp", "-c"}

@@ -1,9 +1,8 @@
-#include <torch/nn/module.h>
-
 #include <algorithm>
 
 #include "amp/wrappers.h"
 #include "ampengine/amp/forward_scope.h"
+#include "ampengine/detail/mirror_module.h"
 #include "base/require.h"
 #include "hooks/thread_modes.h"
 #include "runtime/devices.h"
@@ -15,6 +14,7 @@ BufferWatch::BufferWatch(std::shared_ptr<torch::nn::Module> model)
 
 std::set<std::string> BufferWatch::find_spoilt() const {
   const OrdinaryThread ordinary;
+  refresh_if_mirror(model_.get());
   std::set<std::string> names;
   for (const auto& item : model_->named_buffers()) {
     const at::Tensor& buffer = item.value();

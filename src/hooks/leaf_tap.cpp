@@ -10,6 +10,7 @@
 #include <mutex>
 
 #include "base/require.h"
+#include "hooks/backward_graph.h"
 #include "hooks/leaves.h"
 #include "runtime/layout.h"
 
@@ -108,6 +109,10 @@ LeafTap::LeafTap(const at::Tensor& leaf, Options options)
   std::erase_if(hooks, is_tap_hook);
   hooks.insert(hooks.begin(), std::make_unique<TapHook>(state_, true));
   hooks.push_back(std::make_unique<TapHook>(state_, false));
+  // DistributedDataParallel follows each leaf's node, and during the pass also averages the leaves
+  // that get no gradient on this rank. So `keep` cannot wait until the end.
+  const auto node = torch::autograd::impl::try_get_grad_accumulator(leaf);
+  if (node && has_post_hooks(*node)) state_->apply_keep();
 }
 
 // When a node throws, `backward` returns at once, while other devices' threads may be in a hook. So

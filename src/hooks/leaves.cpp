@@ -5,32 +5,32 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include <algorithm>
+#include <mutex>
 #include <vector>
 
 namespace ampengine::detail {
 namespace {
 
-using torch::autograd::PostAccumulateGradHook;
+using torch::autograd::ForwardGrad;
 
-/// The attachments lie in the tensor's one place for a post-accumulate hook, so this also runs the
-/// hook that it replaced.
-struct Attachments final : PostAccumulateGradHook {
-  void operator()(const at::Tensor& leaf) override {
-    if (replaced) (*replaced)(leaf);
-  }
+/// A tensor has no slot for a user's data, and the slots of its hooks are overwritten by the next
+/// hook. But its pointer to forward-mode gradients is set once, and lasts as long as it does. So
+/// the attachments are that pointer's deleter.
+struct Attachments {
+  void operator()(ForwardGrad* /*owned_below*/) const {}
 
-  std::unique_ptr<PostAccumulateGradHook> replaced;
-  std::vector<std::pair<const std::type_info*, std::shared_ptr<void>>> all;
+  std::shared_ptr<ForwardGrad> forward_gradients;
+  std::vector<std::pair<const std::type_info*, std::shared_ptr<void>>> all = {};
 };
 
-/// Null if the tensor has no hook.
-PostAccumulateGradHook* hook_of(const at::Tensor& tensor) {
-  if (torch::autograd::impl::get_autograd_meta(tensor) == nullptr) return nullptr;
-  return torch::autograd::impl::post_acc_grad_hooks(tensor).get();
+/// Null if the tensor has none.
+Attachments* attachments_of(const at::Tensor& tensor) {
+  const auto* meta = torch::autograd::impl::get_autograd_meta(tensor);
+  return meta != nullptr ? std::get_deleter<Attachments>(meta->fw_grad_) : nullptr;
 }
 
 std::shared_ptr<void>* slot_in(const at::Tensor& tensor, const std::type_info& type) {
-  auto* attachments = dynamic_cast<Attachments*>(hook_of(tensor));
+  Attachments* attachments = attachments_of(tensor);
   if (attachments == nullptr) return nullptr;
   const auto found =
       std::ranges::find_if(attachments->all, [&](const auto& item) { return *item.first == type; });
@@ -56,21 +56,18 @@ void* find_attachment(const at::Tensor& tensor, const std::type_info& type) {
 
 std::shared_ptr<void>& attachment_slot(const at::Tensor& tensor, const std::type_info& type) {
   if (std::shared_ptr<void>* slot = slot_in(tensor, type)) return *slot;
-  torch::autograd::impl::materialize_autograd_meta(tensor);
-  std::unique_ptr<PostAccumulateGradHook>& hook =
-      torch::autograd::impl::post_acc_grad_hooks(tensor);
-  if (dynamic_cast<Attachments*>(hook.get()) == nullptr) {
-    auto ours = std::make_unique<Attachments>();
-    ours->replaced = std::move(hook);
-    hook = std::move(ours);
+  if (attachments_of(tensor) == nullptr) {
+    auto* meta = torch::autograd::impl::materialize_autograd_meta(tensor);
+    const std::scoped_lock lock(meta->mutex_);
+    const auto inner = meta->fw_grad_ ? meta->fw_grad_ : std::make_shared<ForwardGrad>();
+    meta->fw_grad_ = {inner.get(), Attachments{.forward_gradients = inner}};
   }
-  return dynamic_cast<Attachments&>(*hook).all.emplace_back(&type, nullptr).second;
+  return attachments_of(tensor)->all.emplace_back(&type, nullptr).second;
 }
 
 bool has_post_accumulate_hook(const at::Tensor& leaf) {
-  const PostAccumulateGradHook* hook = hook_of(leaf);
-  const auto* ours = dynamic_cast<const Attachments*>(hook);
-  return ours != nullptr ? ours->replaced != nullptr : hook != nullptr;
+  const auto* meta = torch::autograd::impl::get_autograd_meta(leaf);
+  return meta != nullptr && meta->post_acc_grad_hooks_ != nullptr;
 }
 
 bool was_in_graph(const at::Tensor& leaf) {

@@ -23,9 +23,7 @@ Parts::Parts(const detail::ModuleRef& model, detail::AnyOptimizer optimizer,
             call, ": a part of options.also is named ", quote(part.name),
             "; each needs a name of its own, without . or #");
     prefixes_.push_back(prefix);
-    // The options may be older than the script's present attributes.
-    if (const auto* script = dynamic_cast<const detail::ScriptedModule*>(part.model.module))
-      const_cast<detail::ScriptedModule*>(script)->refresh();
+    detail::refresh_if_mirror(part.model.module);  // the options may be older than its attributes
     models.emplace_back(prefix, part.model.module);
     if (part.optimizer.inner == nullptr) continue;
     const auto same = [&](const OptimizerPart& other) {

@@ -10,25 +10,6 @@ namespace {
 using kernels::Range;
 using kernels::RuleId;
 
-/// The fields of `OptimizerConfig` that are one number each.
-void plain_fields(OptimizerConfig& config, const auto& visit) {
-  visit("lr", config.lr);
-  visit("eps", config.eps);
-  visit("weight_decay", config.weight_decay);
-  visit("bias_correction", config.bias_correction);
-  visit("adamw_mode", config.adamw_mode);
-  visit("max_grad_norm", config.max_grad_norm);
-  visit("grad_averaging", config.grad_averaging);
-  visit("use_nvlamb", config.use_nvlamb);
-  visit("momentum", config.momentum);
-  visit("nesterov", config.nesterov);
-  visit("ns_steps", config.ns_steps);
-  visit("alpha", config.alpha);
-  visit("centered", config.centered);
-  visit("lr_decay", config.lr_decay);
-  visit("initial_accumulator_value", config.initial_accumulator_value);
-}
-
 /// Unset if the rule has no such option.
 std::optional<Range> range_in(RuleId rule, std::string_view option) {
   std::optional<Range> found;
@@ -87,7 +68,7 @@ std::string factory_name(std::string_view name) {
 
 NamedOptions named_options(OptimizerConfig config) {
   NamedOptions named;
-  plain_fields(config, [&](const char* name, const auto& field) {
+  number_fields(config, [&](const char* name, const auto& field) {
     if (field) named[name] = static_cast<double>(*field);
   });
   if (config.betas) std::tie(named["beta1"], named["beta2"]) = *config.betas;
@@ -186,7 +167,7 @@ void FusedOptions::set(std::string_view name, double value) {
 
 OptimizerConfig FusedOptions::config() const {
   OptimizerConfig config;
-  plain_fields(config, [&]<class T>(const char* name, std::optional<T>& field) {
+  number_fields(config, [&]<class T>(const char* name, std::optional<T>& field) {
     if (range_in(rule_, name)) field = static_cast<T>(get(name, 0));
   });
   if (range_in(rule_, "beta1")) config.betas = {get("beta1", 0), get("beta2", 0)};

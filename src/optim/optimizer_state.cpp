@@ -7,6 +7,7 @@
 #include <cstring>
 #include <sstream>
 
+#include "ampengine/detail/bindings.h"
 #include "hooks/thread_modes.h"
 #include "optim/group_options.h"
 #include "optim/joined.h"
@@ -340,11 +341,20 @@ Commit prepare_optimizer_load(Optimizer& optimizer, StateReader& reader, bool wi
   };
 }
 
+StateDict live_state_dict(Optimizer& optimizer) {
+  const OrdinaryThread ordinary(optimizer);
+  return ParamStore(optimizer, /*makes_masters=*/false, "save").state(Copy::kNo, "save");
+}
+
+void load_state_dict(Optimizer& optimizer, const StateDict& state) {
+  const OrdinaryThread ordinary(optimizer);
+  StateReader reader(state, "load");
+  ParamStore(optimizer, /*makes_masters=*/false, "load").prepare_load(reader)();
+}
+
 void save_state(const Optimizer& optimizer, torch::serialize::OutputArchive& archive) {
   const OrdinaryThread ordinary(optimizer);
-  const StateDict state =
-      ParamStore(const_cast<Optimizer&>(optimizer), /*makes_masters=*/false, "save")
-          .state(Copy::kNo, "save");
+  const StateDict state = live_state_dict(const_cast<Optimizer&>(optimizer));
   c10::Dict<std::string, at::Tensor> tensors;
   c10::Dict<std::string, double> scalars;
   for (const auto& [name, tensor] : state.tensors) {
@@ -374,8 +384,7 @@ void load_state(Optimizer& optimizer, torch::serialize::InputArchive& archive) {
   for (const auto& item : scalars.toGenericDict()) {
     state.scalars[item.key().toStringRef()] = item.value().toDouble();
   }
-  StateReader reader(state, "load");
-  ParamStore(optimizer, /*makes_masters=*/false, "load").prepare_load(reader)();
+  load_state_dict(optimizer, state);
 }
 
 void widen_state(Optimizer& optimizer, const at::Tensor& parameter) {

@@ -8,6 +8,7 @@
 #include <deque>
 #include <ranges>
 
+#include "ampengine/detail/bindings.h"
 #include "hooks/dispatch.h"
 #include "hooks/engine.h"
 #include "hooks/leaf_tap.h"
@@ -233,5 +234,12 @@ void run_pass(BackwardGraph& graph, c10::function_ref<void()> execute) {
 }  // namespace
 
 void watch_backward_passes() { install_engine(run_pass); }
+
+void run_backward_pass(const std::vector<torch::autograd::Edge>& roots, bool accumulates,
+                       const std::vector<torch::autograd::Edge>& inputs,
+                       c10::function_ref<void()> run) {
+  BackwardGraph graph(roots, accumulates, inputs);
+  run_pass(graph, run);
+}
 
 }  // namespace ampengine::detail

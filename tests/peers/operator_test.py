@@ -1,21 +1,19 @@
 """What runs in fp32 runs under our autocast: PyTorch's own samples of its operators and modules.
 
 Each sample's first argument arrives in 16 bits, as a linear layer's result would. The others stay
-fp32. Usage: operator_test.py PATH_TO_LIBSCOPE
+fp32.
 """
 
 import contextlib
-import ctypes
-import sys
 import unittest
 import warnings
 
+import ampengine
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves, tree_map
 
-SCOPE = ctypes.CDLL(sys.argv.pop(1))
 DTYPES = (torch.bfloat16, torch.float16)
 
 # Samples that throw, and why there is no right result.
@@ -36,15 +34,6 @@ NOT_COMPARED = (
 )
 
 
-@contextlib.contextmanager
-def scope(dtype):
-    SCOPE.open_scope(dtype == torch.float16)
-    try:
-        yield
-    finally:
-        SCOPE.close_scope()
-
-
 def is_fp32(value):
     return isinstance(value, torch.Tensor) and value.dtype == torch.float32
 
@@ -54,7 +43,7 @@ def run(call, first, dtype, under_scope):
     torch.manual_seed(0)
     given = dtype if under_scope else torch.float32
     first = tree_map(lambda x: x.to(dtype).to(given) if is_fp32(x) else x, first)
-    with scope(dtype) if under_scope else contextlib.nullcontext():
+    with ampengine.autocast(dtype) if under_scope else contextlib.nullcontext():
         results = call(first)
     tensors = [x for x in tree_leaves(results) if isinstance(x, torch.Tensor)]
     if differentiable := [x for x in tensors if x.requires_grad]:
@@ -137,7 +126,7 @@ class OperatorTest(unittest.TestCase):
         )
 
     def test_the_scope_is_open(self):
-        with scope(torch.float16):
+        with ampengine.autocast(torch.float16):
             self.assertEqual(torch.ones(1, 1).mm(torch.ones(1, 1)).dtype, torch.float16)
 
     def test_operators(self):

@@ -2,12 +2,13 @@
 #pragma once
 
 #include <ATen/core/ivalue.h>
-#include <torch/nn/module.h>
 
 #include <functional>
 #include <memory>
 #include <utility>
 #include <vector>
+
+#include "ampengine/detail/mirror_module.h"
 
 namespace torch::jit {
 struct Module;
@@ -19,7 +20,7 @@ namespace ampengine::detail {
 ///
 /// Its forward runs the script's operators one by one, as Python would run the original. The graph
 /// optimiser would change what a block saves for backward between one call and the next.
-class ScriptedModule : public torch::nn::Module {
+class ScriptedModule : public MirrorModule {
  public:
   using Arguments = std::vector<c10::IValue>;
 
@@ -43,8 +44,7 @@ class ScriptedModule : public torch::nn::Module {
 
   /// Returns the function that gives all of the script's attributes the values that they have now.
   std::function<void()> save_attributes();
-  /// Takes in the tensors and modules that were assigned to the script's attributes.
-  void refresh();
+  void refresh() final;
 
   void train(bool on = true) override;
   [[nodiscard]] bool is_training() const noexcept override;

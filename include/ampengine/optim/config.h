@@ -56,6 +56,27 @@ struct OptimizerConfig {
   std::optional<double> initial_accumulator_value = std::nullopt;  ///< Adagrad: 0
 };
 
+namespace detail {
+/// Calls `visit(name, field)` for each field that a rule takes as one number.
+void number_fields(OptimizerConfig& config, const auto& visit) {
+  visit("lr", config.lr);
+  visit("eps", config.eps);
+  visit("weight_decay", config.weight_decay);
+  visit("bias_correction", config.bias_correction);
+  visit("adamw_mode", config.adamw_mode);
+  visit("max_grad_norm", config.max_grad_norm);
+  visit("grad_averaging", config.grad_averaging);
+  visit("use_nvlamb", config.use_nvlamb);
+  visit("momentum", config.momentum);
+  visit("nesterov", config.nesterov);
+  visit("ns_steps", config.ns_steps);
+  visit("alpha", config.alpha);
+  visit("centered", config.centered);
+  visit("lr_decay", config.lr_decay);
+  visit("initial_accumulator_value", config.initial_accumulator_value);
+}
+}  // namespace detail
+
 struct ParamGroup {
   std::vector<at::Tensor> params = {};
   OptimizerConfig config = {};
