@@ -56,7 +56,8 @@ def save(results: list[Result], harness: Harness, folder: Path) -> None:
             record["timings"][name] |= {"median": timing.median, "spread": timing.spread}
     report = {"machine": facts, "not_measured": harness.missing, "results": records}
     (folder / "results.json").write_text(json.dumps(report, indent=1) + "\n")
-    caption = f"{facts['hardware']}, {facts['threads']} threads, LibTorch {facts['libtorch']}"
+    version = facts.get("libtorch") or facts["pytorch"]
+    caption = f"{facts['hardware']}, {facts['threads']} threads, LibTorch {version}"
     (folder / "chart.svg").write_text(chart.draw(results, caption))
 
 

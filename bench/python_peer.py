@@ -233,7 +233,8 @@ def main() -> None:
             print(json.dumps(reading), file=answers)
         return
     work = make(spec, device)
-    print(json.dumps({"first_loss": work().item(), "pytorch": torch.__version__}), file=answers)
+    facts = {"pytorch": torch.__version__, "threads": torch.get_num_threads()}
+    print(json.dumps({"first_loss": work().item(), **facts}), file=answers)
 
     def now() -> float:
         if device.type == "cuda":

@@ -24,7 +24,7 @@ pip_once() {
   [ -f "$stamp" ] && return
   say "installing $* into ${venv#"$root"/}"
   make_venv "$venv"
-  "$venv/bin/python" -m pip install --no-compile "$@" >&2 || die "pip could not install $*"
+  "$venv/bin/python" -m pip install --quiet --no-compile "$@" >&2 || die "pip could not install $*"
   touch "$stamp"
 }
 

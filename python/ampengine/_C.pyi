@@ -144,6 +144,7 @@ def save_checkpoint(
     epoch: int,
     model: torch.nn.Module,
     optimizer: Optimizer | AMPOptimizer | None,
+    scalars: dict[str, float],
     /,
 ) -> None: ...
 def load_checkpoint(
@@ -151,4 +152,4 @@ def load_checkpoint(
     model: torch.nn.Module,
     optimizer: Optimizer | AMPOptimizer | None,
     /,
-) -> int: ...
+) -> tuple[int, dict[str, float]]: ...

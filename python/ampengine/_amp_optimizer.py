@@ -32,6 +32,7 @@ class AMPOptimizer(torch.optim.Optimizer):
         self._inner_core = self._fused._core if self._fused else _C.stock_optimizer(optimizer)
         self._follow()
         self._core = _C.AMPOptimizer(self._inner_core, model, dtype, max_norm, accumulation_steps)
+        _widen_state(optimizer)
 
     def __getattr__(self, name: str) -> Any:
         if name in ("param_groups", "state", "defaults") or name.startswith("_optimizer_"):
@@ -58,6 +59,7 @@ class AMPOptimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: State) -> None:
         self._inner.add_param_group(param_group)
+        _widen_state(self._inner)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """In the middle of an accumulation window it keeps the window's gradients."""
@@ -94,15 +96,21 @@ class AMPOptimizer(torch.optim.Optimizer):
         return self._update(self._core.flush)
 
     def _update(self, update: Callable[[], _C.StepResult]) -> _C.StepResult:
-        def follow_and_update(inner: torch.optim.Optimizer) -> _C.StepResult:
-            self._follow()
-            return update()
-
         vars(self._inner)["_opt_called"] = True  # or its schedulers would warn of the order
-        # A stock optimizer's own step runs its hooks.
-        if self._fused and _has_step_hooks(self._fused):
-            return self.profile_hook_step(follow_and_update)(self._fused)
-        return follow_and_update(self._inner)
+        self._run_step_hooks("pre")
+        self._follow()
+        result = update()
+        self._run_step_hooks("post", result.stepped)
+        return result
+
+    def _run_step_hooks(self, when: str, is_due: Callable[[], bool] = lambda: True) -> None:
+        """A stock optimizer's own step runs them, but the core does not call a fused one's."""
+        shared = getattr(
+            sys.modules[torch.optim.Optimizer.__module__], f"_global_optimizer_{when}_hooks"
+        )
+        hooks = [*shared.values(), *getattr(self._inner, f"_optimizer_step_{when}_hooks").values()]
+        for hook in hooks if self._fused and hooks and is_due() else ():
+            hook(self._inner, (self._inner,), {})
 
     def skipped_steps(self) -> int:
         return self._core.skipped_steps()
@@ -126,12 +134,13 @@ class AMPOptimizer(torch.optim.Optimizer):
             self._fused._load(self._core, state_dict)
             return
         self._follow()
-        earlier = self._core.state_dict()
-        self._core.load_state_dict(_state.joined(earlier, {}, state_dict.get(_state.EXTRA, {})))
+        earlier = self._inner.state_dict()
+        _load_in_fp32(self._inner, state_dict)
         try:
-            _load_in_fp32(self._inner, state_dict)
+            extra = state_dict.get(_state.EXTRA, {})
+            self._core.load_state_dict(_state.joined(self._core.state_dict(), {}, extra))
         except Exception:
-            self._core.load_state_dict(earlier)
+            _load_in_fp32(self._inner, earlier)
             raise
 
 
@@ -141,20 +150,18 @@ def _load_in_fp32(optimizer: torch.optim.Optimizer, saved: State) -> None:
     keys = _state.parameters_of(saved["param_groups"])
     for key, parameter in zip(keys, _state.parameters_of(optimizer.param_groups), strict=True):
         for name, value in saved["state"].get(key, {}).items():
-            loaded = optimizer.state[parameter].get(name)
-            if isinstance(loaded, Tensor) and loaded.dtype in (torch.bfloat16, torch.float16):
+            if _is_narrow(loaded := optimizer.state[parameter].get(name)):
                 optimizer.state[parameter][name] = value.to(loaded.device, torch.float32, copy=True)
 
 
-def _has_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
-    """Running none would still cost 10 microseconds."""
-    shared = sys.modules[torch.optim.Optimizer.__module__]
-    return bool(
-        optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or shared._global_optimizer_pre_hooks
-        or shared._global_optimizer_post_hooks
-    )
+def _widen_state(optimizer: torch.optim.Optimizer) -> None:
+    """A 16-bit weight trains as its fp32 master, so state that it has already must follow."""
+    for state in () if isinstance(optimizer, FusedOptimizer) else optimizer.state.values():
+        state |= {name: each.float() for name, each in state.items() if _is_narrow(each)}
+
+
+def _is_narrow(value: object) -> bool:
+    return isinstance(value, Tensor) and value.dtype in (torch.bfloat16, torch.float16)
 
 
 def _world_size() -> int:

@@ -10,19 +10,31 @@ from ._fused import FusedOptimizer
 
 Path = str | os.PathLike[str]
 Optimizer = FusedOptimizer | AMPOptimizer | None
+GROUPS = "python_groups."
 
 
 def save_checkpoint(
     file: Path, epoch: int, model: torch.nn.Module, optimizer: Optimizer = None
 ) -> None:
     """Writes the weights, the optimizer and the random state as one safetensors file."""
-    _C.save_checkpoint(file, epoch, model, _checked_core("save_checkpoint", model, optimizer))
+    core = _checked_core("save_checkpoint", model, optimizer)
+    scalars = {  # such as the `initial_lr` that a scheduler leaves
+        f"{GROUPS}{index}.{key}": value
+        for index, group in enumerate(optimizer.param_groups if optimizer else ())
+        for key, value in group.items()
+        if isinstance(value, float)
+    }
+    _C.save_checkpoint(file, epoch, model, core, scalars)
 
 
 def load_checkpoint(file: Path, model: torch.nn.Module, optimizer: Optimizer = None) -> int:
     """Returns the epoch. If the file is damaged or does not fit, nothing changes."""
-    epoch = _C.load_checkpoint(file, model, _checked_core("load_checkpoint", model, optimizer))
+    core = _checked_core("load_checkpoint", model, optimizer)
+    epoch, scalars = _C.load_checkpoint(file, model, core)
     if fused := _fused_of(optimizer):
+        for name in (each for each in scalars if each.startswith(GROUPS)):
+            _, index, key = name.split(".", 2)
+            fused.param_groups[int(index)][key] = scalars[name]
         fused._read_options()
     return epoch
 

@@ -52,6 +52,9 @@ class FusedOptimizer(torch.optim.Optimizer):
             super().add_param_group(param_group)
         finally:
             self.defaults = defaults
+        first_places = {each: i for i, each in reversed(list(enumerate(param_group["params"])))}
+        for key in param_group.keys() & {"params", "param_names"}:  # a tied weight counts once
+            param_group[key] = [param_group[key][i] for i in sorted(first_places.values())]
         if not hasattr(self, "_core"):
             return
         try:
@@ -109,13 +112,18 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._load(self._core, state_dict)
 
     def _load(self, target: _C.Optimizer | _C.AMPOptimizer, saved: State) -> None:
+        saved = saved.copy()
+        for hook in self._optimizer_load_state_dict_pre_hooks.values():
+            saved = hook(self, saved) or saved
         self._follow()
         earlier, groups = self.param_groups, saved["param_groups"]
         sizes = [[len(group["params"]) for group in each] for each in (groups, earlier)]
         if sizes[0] != sizes[1]:
             raise ValueError(f"load_state_dict: groups of {sizes[0]} parameters, not {sizes[1]}")
-        places = {key: index for index, key in enumerate(_state.parameters_of(groups))}
-        by_index = {places[key]: each for key, each in saved["state"].items()}
+        states = [
+            _as_ours(saved["state"].get(key), each) for each in groups for key in each["params"]
+        ]
+        by_index = {index: each for index, each in enumerate(states) if each}
         self.param_groups = [_merged(*pair) for pair in zip(earlier, groups, strict=True)]
         try:
             self._follow()
@@ -125,6 +133,8 @@ class FusedOptimizer(torch.optim.Optimizer):
             self.param_groups = earlier
             self._follow()
             raise
+        for after in self._optimizer_load_state_dict_post_hooks.values():
+            after(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuilt, (self._arguments, self.param_groups, self.state_dict())
@@ -135,6 +145,14 @@ def _merged(present: State, saved: State) -> State:
     if "adamw_mode" in present and "decoupled_weight_decay" in group:  # PyTorch's name for it
         group["adamw_mode"] = group.pop("decoupled_weight_decay")
     return group
+
+
+def _as_ours(state: State | None, group: State) -> State | None:
+    """PyTorch's Adagrad keeps its initial value in the sum, and ours adds that at each step."""
+    if state is None or "sum" not in state:
+        return state
+    squares = (state["sum"] - group["initial_accumulator_value"]).clamp(min=0)
+    return {"step": state["step"], "sum_of_squares": squares}
 
 
 def _rebuilt(arguments: tuple[str, float, State], groups: list[State], saved: State) -> Any:

@@ -92,7 +92,9 @@ def _under(scope: autocast, module: Model) -> Model:
     # Libraries find a model's kind by the name of its class, so the subclass keeps that name.
     members = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
     members |= {name: in_scope(getattr(base, name)) for name in ("__call__", "forward")}
-    members["_unwrapped"] = base
+    members |= {"_unwrapped": base, "_original": [module]}  # its hooks may refer to it weakly
+    if isinstance(module, nn.modules.lazy.LazyModuleMixin):
+        members["cls_to_become"] = None  # or its first call would give it another class
     members["__reduce_ex__"] = lambda self, protocol: (_under, (scope, _twin(base, self)))
     wrapped: Model = _twin(type(base)(base.__name__, (base,), members), module)
     watch = _C.BufferWatch(wrapped, scope._mode)

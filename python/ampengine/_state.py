@@ -26,7 +26,9 @@ def split(flat: _C.StateDict) -> tuple[dict[int, State], State]:
     for name, value in entries(flat).items():
         if name.startswith("state."):
             _, index, key = name.split(".")
-            by_index.setdefault(int(index), {})[key] = torch.as_tensor(value)
+            by_index.setdefault(int(index), {})[key] = (
+                torch.tensor(value, dtype=torch.float64) if key == "step" else value
+            )
         elif not name.startswith(OF_GROUPS):
             extra[name] = value
     return dict(sorted(by_index.items())), extra

@@ -15,6 +15,14 @@ namespace py = pybind11;
 /// that autograd calls from its own threads.
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
+/// Refers to a Python object without keeping it alive. The library may drop it without the GIL.
+inline std::shared_ptr<const py::weakref> weak_reference(const py::handle& object) {
+  return {new py::weakref(object), [](const py::weakref* reference) {
+            const py::gil_scoped_acquire acquire;
+            delete reference;
+          }};
+}
+
 /// A C++ module with the parameters and buffers of a Python one, under the same names. It does not
 /// keep the Python module alive.
 std::shared_ptr<torch::nn::Module> mirror_of(const py::handle& model);

@@ -31,22 +31,22 @@ void register_all(const py::handle& model, torch::nn::Module& mirror) {
 
 class PythonModule final : public detail::MirrorModule {
  public:
-  explicit PythonModule(const py::handle& model) : model_(model) { refresh(); }
+  explicit PythonModule(const py::handle& model) : model_(weak_reference(model)) { refresh(); }
 
   void refresh() override {
     const py::gil_scoped_acquire acquire;
     static_cast<Module&>(*this) = Module("PythonModule");
-    if (const py::object model = model_(); !model.is_none()) register_all(model, *this);
+    if (const py::object model = (*model_)(); !model.is_none()) register_all(model, *this);
   }
 
   /// It is asked only by a forward, which has the GIL.
   // NOLINTNEXTLINE(bugprone-exception-escape): `getattr` with a default does not throw
   [[nodiscard]] bool is_training() const noexcept override {
-    return py::getattr(model_(), "training", py::none()).is(py::bool_(true));
+    return py::getattr((*model_)(), "training", py::none()).is(py::bool_(true));
   }
 
  private:
-  py::weakref model_;
+  std::shared_ptr<const py::weakref> model_;
 };
 
 /// `BufferWatch` is a type that the library keeps to itself.
@@ -56,17 +56,22 @@ struct Watch {
 
 template <class Optimizer>
 void bind_checkpoints(py::module_& module) {
-  module.def("save_checkpoint", [](const std::filesystem::path& file, std::int64_t epoch,
-                                   const py::handle& model, const Optimizer& optimizer) {
-    const auto mirror = mirror_of(model);
-    const py::gil_scoped_release release;
-    save_checkpoint(file, epoch, mirror, optimizer);
-  });
+  using Scalars = decltype(ExtraState::scalars);
+  module.def("save_checkpoint",
+             [](const std::filesystem::path& file, std::int64_t epoch, const py::handle& model,
+                const Optimizer& optimizer, const Scalars& scalars) {
+               const auto mirror = mirror_of(model);
+               const py::gil_scoped_release release;
+               ExtraState extra{.scalars = scalars};
+               save_checkpoint(file, epoch, mirror, optimizer, {.extra = &extra});
+             });
   module.def("load_checkpoint", [](const std::filesystem::path& file, const py::handle& model,
                                    const Optimizer& optimizer) {
     const auto mirror = mirror_of(model);
     const py::gil_scoped_release release;
-    return load_checkpoint(file, mirror, optimizer);
+    ExtraState extra;
+    const std::int64_t epoch = load_checkpoint(file, mirror, optimizer, {.extra = &extra});
+    return std::pair(epoch, extra.scalars);
   });
 }
 

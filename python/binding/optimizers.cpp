@@ -67,16 +67,16 @@ class StockOptimizer final : public Optimizer {
  public:
   explicit StockOptimizer(const py::handle& optimizer)
       : Optimizer(Tensors(), std::make_unique<torch::optim::SGDOptions>(0)),
-        optimizer_(optimizer) {}
+        optimizer_(weak_reference(optimizer)) {}
 
   at::Tensor step(LossClosure /*closure*/) override {
     const py::gil_scoped_acquire acquire;
-    optimizer_().attr("step")();
+    (*optimizer_)().attr("step")();
     return {};
   }
 
  private:
-  py::weakref optimizer_;
+  std::shared_ptr<const py::weakref> optimizer_;
 };
 
 /// Python programs edit `param_groups` freely, so it is read again before each call.
@@ -125,7 +125,7 @@ void bind_inner_optimizers(py::module_& module) {
            })
       .def(
           "step", [](Optimizer& self) { self.step(); }, WithoutGil())
-      .def("state_dict", &detail::live_state_dict, WithoutGil())
+      .def("state_dict", py::overload_cast<Optimizer&>(&detail::live_state_dict), WithoutGil())
       .def("load_state_dict", &detail::load_state_dict, WithoutGil());
 
   module.def("stock_optimizer", [](const py::handle& optimizer) -> std::shared_ptr<Optimizer> {
@@ -175,7 +175,8 @@ void bind_step(py::module_& module) {
       .def("unscale_", &AMPOptimizer::unscale_, WithoutGil())
       .def("step", py::overload_cast<const Closure&>(&AMPOptimizer::step), WithoutGil())
       .def("flush", &AMPOptimizer::flush, WithoutGil())
-      .def("state_dict", &AMPOptimizer::state_dict, WithoutGil())
+      .def("state_dict", py::overload_cast<const AMPOptimizer&>(&detail::live_state_dict),
+           WithoutGil())
       .def("load_state_dict", &AMPOptimizer::load_state_dict, WithoutGil())
       .def("skipped_steps", &AMPOptimizer::skipped_steps, WithoutGil())
       .def("last_overflow", &AMPOptimizer::last_overflow, WithoutGil())

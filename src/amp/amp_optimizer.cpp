@@ -6,6 +6,7 @@
 #include "amp/setup_warnings.h"
 #include "amp/wrappers.h"
 #include "ampengine/amp/autocast.h"
+#include "ampengine/detail/bindings.h"
 #include "ampengine/optim/factory.h"
 #include "base/log.h"
 #include "diagnostics/precision_advice.h"
@@ -137,6 +138,10 @@ PrecisionReport AMPOptimizerImpl::precision_report() {
 }
 
 AMPOptimizerImpl& impl_of(const AMPOptimizer& optimizer) { return *optimizer.impl_; }
+
+StateDict live_state_dict(const AMPOptimizer& optimizer) {
+  return impl_of(optimizer).state(Copy::kNo, "state_dict");
+}
 
 }  // namespace detail
 

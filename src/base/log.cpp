@@ -44,7 +44,7 @@ Destination& destination() {
 
 }  // namespace
 
-// The rest of this file is hidden, so that a host program's own spdlog cannot replace ours.
+// All else in this file is hidden, so that a host program's own spdlog cannot replace ours.
 __attribute__((visibility("default"))) void set_logger(Logger logger) {
   const std::scoped_lock lock(destination().mutex);
   destination().logger = logger ? std::move(logger) : Logger(print);
@@ -52,7 +52,7 @@ __attribute__((visibility("default"))) void set_logger(Logger logger) {
 
 void detail::set_log_rank(int rank) { own_rank = rank; }
 
-void detail::log(LogLevel level, const std::string& text) {
+__attribute__((visibility("default"))) void detail::log(LogLevel level, const std::string& text) {
   std::unique_lock lock(destination().mutex);
   const Logger logger = destination().logger;
   lock.unlock();  // the logger may call back into the library

@@ -6,7 +6,6 @@
 
 namespace ampengine::detail {
 
-void log(LogLevel level, const std::string& text);
 /// For the default logger's lines.
 void set_log_rank(int rank);
 

@@ -32,6 +32,10 @@ bool has_post_accumulate_hook(const at::Tensor& leaf);
 /// Whether an operator has ever recorded a gradient for the leaf, which may be frozen by now.
 bool was_in_graph(const at::Tensor& leaf);
 
+/// `set_data` for values of another type, which the leaf holds only for a while. It keeps its
+/// autograd node, and so the hooks that DistributedDataParallel has put on that.
+void swap_data(const at::Tensor& leaf, const at::Tensor& values);
+
 /// `set_data` for values of another shape. Autograd would go on expecting the old shape for as long
 /// as any earlier graph lives, as it does while the user holds the last loss.
 void set_resized_data(const at::Tensor& leaf, const at::Tensor& values);

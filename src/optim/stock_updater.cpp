@@ -6,6 +6,7 @@
 
 #include <exception>
 
+#include "hooks/leaves.h"
 #include "optim/joined.h"
 #include "optim/optimizer_state.h"
 #include "optim/step_schedule.h"
@@ -56,7 +57,7 @@ class MastersInPlace {
   MastersInPlace& operator=(const MastersInPlace&) = delete;
   /// Parameters still hold their masters here only if the optimizer threw. Its writes are dropped.
   ~MastersInPlace() {
-    for (const auto& [param, narrow] : swapped_) param->weight.set_data(narrow);
+    for (const auto& [param, narrow] : swapped_) swap_data(param->weight, narrow);
   }
 
   void enter() {
@@ -70,7 +71,7 @@ class MastersInPlace {
       widen_state(store_->optimizer(), weight);
       widen_gradient(weight);
       swapped_.emplace_back(param.get(), weight.tensor_data());
-      weight.set_data(master);
+      swap_data(weight, master);
     }
   }
 
@@ -80,7 +81,7 @@ class MastersInPlace {
       const at::Tensor master =
           param->weight.variable_data();  // the optimizer may have replaced it
       narrow.copy_(master);
-      param->weight.set_data(narrow);
+      swap_data(param->weight, narrow);
       if (!master.is_alias_of(param->master().as_fp32(param->dense())))
         param->master().assign(param->dense(), master);
     }

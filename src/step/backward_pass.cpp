@@ -112,6 +112,7 @@ class BackwardPass {
                              : is_of_lone_scaler_        ? PassKind::kLoneScaler
                                                          : PassKind::kPlain});
     ++step->passes;
+    kept_alive_.push_back(step->weak_from_this().lock());
   }
 
   void lock_owners() {
@@ -213,7 +214,9 @@ class BackwardPass {
     return has_history ? earlier.add(added) : earlier.add_(added);
   }
 
-  std::vector<std::unique_lock<std::recursive_mutex>> locks_;  ///< First, to outlast the taps.
+  /// A hook, or Python's garbage collector, may drop a wrapper during the pass.
+  std::vector<std::shared_ptr<GradientOwner>> kept_alive_;
+  std::vector<std::unique_lock<std::recursive_mutex>> locks_;  ///< They outlast the taps.
   LossMark origin_;
   bool is_inner_ = false;
   bool is_of_lone_scaler_ = false;

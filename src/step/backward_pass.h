@@ -5,6 +5,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <atomic>
+#include <memory>
 #include <mutex>
 #include <vector>
 
@@ -30,7 +31,7 @@ struct Blend {
 };
 
 /// The step of a wrapped optimizer, which hears of each pass that reaches one of its parameters.
-class GradientOwner {
+class GradientOwner : public std::enable_shared_from_this<GradientOwner> {
  public:
   GradientOwner() = default;
   GradientOwner(const GradientOwner&) = delete;

@@ -69,6 +69,16 @@ class ModelTest(unittest.TestCase):
         model, _, _ = wrap(wrap(Named(), torch.float16)[0], torch.bfloat16)
         self.assertEqual(model(torch.ones(2, 16)).dtype, torch.bfloat16)
 
+    def test_a_lazy_model_keeps_the_scope_and_hooks_keep_their_module(self):
+        net, calls = nn.LazyLinear(4), []
+        net.register_load_state_dict_pre_hook(lambda *arguments: calls.append(1))
+        wrapped = wrap(net, torch.bfloat16)
+        del net
+        train(wrapped, batches(2))
+        self.assertEqual(wrapped[0](torch.ones(2, 16)).dtype, torch.bfloat16)
+        wrapped[0].load_state_dict(wrapped[0].state_dict())
+        self.assertEqual(calls, [1])
+
     def test_a_buffer_that_was_replaced_by_nan_is_refused(self):
         with self.assertRaisesRegex(RuntimeError, "buffers seen"):
             train(
@@ -142,6 +152,8 @@ class StepTest(unittest.TestCase):
             model, optimizer, _ = wrap(net, torch.bfloat16, make(net.parameters()))
             calls = []
             for step in range(200):
+                if step == 50:
+                    net.weight.detach_().requires_grad_()
                 if step == 100:
                     net.weight.register_post_accumulate_grad_hook(calls.append)
                 optimizer.zero_grad()
@@ -149,6 +161,23 @@ class StepTest(unittest.TestCase):
                 optimizer.step()
             self.assertAlmostEqual(net.weight.item(), 0.8, delta=0.003)
             self.assertEqual(len(calls), 100)
+            self.assertAlmostEqual(optimizer.state_dict()["ampengine"]["master.0"].item(), 0.8, 4)
+
+    def test_state_that_a_stock_optimizer_has_already_becomes_fp32(self):
+        net = small_net().bfloat16()
+        wrapped = wrap(net, torch.bfloat16, torch.optim.Adagrad(net.parameters()))
+        train(wrapped, batches(1))
+        self.assertEqual(wrapped[1].state[net[0].bias]["sum"].dtype, torch.float32)
+
+    def test_an_older_wrapper_may_be_dropped_during_a_pass(self):
+        net = small_net()
+        older = [wrap(net, torch.float16)]
+        model, optimizer, criterion = wrap(net, torch.float16)
+        x, target = batches(1)[0]
+        loss = criterion(model(x), target)
+        loss.register_hook(lambda gradient: older.clear())
+        optimizer.backward(loss)
+        self.assertTrue(optimizer.step().stepped())
 
     def test_a_closure_gives_its_loss(self):
         model, optimizer, _ = wrap(small_net(), torch.bfloat16)
@@ -212,12 +241,13 @@ class ResumeTest(unittest.TestCase):
 
     def test_a_checkpoint_file_resumes_exactly(self):
         whole, resumed = (self.start(OPTIMIZERS["fused"], narrow=False) for _ in range(2))
-        whole[1].param_groups[0]["lr"] = 3e-3
+        whole[1].param_groups[0].update(lr=3e-3, initial_lr=0.5)
         train(whole, batches(5))
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder) / "run.safetensors"
             ampengine.save_checkpoint(file, 7, *whole[:2])
             self.assertEqual(ampengine.load_checkpoint(file, *resumed[:2]), 7)
+            self.assertEqual(resumed[1].param_groups[0]["initial_lr"], 0.5)
             with self.assertRaisesRegex(RuntimeError, "layer.weight"):
                 ampengine.load_checkpoint(file, Named())
             with self.assertRaisesRegex(ValueError, "torch.save"):

@@ -14,7 +14,7 @@ PEERS = [
     ("adam", optim.Adam, {}),
     ("sgd", optim.SGD, {"momentum": 0.9, "nesterov": True}),
     ("rmsprop", optim.RMSprop, {"centered": True, "momentum": 0.5}),
-    ("adagrad", optim.Adagrad, {"lr_decay": 0.1}),
+    ("adagrad", optim.Adagrad, {"lr_decay": 0.1, "initial_accumulator_value": 0.01}),
 ]
 
 
@@ -97,10 +97,21 @@ class OptimizerTest(unittest.TestCase):
         assert_same_weights(net, copies[0])
 
     def test_step_hooks_run_under_the_wrapper(self):
-        wrapped, calls = wrap(small_net(), torch.bfloat16), []
+        wrapped, calls = wrap(small_net(), torch.bfloat16, accumulation_steps=2), []
         wrapped[1].register_step_post_hook(lambda optimizer, args, kwargs: calls.append(optimizer))
-        train(wrapped, batches(2))
-        self.assertEqual(calls, [wrapped[1].inner()] * 2)
+        train(wrapped, batches(4))
+        wrapped[1].register_load_state_dict_post_hook(calls.append)
+        wrapped[1].load_state_dict(wrapped[1].state_dict())
+        self.assertEqual(calls, [wrapped[1].inner()] * 3)
+
+    def test_a_weight_that_is_listed_twice_has_one_state(self):
+        layer = small_net()[0]
+        with self.assertWarnsRegex(UserWarning, "duplicate"):
+            adam = ampengine.get_optimizer("adam", [layer.weight, layer.weight, layer.bias], 0.1)
+        layer(torch.ones(16)).sum().backward()
+        adam.step()
+        self.assertEqual([each["exp_avg"].dim() for each in adam.state.values()], [2, 1])
+        self.assertEqual(adam.state[layer.bias]["exp_avg"].dim(), 1)
 
     def test_what_it_cannot_do_is_refused_and_changes_nothing(self):
         net = small_net()

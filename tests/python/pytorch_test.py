@@ -106,6 +106,13 @@ def train_as_rank(rank, folder):
             optimizer.backward(model(x, True).sum() * (torch.inf if rank else 1))
             result = optimizer.step()
         assert result.skipped() and torch.equal(ours.extra, before)
+
+    net = small_net().bfloat16()
+    replica = nn.parallel.DistributedDataParallel(net)
+    train(wrap(replica, torch.bfloat16, torch.optim.AdamW(net.parameters())), batches(8)[rank::2])
+    first = net[0].weight.detach().clone()
+    distributed.broadcast(first, 0)
+    assert torch.equal(first, net[0].weight)
     distributed.destroy_process_group()
 
 

@@ -14,4 +14,8 @@ using Logger = std::function<void(LogLevel level, const std::string& text)>;
 /// which prints all but kDebug on standard error. Only messages that were asked for are kInfo.
 void set_logger(Logger logger);
 
+namespace detail {
+void log(LogLevel level, const std::string& text);
+}
+
 }  // namespace ampengine

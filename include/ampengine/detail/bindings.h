@@ -6,7 +6,7 @@
 
 #include <vector>
 
-#include "ampengine/optim/state_dict.h"
+#include "ampengine/amp/amp_optimizer.h"
 
 namespace torch::autograd {
 struct Edge;
@@ -14,8 +14,9 @@ struct Edge;
 
 namespace ampengine::detail {
 
-/// The state and masters of an optimizer that is not wrapped. The tensors are its own, not copies.
+/// An optimizer's state and masters. The tensors are its own, not copies.
 StateDict live_state_dict(torch::optim::Optimizer& optimizer);
+StateDict live_state_dict(const AMPOptimizer& optimizer);
 /// Checks everything before it changes anything.
 void load_state_dict(torch::optim::Optimizer& optimizer, const StateDict& state);
 

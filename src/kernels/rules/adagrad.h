@@ -8,7 +8,7 @@ namespace ampengine::kernels {
 struct Adagrad : RuleDefaults {
   static constexpr const char* kName = "Adagrad";
   /// Without `initial_accumulator_value`, so that it starts at zero as all state does.
-  static constexpr const char* kState[] = {"sum"};
+  static constexpr const char* kState[] = {"sum_of_squares"};
 
   struct Options {
     double lr = 1e-2;
