@@ -1,12 +1,12 @@
 """The optimizer that `initialize` returns."""
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from . import _C, _state
 from ._fused import FusedOptimizer
@@ -97,20 +97,16 @@ class AMPOptimizer(torch.optim.Optimizer):
 
     def _update(self, update: Callable[[], _C.StepResult]) -> _C.StepResult:
         vars(self._inner)["_opt_called"] = True  # or its schedulers would warn of the order
-        self._run_step_hooks("pre")
+        # A stock optimizer's own step runs its hooks, but the core does not call a fused one's.
+        fused = self._fused
+        if fused and (fused._optimizer_step_pre_hooks or _global_optimizer_pre_hooks):
+            _run_hooks(fused, _global_optimizer_pre_hooks | fused._optimizer_step_pre_hooks)
         self._follow()
         result = update()
-        self._run_step_hooks("post", result.stepped)
+        if fused and (fused._optimizer_step_post_hooks or _global_optimizer_post_hooks):
+            hooks = fused._optimizer_step_post_hooks | _global_optimizer_post_hooks
+            _run_hooks(fused, hooks if result.stepped() else {})
         return result
-
-    def _run_step_hooks(self, when: str, is_due: Callable[[], bool] = lambda: True) -> None:
-        """A stock optimizer's own step runs them, but the core does not call a fused one's."""
-        shared = getattr(
-            sys.modules[torch.optim.Optimizer.__module__], f"_global_optimizer_{when}_hooks"
-        )
-        hooks = [*shared.values(), *getattr(self._inner, f"_optimizer_step_{when}_hooks").values()]
-        for hook in hooks if self._fused and hooks and is_due() else ():
-            hook(self._inner, (self._inner,), {})
 
     def skipped_steps(self) -> int:
         return self._core.skipped_steps()
@@ -142,6 +138,11 @@ class AMPOptimizer(torch.optim.Optimizer):
         except Exception:
             _load_in_fp32(self._inner, earlier)
             raise
+
+
+def _run_hooks(optimizer: FusedOptimizer, hooks: dict[int, Callable[..., Any]]) -> None:
+    for hook in hooks.values():
+        hook(optimizer, (optimizer,), {})
 
 
 def _load_in_fp32(optimizer: torch.optim.Optimizer, saved: State) -> None:

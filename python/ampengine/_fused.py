@@ -11,6 +11,7 @@ from ._state import State
 
 # Options of PyTorch's optimizers that change the formula, and that ours lack.
 UNSUPPORTED = ("amsgrad", "maximize", "dampening", "differentiable")
+PLAIN = {bool, int, float, str, tuple, type(None)}
 
 
 def get_optimizer(name: str, params: Iterable[Any], lr: float, **config: Any) -> "FusedOptimizer":
@@ -28,22 +29,33 @@ class FusedOptimizer(torch.optim.Optimizer):
         self._arguments = (name, lr, config)
         self._core: _C.Optimizer
         self._state: Mapping[torch.Tensor, Mapping[str, torch.Tensor]] | None = None
+        self._options: list[State] | None = None  # as the core last got them
         super().__init__(params, {})
         self._core = _C.fused_optimizer(name, self.param_groups, lr, config)
         self._read_options()
         self.defaults = self._core.options(0) | config | {"lr": lr}
 
     def _read_options(self) -> None:
+        self._options = None
         for index, group in enumerate(self.param_groups):
             group.update(self._core.options(index))
 
     def _follow(self, with_options: bool = True) -> None:
         """Call before each use of the core."""
         self._state = None
-        for group in self.param_groups if with_options else ():
+        if not with_options:
+            self._core.follow(self.param_groups, False)
+            return
+        # Most steps have the options of the last. A tensor among them could have changed in place.
+        options = [group | {"params": None} for group in self.param_groups]
+        is_plain = {type(each) for group in options for each in group.values()} <= PLAIN
+        earlier, self._options = self._options, None
+        is_new = not is_plain or options != earlier
+        for group in options if is_new else ():
             for name in filter(group.get, UNSUPPORTED):
                 raise ValueError(f"a group sets {name}, which the fused optimizers lack")
-        self._core.follow(self.param_groups, with_options)
+        self._core.follow(self.param_groups, is_new)
+        self._options = options if is_plain else None
 
     def add_param_group(self, param_group: State) -> None:
         # The core knows the defaults better: Muon's groups have other options than its AdamW's.

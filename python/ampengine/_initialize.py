@@ -80,12 +80,17 @@ def _under(scope: autocast, module: Model) -> Model:
     """The module as an instance of a subclass whose forward runs in the scope."""
     base: Any = vars(type(module)).get("_unwrapped", type(module))
 
+    mode = scope._mode
+
     def in_scope(method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
         def call(*args: Any, **kwargs: Any) -> Any:
             watch.note_forward()
-            with scope:
+            mode.enter()
+            try:
                 return method(*args, **kwargs)
+            finally:
+                _C.leave_scope()
 
         return call
 
@@ -97,5 +102,5 @@ def _under(scope: autocast, module: Model) -> Model:
         members["cls_to_become"] = None  # or its first call would give it another class
     members["__reduce_ex__"] = lambda self, protocol: (_under, (scope, _twin(base, self)))
     wrapped: Model = _twin(type(base)(base.__name__, (base,), members), module)
-    watch = _C.BufferWatch(wrapped, scope._mode)
+    watch = _C.BufferWatch(wrapped, mode)
     return wrapped

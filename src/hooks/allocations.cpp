@@ -2,9 +2,11 @@
 
 #include <ATen/Context.h>
 #include <c10/core/CPUAllocator.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <atomic>
+#include <memory>
 #include <mutex>
 #include <unordered_map>
 
@@ -51,10 +53,25 @@ class Ledger {
 
 namespace {
 
+/// The C library maps a block of 32 MiB or more anew each time, and each 4 KiB of it then costs a
+/// page fault. Huge pages take 512 times fewer. It is advice, which the system may ignore.
+c10::DataPtr with_huge_pages(c10::DataPtr block, std::size_t bytes) {
+  constexpr std::size_t kHugePage = std::size_t{2} << 20U;
+  void* start = block.get();
+  if (bytes >= 16 * kHugePage && std::align(kHugePage, kHugePage, start, bytes) != nullptr)
+    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  return block;
+}
+
 /// Wraps the CPU allocator. LibTorch's own memory reporting hook will not do: it covers only one
 /// thread, and LibTorch's profiler needs it.
 class WatchedAllocator final : public c10::Allocator {
  public:
+  static void install_once() {
+    static std::once_flag once;
+    std::call_once(once, install);
+  }
+
   static void install() {
     inner_ = c10::GetCPUAllocator();
     require<std::runtime_error>(inner_->raw_deleter() != nullptr,
@@ -66,12 +83,12 @@ class WatchedAllocator final : public c10::Allocator {
   }
 
   c10::DataPtr allocate(std::size_t size) override {
-    if (size == 0 || !Ledger::get().watched) return inner_->allocate(size);
+    if (size == 0 || !Ledger::get().watched) return with_huge_pages(inner_->allocate(size), size);
     void* data = inner_->raw_allocate(size);
     c10::DataPtr owned(data, data, release, c10::Device(c10::kCPU));
     Ledger::note(c10::kCPU, reinterpret_cast<std::uintptr_t>(data),
                  static_cast<std::int64_t>(size));
-    return owned;
+    return with_huge_pages(std::move(owned), size);
   }
   [[nodiscard]] c10::DeleterFnPtr raw_deleter() const override { return release; }
   void copy_data(void* to, const void* from, std::size_t size) const override {
@@ -89,10 +106,13 @@ class WatchedAllocator final : public c10::Allocator {
 
 }  // namespace
 
+void use_huge_pages() {
+  if (c10::GetCPUAllocator() == c10::GetDefaultCPUAllocator()) WatchedAllocator::install_once();
+}
+
 AllocationWatch::AllocationWatch(c10::Device device) : device_(device) {
-  static std::once_flag cpu;
   static std::once_flag gpus;
-  std::call_once(cpu, WatchedAllocator::install);
+  WatchedAllocator::install_once();
   if (device.is_cuda()) {
     at::globalContext().lazyInitDevice(c10::kCUDA);
     std::call_once(gpus, listen_to_gpu_allocator, Ledger::note);

@@ -45,4 +45,7 @@ void set_gpu_memory_fraction(c10::Device device, double fraction);
 void listen_to_gpu_allocator(void (*listener)(c10::Device device, std::uintptr_t address,
                                               std::int64_t size));
 
+/// From now on, large CPU tensors ask for huge pages, unless the program has its own allocator.
+void use_huge_pages();
+
 }  // namespace ampengine::detail

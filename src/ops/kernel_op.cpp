@@ -1,37 +1,23 @@
 #include "ops/kernel_op.h"
 
 #include <ATen/EmptyTensor.h>
-#include <sys/mman.h>
 #include <torch/csrc/autograd/autograd.h>
 
-#include <memory>
 
 #include "hooks/dispatch.h"
 
+#include "hooks/allocations.h"
+
 namespace ampengine::detail {
-namespace {
-
-/// The C library maps a block of 32 MiB or more anew each time, and each 4 KiB of it then costs a
-/// page fault. Huge pages take 512 times fewer. It is advice, which the system may ignore.
-at::Tensor with_huge_pages(at::Tensor tensor) {
-#ifdef MADV_HUGEPAGE
-  constexpr std::size_t kHugePage = std::size_t{2} << 20U;
-  std::size_t bytes = tensor.nbytes();
-  void* start = tensor.mutable_data_ptr();
-  if (bytes >= 16 * kHugePage && std::align(kHugePage, kHugePage, start, bytes) != nullptr)
-    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
-#endif
-  return tensor;
-}
-
-}  // namespace
 
 at::Tensor empty_output(at::IntArrayRef sizes, c10::ScalarType type, at::MemoryFormat format) {
-  return with_huge_pages(at::detail::empty_cpu(sizes, type, /*pin_memory=*/false, format));
+  use_huge_pages();
+  return at::detail::empty_cpu(sizes, type, /*pin_memory=*/false, format);
 }
 
 at::Tensor empty_output(at::IntArrayRef sizes, at::IntArrayRef strides, c10::ScalarType type) {
-  return with_huge_pages(at::detail::empty_strided_cpu(sizes, strides, type));
+  use_huge_pages();
+  return at::detail::empty_strided_cpu(sizes, strides, type);
 }
 
 at::Tensor empty_beside(const at::Tensor& other, at::IntArrayRef sizes, c10::ScalarType type) {
