@@ -6,6 +6,7 @@ set(AMPENGINE_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO w
 set_property(CACHE AMPENGINE_CUDA PROPERTY STRINGS AUTO ON OFF)
 option(AMPENGINE_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(AMPENGINE_BUILD_EXAMPLES "Build the examples and the benchmark" ${PROJECT_IS_TOP_LEVEL})
+option(AMPENGINE_BUILD_LM "Build ampengine::lm, the language-model library" ${PROJECT_IS_TOP_LEVEL})
 option(AMPENGINE_WERROR "Treat compiler warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -25,6 +26,9 @@ include(cmake/distributed.cmake)
 include(cmake/compile_options.cmake)
 
 add_subdirectory(src)
+if(AMPENGINE_BUILD_LM OR AMPENGINE_BUILD_EXAMPLES)
+  add_subdirectory(lm)
+endif()
 include(cmake/install.cmake)
 
 if(AMPENGINE_BUILD_TESTS)

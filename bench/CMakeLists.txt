@@ -1,7 +1,7 @@
 add_executable(bench_worker diagnostics_cases.cpp file_cases.cpp layer_cases.cpp layer_lists.cpp
                             matmul_sweep.cpp memory_meter.cpp model_cases.cpp optimizer_cases.cpp peak_case.cpp
                             stock_cases.cpp worker.cpp)
-target_link_libraries(bench_worker PRIVATE gpt_model ampengine::json)
+target_link_libraries(bench_worker PRIVATE gpt_training ampengine::json)
 target_compile_options(bench_worker PRIVATE "$<$<CONFIG:Release>:-O1>")
 ampengine_warnings(bench_worker)
 ampengine_compile_by_folder(bench_worker)

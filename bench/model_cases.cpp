@@ -1,13 +1,14 @@
 #include <ampengine/ampengine.h>
 #include <torch/csrc/jit/serialization/import.h>
 
+#include "ampengine/lm/model/generate.h"
+#include "ampengine/lm/model/weights.h"
 #include "cases.h"
-#include "model/generate.h"
-#include "model/model_weights.h"
 #include "step_graph.h"
 #include "stock_autocast.h"
 
 namespace bench {
+namespace lm = ampengine::lm;
 namespace {
 
 namespace nn = torch::nn;
@@ -76,27 +77,27 @@ Work train(const Json& spec, const std::shared_ptr<Module>& net,
 }
 
 /// The model in a folder or of a name, with adapters as the example's `--lora` gives it.
-gpt::Model with_lora(const Json& spec) {
-  gpt::Model net = gpt::load_model(
-      gpt::SavedModel(spec.at("source")), dtype_of(spec),
-      spec.contains("base_bits") ? std::optional<int>(spec.at("base_bits")) : std::nullopt);
+lm::Model with_lora(const Json& spec) {
+  lm::LoadOptions options{.frozen_as = dtype_of(spec)};
+  if (spec.contains("base_bits")) options.bits = spec.at("base_bits").get<int>();
+  lm::Model net = lm::load_model(lm::SavedModel(spec.at("source")), options);
   const std::int64_t rank = spec.at("rank");
   net->add_adapters({.rank = rank, .alpha = 2 * static_cast<double>(rank)});
   return net;
 }
 
-gpt::Model from_scratch(const Json& sizes) {
-  return gpt::make_gpt2({.layers = sizes.at("layers"),
-                         .heads = sizes.at("heads"),
-                         .width = sizes.at("width"),
-                         .context = sizes.at("context"),
-                         .vocabulary = sizes.at("vocabulary"),
-                         .bias = sizes.at("bias"),
-                         .dropout = sizes.at("dropout")});
+lm::Model from_scratch(const Json& sizes) {
+  return lm::make_gpt2({.layers = sizes.at("layers"),
+                        .heads = sizes.at("heads"),
+                        .width = sizes.at("width"),
+                        .context = sizes.at("context"),
+                        .vocabulary = sizes.at("vocabulary"),
+                        .bias = sizes.at("bias"),
+                        .dropout = sizes.at("dropout")});
 }
 
 Work gpt_step(const Json& spec, torch::Device device) {
-  const gpt::Model net = spec.contains("source") ? with_lora(spec) : from_scratch(spec.at("shape"));
+  const lm::Model net = spec.contains("source") ? with_lora(spec) : from_scratch(spec.at("shape"));
   net->recompute = spec.value("recompute", false);
   net->to(device);
   const std::int64_t batch = spec.at("batch");
@@ -108,7 +109,7 @@ Work gpt_step(const Json& spec, torch::Device device) {
   return train(
       spec, net, net->groups(0.1, spec.value("muon", false)), text[0],
       [=](const torch::Tensor& y, std::size_t i) {
-        return gpt::with_matrix(net->head(), y.size(-1), [&](const auto& head) {
+        return lm::with_matrix(net->head(), y.size(-1), [&](const auto& head) {
           return ampengine::linear_cross_entropy(y, head, targets[i]);
         });
       },
@@ -224,16 +225,13 @@ Work training_step(const Json& spec, torch::Device device) {
 }
 
 Work generation(const Json& spec, torch::Device device) {
-  const gpt::SavedModel saved(spec.at("source"));
-  const gpt::Model net = gpt::load_model(saved, dtype_of(spec));
+  const lm::SavedModel saved(spec.at("source"));
+  const lm::Model net = lm::load_model(saved, {.frozen_as = dtype_of(spec)});
   net->to(device);
-  gpt::Settings settings;
-  settings.dtype = spec.at("dtype");
-  settings.sample_length = spec.at("tokens").get<std::int64_t>();
-  return [=, tokenizer = saved.tokenizer, prompt = spec.at("prompt").get<std::string>()] {
-    const std::string text =
-        gpt::generate(net, *tokenizer, tokenizer->encode(prompt), "", settings);
-    return torch::scalar_tensor(std::ssize(tokenizer->encode(text)));
+  const lm::GenerateOptions options{.max_tokens = spec.at("tokens"), .dtype = dtype_of(spec)};
+  return [=, format = saved.text, prompt = spec.at("prompt").get<std::string>()] {
+    const std::string text = lm::generate(net, format, format.tokenizer->encode(prompt), options);
+    return torch::scalar_tensor(std::ssize(format.tokenizer->encode(text)));
   };
 }
 

@@ -1,5 +1,5 @@
-"""Checks that no folder of src/ includes from one above it, and that only hooks/ uses LibTorch's
-internals. docs/source.md describes the layers.
+"""Checks that no folder of src/ or lm/ includes from one above it, and that only src/hooks/ uses
+LibTorch's internals. docs/source.md describes the layers.
 
 Usage: check_layers.py ROOT
 """
@@ -23,7 +23,11 @@ LAYERS = [
     ["amp"],
     ["io", "data"],
 ]
-HEIGHT = {folder: height for height, line in enumerate(LAYERS) for folder in line}
+LM_LAYERS = [["base"], ["config"], ["tokenizer", "hub"], ["chat"], ["model", "data"]]
+# ampengine::lm lies above all of src/, of which it sees only the public headers.
+HEIGHT = {folder: height for height, line in enumerate(LAYERS) for folder in line} | {
+    f"lm/{folder}": len(LAYERS) + height for height, line in enumerate(LM_LAYERS) for folder in line
+}
 
 INTERNALS = re.compile(
     r"c10::impl::(?!VirtualGuardImpl)|autograd::impl::|DispatchKey::|TORCH_LIBRARY_IMPL"
@@ -32,9 +36,11 @@ INTERNALS = re.compile(
 )
 
 
-def layer_of(header: str) -> str:
+def layer_of(header: str, in_lm: bool) -> str:
     """A public header belongs to the layer that its folder is named after. All may use detail/."""
-    folder = header.removeprefix("ampengine/").split("/")[0]
+    folder, _, rest = header.removeprefix("ampengine/").partition("/")
+    if folder == "lm" or (in_lm and not header.startswith("ampengine/")):
+        return "lm/" + (rest.split("/")[0] if folder == "lm" else folder)
     return "base" if folder == "detail" else folder
 
 
@@ -45,8 +51,8 @@ def faults_in(file: Path, folder: str) -> Iterator[str]:
     for number, line in enumerate(file.read_text().splitlines(), start=1):
         code = line.split("//")[0]
         if include := re.match(r'#include "(.+)"', code):
-            layer = layer_of(include[1])
-            if layer != folder and HEIGHT.get(layer, len(LAYERS)) >= HEIGHT[folder]:
+            layer = layer_of(include[1], folder.startswith("lm/"))
+            if layer != folder and HEIGHT.get(layer, len(HEIGHT)) >= HEIGHT[folder]:
                 yield f"{file}:{number}: {folder}/ may not include {include[1]}"
         if folder != "hooks" and (internal := INTERNALS.search(code)):
             yield f"{file}:{number}: {internal[0]} belongs in hooks/"
@@ -55,11 +61,13 @@ def faults_in(file: Path, folder: str) -> Iterator[str]:
 
 
 def main(root: Path) -> int:
-    source = root / "src"
-    files = sorted(file for file in source.rglob("*") if file.suffix in (".h", ".cpp", ".cu"))
-    faults = [
-        fault for file in files for fault in faults_in(file, file.relative_to(source).parts[0])
-    ]
+    files = {
+        file: prefix + file.relative_to(root / top).parts[0]
+        for top, prefix in (("src", ""), ("lm", "lm/"), ("include/ampengine/lm", "lm/"))
+        for file in sorted((root / top).rglob("*"))
+        if file.suffix in (".h", ".cpp", ".cu")
+    }
+    faults = [fault for file, folder in files.items() for fault in faults_in(file, folder)]
     print(*faults, f"layers: {len(faults)} faults in {len(files)} files", sep="\n")
     return 1 if faults or not files else 0
 

@@ -36,7 +36,8 @@ gpu_pack() {
   cmake --build "$build" --parallel "$(build_jobs)" --target ampengine_tests gpt bench_worker stand_in \
     -- -k 0 >&2 || status=$?
   mkdir -p -- "$1/stand_in"
-  for file in tests/ampengine_tests examples/gpt/gpt bench/bench_worker "src/$(readlink "$build/src/libampengine.so")"; do
+  for file in tests/ampengine_tests examples/gpt/gpt bench/bench_worker \
+    "src/$(readlink "$build/src/libampengine.so")" "lm/$(readlink "$build/lm/libampengine_lm.so")"; do
     strip -o "$1/${file##*/}" "$build/$file" || status=$?
   done
   # Apart from the others, or it would be taken for the driver on a real GPU too.

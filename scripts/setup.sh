@@ -62,7 +62,7 @@ install_build_tools() {
 # that cannot be done, CMake looks for installed copies and downloads the rest.
 install_small_libraries() {
   local packages=(libfmt-dev libspdlog-dev libcli11-dev nlohmann-json3-dev libxxhash-dev googletest
-    libpcre2-dev libcurl4-openssl-dev libgloo-dev zlib1g-dev)
+    libpcre2-dev libcurl4-openssl-dev libgloo-dev zlib1g-dev libutf8proc-dev libcsv-dev)
   [ "$(cat "$deps/small/packages" 2>/dev/null)" = "${packages[*]}" ] && return
   have apt-get && have dpkg-deb || return 0
   say "fetching ${packages[*]}"
@@ -74,6 +74,11 @@ install_small_libraries() {
   apt-get "${apt[@]}" update >&2 || true  # one dead source does not matter
   if (cd "$work" && apt-get "${apt[@]}" download "${packages[@]}" >&2); then
     for package in "$work"/*.deb; do dpkg-deb -x "$package" "$work/files"; done
+    # These two are seldom installed, so their shared libraries come along.
+    (cd "$work" && for package in libutf8proc-dev libcsv-dev; do
+      runtime=$(dpkg-deb -f "$package"_*.deb Depends | cut -d' ' -f1)
+      apt-get "${apt[@]}" download "$runtime" >&2 && dpkg-deb -x "$runtime"_*.deb files
+    done)
     echo "${packages[*]}" >"$work/files/usr/packages"
     rm -rf "$deps/small"
     mv "$work/files/usr" "$deps/small"

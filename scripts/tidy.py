@@ -19,7 +19,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 SOURCE_FOLDERS = [
-    ROOT / name for name in ("include", "src", "tests", "examples", "bench", "python")
+    ROOT / name for name in ("include", "src", "lm", "tests", "examples", "bench", "python")
 ]
 INCLUDE_FOLDERS = [*SOURCE_FOLDERS, ROOT / "examples/gpt"]
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "ampengine-tidy"

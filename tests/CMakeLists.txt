@@ -186,25 +186,26 @@ ampengine_warnings(weight_bits)
 if(AMPENGINE_BUILD_EXAMPLES)
   add_ranks_test(example_ranks examples/ranks_test.py gpt Loopback)
   add_ranks_test(example_two_hosts examples/ranks_test.py gpt TwoHosts)
-  foreach(name gpt resume data pretrained hub)
+  foreach(name gpt resume data records chat pretrained hub)
     add_test(NAME example_${name} COMMAND Python3::Interpreter
              "${CMAKE_CURRENT_SOURCE_DIR}/examples/${name}_test.py" $<TARGET_FILE:gpt>)
   endforeach()
-  set_tests_properties(example_pretrained example_hub PROPERTIES SKIP_RETURN_CODE 77
-                       ENVIRONMENT "GPT_PRETRAINED=$<TARGET_PROPERTY:gpt_io,GPT_PRETRAINED>")
+  set_tests_properties(example_pretrained example_hub example_chat example_records PROPERTIES SKIP_RETURN_CODE 77
+                       ENVIRONMENT "LM_LACKS=$<JOIN:$<TARGET_PROPERTY:ampengine_lm,AMPENGINE_LACKS>, >")
 
   add_test(NAME example_gaussians COMMAND Python3::Interpreter
            "${CMAKE_CURRENT_SOURCE_DIR}/examples/gaussians_test.py" $<TARGET_FILE:gaussians>)
 
   add_executable(example_model examples/model_test.cpp)
-  target_link_libraries(example_model PRIVATE gpt_model test_main)
+  target_include_directories(example_model PRIVATE ../lm)
+  target_link_libraries(example_model PRIVATE ampengine::lm test_main)
   target_compile_options(example_model PRIVATE -O0)
   ampengine_warnings(example_model)
   add_test(NAME example_model COMMAND example_model)
 
   # For peers/python_test.py, which needs the network, and is run by `./run peers`.
   add_executable(probe peers/probe.cpp)
-  target_link_libraries(probe PRIVATE gpt_model)
+  target_link_libraries(probe PRIVATE gpt_training)
   target_compile_options(probe PRIVATE -O0)
   ampengine_warnings(probe)
 endif()

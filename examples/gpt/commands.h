@@ -6,7 +6,7 @@
 namespace gpt {
 
 /// Trains, evaluates, saves, and prints a sample. Returns the signal that stopped it, or 0.
-int train(const Settings& settings);
+int train(Settings settings);
 
 /// Prints what a saved model makes of `--prompt`.
 void answer_prompt(const Settings& settings);

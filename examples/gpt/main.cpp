@@ -5,6 +5,7 @@
 #include <iostream>
 #include <string>
 
+#include "ampengine/base/logging.h"
 #include "commands.h"
 #include "run/launcher.h"
 
@@ -17,12 +18,19 @@ int fail(std::string line) {
   return 1;
 }
 
+/// What the user asked for, such as a download, goes to standard output.
+void print_message(ampengine::LogLevel level, const std::string& text) {
+  if (level == ampengine::LogLevel::kInfo) std::cout << text << '\n' << std::flush;
+  if (level > ampengine::LogLevel::kInfo) std::cerr << "gpt: " + text + '\n';
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
   try {
     const std::optional<gpt::Settings> settings = gpt::parse_flags(argc, argv);
     if (!settings) return 0;
+    ampengine::set_logger(print_message);
     if (settings->prompt) {
       gpt::answer_prompt(*settings);
       return 0;
@@ -32,6 +40,8 @@ int main(int argc, char** argv) {
     return stop != 0 ? 128 + stop : 0;  // as a shell reports a signal
   } catch (const c10::Error& error) {
     return fail(error.what_without_backtrace());
+  } catch (const ampengine::lm::UnknownColumns& error) {
+    return fail(std::string(error.what()) + "; --columns names others");
   } catch (const std::exception& error) {
     return fail(error.what());
   }

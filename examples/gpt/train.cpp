@@ -3,23 +3,22 @@
 #include <iostream>
 #include <sstream>
 
+#include "ampengine/lm/model/weights.h"
+#include "base/file_names.h"
+#include "base/text.h"
 #include "commands.h"
-#include "model/file_names.h"
-#include "model/generate.h"
-#include "model/model_weights.h"
+#include "prompt.h"
 #include "run/hardware.h"
 #include "run/html_report.h"
 #include "run/inputs.h"
 #include "run/report.h"
 #include "run/stop_signal.h"
-#include "text/text.h"
 #include "trainer.h"
 
 namespace gpt {
 namespace {
 
 constexpr std::int64_t kStepsBetweenEvaluations = 250;
-constexpr std::int64_t kQuickEvalBatches = 20;
 constexpr std::int64_t kProfiledSteps = 5;
 
 using Clock = std::chrono::steady_clock;
@@ -28,7 +27,7 @@ void print_profile(ampengine::LogLevel /*level*/, const std::string& table) {
   std::cout << '\n' << table << "\n\n";
 }
 
-std::string summary_of(const Settings& settings, const Inputs& inputs, const Model& net,
+std::string summary_of(const Settings& settings, const Inputs& inputs, const lm::Model& net,
                        const RunFolder& folder) {
   const torch::Device device = net->head().device();
   std::int64_t parameters = 0;
@@ -36,13 +35,13 @@ std::string summary_of(const Settings& settings, const Inputs& inputs, const Mod
   for (const torch::Tensor& parameter : net->parameters()) {
     constexpr std::int64_t kValuesInGroup = 32;
     (inputs.lora && parameter.requires_grad() ? adapters : parameters) +=
-        is_quantized(parameter) ? parameter.size(0) * parameter.size(1) * kValuesInGroup
-                                : parameter.numel();
+        lm::is_quantized(parameter) ? parameter.size(0) * parameter.size(1) * kValuesInGroup
+                                    : parameter.numel();
   }
   const int ranks = ampengine::get_world_size();
-  const std::string unit = inputs.tokenizer->unit();
+  const std::string unit = inputs.corpus.text.tokenizer->unit();
   std::ostringstream text;
-  text << "model    " << printable(settings.init_from.value_or(settings.preset.name)) << ", "
+  text << "model    " << lm::printable(settings.init_from.value_or(settings.preset.name)) << ", "
        << parameters << " parameters"
        << (settings.base_bits ? c10::str(" in ", *settings.base_bits, " bits") : "")
        << (inputs.lora ? c10::str(" and ", adapters, " in adapters") : "") << ", " << settings.dtype
@@ -56,11 +55,12 @@ std::string summary_of(const Settings& settings, const Inputs& inputs, const Mod
        << ampengine::describe_kernels(device, pick_dtype(settings.dtype),
                                       pick_matmul_dtype(settings.matmul))
        << '\n'
-       << "data     " << inputs.corpus.size << ' ' << unit << ", " << inputs.tokenizer->size()
+       << "data     " << inputs.corpus.size << ' ' << unit << ", "
+       << inputs.corpus.text.tokenizer->size()
        << (inputs.start || unit == "ids" ? " in the vocabulary" : " distinct")
        << (unit == "bytes" && !settings.by_bytes && !inputs.start ? " (not UTF-8)" : "") << '\n'
-       << inputs.corpus.remarks << "metrics  "
-       << printable((folder.path() / "metrics.jsonl").string()) << '\n';
+       << remarks_on(inputs.corpus) << "metrics  "
+       << lm::printable((folder.path() / "metrics.jsonl").string()) << '\n';
   return text.str();
 }
 
@@ -72,7 +72,7 @@ std::int64_t agreed(std::int64_t own) {
 }
 
 /// Each rank reads the data for itself, and takes its share of the same batches.
-void require_same_data(const Corpus& corpus) {
+void require_same_data(const lm::Corpus& corpus) {
   const auto own = static_cast<std::int64_t>(std::hash<std::string>()(corpus.identity) >> 1U);
   if (agreed(agreed(own) != own ? 1 : 0) != 0)
     throw std::runtime_error(
@@ -97,11 +97,11 @@ std::int64_t resume(Trainer& trainer, const RunFolder* folder, bool asked) {
       if (folder == nullptr) continue;
       // Under another name it is neither pruned nor written over.
       std::filesystem::rename(file, file.string() + ".unreadable");
-      std::cerr << "gpt: " << printable(error.what()) << "; it is set aside as .unreadable\n";
+      std::cerr << "gpt: " << lm::printable(error.what()) << "; it is set aside as .unreadable\n";
     }
   }
   if (folder != nullptr && has_finished_model(folder->path())) {
-    throw std::runtime_error(in_quotes(folder->path()) +
+    throw std::runtime_error(lm::in_quotes(folder->path()) +
                              " holds a finished model, but no whole checkpoint to resume from; "
                              "pass --overwrite to train it again");
   }
@@ -110,7 +110,7 @@ std::int64_t resume(Trainer& trainer, const RunFolder* folder, bool asked) {
 }
 
 /// Returns the signal that stopped it, or 0.
-int run_steps(Trainer& trainer, const Batches& training, const Batches& validation,
+int run_steps(Trainer& trainer, const lm::Batches& training, const lm::Batches& validation,
               const RunFolder* folder, const Settings& settings, std::int64_t steps_done) {
   const Preset& preset = settings.preset;
   const StopSignal stop_signal;
@@ -147,11 +147,10 @@ int run_steps(Trainer& trainer, const Batches& training, const Batches& validati
           std::chrono::duration<double, std::milli>(Clock::now() - last_time).count() /
           static_cast<double>(step - last_line);
       metrics.tokens_per_s =
-          static_cast<double>(training.rows * training.context) / metrics.step_ms * 1000;
+          static_cast<double>(training.rows * training.data.context) / metrics.step_ms * 1000;
       if (evaluates)
         metrics.val_loss =
-            trainer.evaluate(validation, last ? preset.eval_batches
-                                              : std::min(preset.eval_batches, kQuickEvalBatches));
+            trainer.evaluate(validation, last ? settings.eval_rows : settings.quick_eval_rows);
       if (report) report->add(metrics);
       last_time = Clock::now();
       last_line = step;
@@ -167,14 +166,13 @@ int run_steps(Trainer& trainer, const Batches& training, const Batches& validati
   return 0;
 }
 
-/// For a LoRA run, this adds to `inputs` which layers got an adapter.
-Model starting_model(const Settings& settings, Inputs& inputs) {
+lm::Model starting_model(const Settings& settings, const Inputs& inputs) {
   torch::manual_seed(settings.seed);
-  if (!inputs.start) return make_gpt2(inputs.shape);
-  if (!inputs.lora) return load_model(*inputs.start);
-  Model net =
-      load_model(*inputs.start, /*frozen_as=*/pick_dtype(settings.dtype), settings.base_bits);
-  if (!inputs.start->adapter_folder) inputs.lora->targets = net->add_adapters(*inputs.lora);
+  if (!inputs.start) return lm::make_gpt2(inputs.shape);
+  if (!inputs.lora) return lm::load_model(*inputs.start);
+  lm::Model net = lm::load_model(
+      *inputs.start, {.frozen_as = pick_dtype(settings.dtype), .bits = settings.base_bits});
+  if (!net->lora()) net->add_adapters(*inputs.lora);
   return net;
 }
 
@@ -185,54 +183,43 @@ std::unique_ptr<RunFolder> claim_folder(const Settings& settings, const Inputs& 
   return std::make_unique<RunFolder>(settings, inputs.identity, sources);
 }
 
-/// The weights are written last, since they mark a folder as finished.
 void save_result(const std::filesystem::path& folder, const Settings& settings,
-                 const Inputs& inputs, const LanguageModel& net) {
-  const auto save_tokenizer = [&](const std::filesystem::path& where) {
-    inputs.tokenizer->save(where);
-    if (inputs.corpus.has_chats && !inputs.chat.is_the_models()) inputs.chat.save(where);
-  };
+                 const Inputs& inputs, const lm::LanguageModel& net) {
   const auto announce = [](const std::filesystem::path& file) {
-    std::cout << "saved    " << printable(file.string()) << '\n' << std::flush;
+    std::cout << "saved    " << lm::printable(file.string()) << '\n' << std::flush;
   };
-  const auto save_whole = [&](const std::filesystem::path& where, const LanguageModel& whole) {
-    create_directories(where);
-    save_tokenizer(where);
-    write_config(where, whole.shape(),
-                 inputs.start ? std::optional(inputs.start->folder) : std::nullopt);
-    save_model(where, whole);
-    announce(where / kWeightsFile);
+  const auto save_whole = [&](const std::filesystem::path& where, const lm::LanguageModel& whole) {
+    lm::save_model(where, whole, inputs.corpus.text, inputs.start ? &*inputs.start : nullptr);
+    announce(where / lm::kWeightsFile);
   };
   if (!inputs.start || !inputs.lora) return save_whole(folder, net);
-  AdapterConfig adapter = inputs.start->adapter;
-  adapter.lora = *inputs.lora;
-  save_tokenizer(folder);
-  write_adapter_config(folder, adapter, net.shape());
-  save_adapter(folder, net);
-  announce(folder / kAdapterWeightsFile);
+  lm::save_adapter(folder, net, inputs.corpus.text, *inputs.start);
+  announce(folder / lm::kAdapterWeightsFile);
   // An earlier merged model of this run would no longer match its adapter.
-  if (settings.merge || exists(folder / kMergedFolder / kWeightsFile))
-    save_whole(folder / kMergedFolder, *merged_model(*inputs.start, net));
+  if (settings.merge || exists(folder / kMergedFolder / lm::kWeightsFile))
+    save_whole(folder / kMergedFolder, *lm::merged_model(*inputs.start, net));
 }
 
 }  // namespace
 
-int train(const Settings& settings) {
+int train(Settings settings) {
   ampengine::init_distributed({.timeout = std::chrono::seconds(settings.timeout_s)});
   require_fit_for_ranks(settings, ampengine::get_world_size());
   const int rank = ampengine::get_rank();
   const torch::Device device = pick_device(settings.device);
   const c10::DeviceGuard current(device);  // the timers wait for the current GPU
-  Inputs inputs = read_inputs(settings, /*quiet=*/rank > 0);
-  const Corpus& corpus = inputs.corpus;
+  const std::int64_t date = agreed(rank == 0 ? date_of_run(settings) : 0);
+  const Inputs inputs = read_inputs(settings, date, /*quiet=*/rank > 0);
+  settings.preset.steps = inputs.steps;
+  const lm::Corpus& corpus = inputs.corpus;
   require_same_data(corpus);
   const bool is_short_of_memory = settings.base_bits && settings.recompute;
   if (is_short_of_memory) ampengine::return_freed_memory();
-  const Model net = starting_model(settings, inputs);
+  const lm::Model net = starting_model(settings, inputs);
   net->recompute = settings.recompute;
   net->to(device);
   if (!is_short_of_memory) ampengine::keep_freed_memory();
-  Trainer trainer(net, settings, corpus.packed);
+  Trainer trainer(net, settings, corpus.training.packed);
 
   if (rank > 0)
     torch::manual_seed(settings.seed + static_cast<std::uint64_t>(rank));  // for dropout
@@ -245,13 +232,8 @@ int train(const Settings& settings) {
     throw std::invalid_argument(c10::str("--steps is ", settings.preset.steps,
                                          ", but the run has already done ", steps_done));
   }
-  const auto batches = [&](const TokenSpan& tokens, std::uint64_t seed) {
-    return Batches{.tokens = tokens,
-                   .packed = corpus.packed,
-                   .rows = settings.preset.batch,
-                   .context = inputs.context,
-                   .seed = seed,
-                   .device = device};
+  const auto batches = [&](const lm::Sequences& data, std::uint64_t seed) {
+    return lm::Batches{.data = data, .rows = settings.preset.batch, .seed = seed, .device = device};
   };
   const int stop = run_steps(trainer, batches(corpus.training, settings.seed),
                              batches(corpus.validation, 0), folder.get(), settings, steps_done);
@@ -259,18 +241,18 @@ int train(const Settings& settings) {
   if (trainer.replays_graph()) std::cout << "graph    the untimed steps replayed a CUDA graph\n";
   if (steps_done < settings.preset.steps || !exists(folder->path() / "report.html"))
     write_html_report(folder->path(), summary, trainer.optimizer().precision_report());
-  std::cout << "report   " << printable((folder->path() / "report.html").string()) << '\n';
+  std::cout << "report   " << lm::printable((folder->path() / "report.html").string()) << '\n';
   if (stop != 0) {
-    std::cout << "saved    " << printable(folder->checkpoints().front().string())
+    std::cout << "saved    " << lm::printable(folder->checkpoints().front().string())
               << "; add --resume to go on\n";
     return stop;
   }
   save_result(folder->path(), settings, inputs, *net);
-  const auto end_of_answer =
-      corpus.has_chats ? std::optional(inputs.chat.end_of_answer()) : std::nullopt;
-  const std::string text = inputs.tokenizer->decode(corpus.prompt) +
-                           generate(net, *inputs.tokenizer, corpus.prompt, end_of_answer, settings);
-  std::cout << "\nsample\n------\n" << printable(text) << '\n';
+  const std::string text =
+      corpus.text.tokenizer->decode(corpus.prompt) +
+      lm::generate(net, corpus.text, corpus.prompt,
+                   generation_for(settings, corpus.text, /*is_answer=*/corpus.has_chats));
+  std::cout << "\nsample\n------\n" << lm::printable(text) << '\n';
   return 0;
 }
 

@@ -5,7 +5,7 @@
 namespace gpt {
 namespace {
 
-auto wrap(const Model& net, const Settings& settings) {
+auto wrap(const lm::Model& net, const Settings& settings) {
   const Preset& preset = settings.preset;
   const torch::Dtype dtype = pick_dtype(settings.dtype);
   const std::optional<torch::Dtype> matmul_dtype = pick_matmul_dtype(settings.matmul);
@@ -37,7 +37,7 @@ auto wrap(const Model& net, const Settings& settings) {
        .matmul_dtype = matmul_dtype});
   // Tokens need no cast down, nor the loss's features one up, so a plain wrapper will do.
   return std::tuple(
-      ampengine::AMPModel<LanguageModel>(model), ampengine::AMPOptimizer(optimizer),
+      ampengine::AMPModel<lm::LanguageModel>(model), ampengine::AMPOptimizer(optimizer),
       ampengine::AMPCriterion(ampengine::linear_cross_entropy, dtype, net, {matmul_dtype}));
 }
 
@@ -50,7 +50,7 @@ bool allows_graph(const Settings& settings) {
 
 }  // namespace
 
-Trainer::Trainer(const Model& net, const Settings& settings, bool packed)
+Trainer::Trainer(const lm::Model& net, const Settings& settings, bool packed)
     : Trainer(wrap(net, settings), settings, packed) {}
 
 Trainer::Trainer(const Wrapped& wrapped, const Settings& settings, bool packed)
@@ -71,21 +71,22 @@ Trainer::Trainer(const Wrapped& wrapped, const Settings& settings, bool packed)
   optimizer_.set_schedule(schedule_);
 }
 
-std::vector<Batch> Trainer::own_pieces(const Batch& batch) const {
-  const Batch own = batch.piece(ampengine::get_rank(), ampengine::get_world_size());
-  std::vector<Batch> pieces;
+std::vector<lm::Batch> Trainer::own_pieces(const lm::Batch& batch) const {
+  const lm::Batch own = batch.piece(ampengine::get_rank(), ampengine::get_world_size());
+  std::vector<lm::Batch> pieces;
   pieces.reserve(static_cast<std::size_t>(pieces_));
   for (std::int64_t i = 0; i < pieces_; ++i) pieces.push_back(own.piece(i, pieces_));
   return pieces;
 }
 
-torch::Tensor Trainer::loss_of(const Batch& rows) const {
+torch::Tensor Trainer::loss_of(const lm::Batch& rows) const {
   const torch::Tensor features = model_(rows.tokens, rows.documents);
-  return with_matrix((*model_).head(), features.size(-1),
-                     [&](const auto& head) { return criterion_(features, head, rows.targets); });
+  return lm::with_matrix((*model_).head(), features.size(-1), [&](const auto& head) {
+    return criterion_(features, head, rows.targets);
+  });
 }
 
-Trainer::Step Trainer::step(const Batch& batch, bool timed) {
+Trainer::Step Trainer::step(const lm::Batch& batch, bool timed) {
   if (!graph_ || timed) return compute(batch, timed);
   if (!graph_batch_.tokens.defined())
     graph_batch_ = {.tokens = torch::empty_like(batch.tokens),
@@ -96,11 +97,11 @@ Trainer::Step Trainer::step(const Batch& batch, bool timed) {
   return graph_step_;
 }
 
-Trainer::Step Trainer::compute(const Batch& batch, bool timed) {
+Trainer::Step Trainer::compute(const lm::Batch& batch, bool timed) {
   const torch::Device device = batch.tokens.device();
   Step step{.loss = torch::zeros({}, device)};
   ampengine::MultiTimer timers(timed);
-  for (const Batch& rows : own_pieces(batch)) {
+  for (const lm::Batch& rows : own_pieces(batch)) {
     const double count = rows.weight();
     optimizer_.zero_grad(/*set_to_none=*/!graph_);
     timers.start("forward");
@@ -118,14 +119,17 @@ Trainer::Step Trainer::compute(const Batch& batch, bool timed) {
   return step;
 }
 
-double Trainer::evaluate(const Batches& batches, std::int64_t count) {
+double Trainer::evaluate(const lm::Batches& batches, std::int64_t most_rows) {
   const torch::NoGradGuard no_grad;
   model_->eval();
   torch::Tensor sum = torch::zeros({}, torch::dtype(torch::kFloat64).device(batches.device));
   double weight = 0;
-  for (std::int64_t i = 0; i < std::min(count, batches.distinct()); ++i) {
-    const Batch batch = batches.at(i);
-    for (const Batch& rows : own_pieces(batch)) sum.add_(loss_of(rows), rows.weight());
+  for (std::int64_t i = 0; i < batches.count_for_validation(most_rows); ++i) {
+    const lm::Batch batch = batches.for_validation(i, most_rows);
+    for (const lm::Batch& rows : own_pieces(batch)) {
+      if (rows.weight() > 0)
+        sum.add_(loss_of(rows), rows.weight());  // a short batch leaves some none
+    }
     weight += batch.weight();
   }
   model_->train();

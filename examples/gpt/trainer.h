@@ -2,8 +2,8 @@
 
 #include <ampengine/ampengine.h>
 
-#include "data/batches.h"
-#include "model/model.h"
+#include "ampengine/lm/data/batches.h"
+#include "ampengine/lm/model/model.h"
 #include "run/report.h"
 #include "run/settings.h"
 #include "step_graph.h"
@@ -14,7 +14,7 @@ namespace gpt {
 class Trainer {
  public:
   /// `packed` tells whether the batches will be of packed samples.
-  Trainer(const Model& net, const Settings& settings, bool packed);
+  Trainer(const lm::Model& net, const Settings& settings, bool packed);
 
   struct Step {
     torch::Tensor loss;  ///< The ranks' losses add up to the batch's.
@@ -24,9 +24,9 @@ class Trainer {
 
   /// One update on a batch from `Batches`. Unless `timed`, it does not wait for a GPU, and where
   /// the flags allow it replays a CUDA graph.
-  Step step(const Batch& batch, bool timed);
-  /// The mean loss of the first `count` batches, or of all if there are fewer.
-  double evaluate(const Batches& batches, std::int64_t count);
+  Step step(const lm::Batch& batch, bool timed);
+  /// The mean loss of that many rows, or of all if there are fewer.
+  double evaluate(const lm::Batches& batches, std::int64_t most_rows);
 
   void save(const std::filesystem::path& file, std::int64_t steps_done) const;
   /// Returns the steps done.
@@ -38,21 +38,21 @@ class Trainer {
  private:
   using Criterion = decltype(ampengine::AMPCriterion(ampengine::linear_cross_entropy));
   using Wrapped =
-      std::tuple<ampengine::AMPModel<LanguageModel>, ampengine::AMPOptimizer, Criterion>;
+      std::tuple<ampengine::AMPModel<lm::LanguageModel>, ampengine::AMPOptimizer, Criterion>;
 
   Trainer(const Wrapped& wrapped, const Settings& settings, bool packed);
-  Step compute(const Batch& batch, bool timed);
-  [[nodiscard]] std::vector<Batch> own_pieces(const Batch& batch) const;
-  [[nodiscard]] torch::Tensor loss_of(const Batch& rows) const;
+  Step compute(const lm::Batch& batch, bool timed);
+  [[nodiscard]] std::vector<lm::Batch> own_pieces(const lm::Batch& batch) const;
+  [[nodiscard]] torch::Tensor loss_of(const lm::Batch& rows) const;
 
-  ampengine::AMPModel<LanguageModel> model_;
+  ampengine::AMPModel<lm::LanguageModel> model_;
   ampengine::AMPOptimizer optimizer_;
   Criterion criterion_;
   ampengine::Schedule schedule_;
   std::int64_t pieces_;
   bool is_lora_;
   std::unique_ptr<StepGraph> graph_;  ///< May be null. Its replays read and write the next two.
-  Batch graph_batch_;
+  lm::Batch graph_batch_;
   Step graph_step_;
 };
 

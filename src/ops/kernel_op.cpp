@@ -3,10 +3,8 @@
 #include <ATen/EmptyTensor.h>
 #include <torch/csrc/autograd/autograd.h>
 
-
-#include "hooks/dispatch.h"
-
 #include "hooks/allocations.h"
+#include "hooks/dispatch.h"
 
 namespace ampengine::detail {
 

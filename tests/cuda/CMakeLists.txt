@@ -70,7 +70,7 @@ if(AMPENGINE_BUILD_EXAMPLES)
   add_test(NAME example_on_stand_in COMMAND Python3::Interpreter
            "${PROJECT_SOURCE_DIR}/tests/examples/graph_test.py" $<TARGET_FILE:gpt>)
   set_property(TEST example_on_stand_in PROPERTY ENVIRONMENT ${on_stand_in}
-               "GPT_PRETRAINED=$<TARGET_PROPERTY:gpt_io,GPT_PRETRAINED>")
+               "LM_LACKS=$<JOIN:$<TARGET_PROPERTY:ampengine_lm,AMPENGINE_LACKS>, >")
 endif()
 if(AMPENGINE_NCCL)
   add_ranks_test(cuda_ranks_on_stand_in ../distributed/ranks_test.py ampengine_tests OnGpu)

@@ -18,17 +18,6 @@ def llmc_file(ids, magic=20240520, version=1, code="H"):
 
 
 class DataTest(GptCase):
-    def write(self, name, content):
-        path = self.folder / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return name
-
-    def outcome(self, data, *flags):
-        """What the run says of its data, and its weights."""
-        output, _ = self.train("--data", data, *QUICK, "--out=out", "--overwrite", *flags)
-        return output.split("data     ")[1].split("metrics  ")[0], self.weights("out")
-
     def test_a_folder_is_its_files_in_order_of_name_gzipped_or_not(self):
         whole = self.outcome(self.write("whole.txt", TEXT))
         self.write("parts/b/1.txt.gz", gzip.compress(TEXT[100:200].encode("utf-16")))
@@ -108,12 +97,14 @@ class DataTest(GptCase):
             "it is not one whole JSON object in UTF-8: column": b'{"text": "caf\xe9"}',
             "it is not one whole JSON object in UTF-8: it is nested too deeply": "[" * 10**6,
             "it is longer than 16 MiB": "x" * 17 * 2**20,
-            'it must be an object with "text"': {"instruction": "a"},
+            'it must have "text"': {"instruction": "a"},
             '"text" is 3': {"text": 3},
             '"completion" is missing': {"prompt": "a"},
-            'a role is "gpt"': {"messages": [{"role": "gpt", "content": "a"}]},
+            'a role is "narrator"': {"messages": [{"role": "narrator", "content": "a"}]},
             "it has no message of the assistant": {"messages": [question]},
-            'it has "tool_calls"': {"messages": [question, answer | {"tool_calls": [1]}]},
+            '"a tool call\'s name" is missing': {
+                "messages": [question, answer | {"tool_calls": [1]}]
+            },
         }.items():
             text = json.dumps(line) if isinstance(line, dict) else line
             self.write("set/a.jsonl", CHATS)
@@ -143,7 +134,10 @@ class DataTest(GptCase):
             "32- or 64-bit ids": ("a.bin", struct.pack("<900I", *IDS)),
             "unknown version 2": ("a.bin", llmc_file(IDS, version=2)),
             "Parquet": ("a.parquet", b"PAR1\x15" + bytes(999)),
-            "line 1: it is not one whole": ("a.json", json.dumps([{"text": "ab"}], indent=1)),
+            "record 2: parse error at line 4": (
+                "a.json",
+                json.dumps([{"text": "ab"}], indent=1)[:-2],
+            ),
         }.items():
             self.assert_refused(cause, "--data", self.write(name, content))
         self.write("mixed/README.md", TEXT)

@@ -44,6 +44,22 @@ class GptCase(unittest.TestCase):
         path.write_bytes(content)
         return str(path)
 
+    def write(self, name, content):
+        path = self.folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return name
+
+    def outcome(self, data, *flags):
+        """What the run says of its data, and its weights."""
+        output, _ = self.train("--data", data, *QUICK, "--out=out", "--overwrite", *flags)
+        return output.split("data     ")[1].split("metrics  ")[0], self.weights("out")
+
+    def answer(self, *flags):
+        result = self.run_gpt("--device=cpu", *flags)
+        self.assertEqual((result.returncode, result.stderr), (0, b""))
+        return result.stdout.decode()
+
     def run_gpt(self, *flags, stdout=subprocess.PIPE, env=None):
         return subprocess.run(
             [GPT, *flags],

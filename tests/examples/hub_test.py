@@ -6,8 +6,8 @@ import threading
 import time
 import unittest
 
-from gpt_case import GptCase
-from small_llama import llama_files, skip_without_libraries, write_llama
+from gpt_case import QUICK, GptCase
+from small_llama import CHATML, CHATS, llama_files, skip_without_libraries, write_llama
 
 COMMITS = {"main": "a" * 40, "refs%2Fpr%2F1": "b" * 40, "c" * 40: "c" * 40}
 FILES = llama_files()
@@ -23,14 +23,14 @@ class Handler(http.server.BaseHTTPRequestHandler):
         start = int(self.headers.get("Range", "bytes=0-")[6:-1])
         hub.requests.append((name, start, self.headers.get("Authorization")))
         fault = hub.faults[name].pop(0) if hub.faults.get(name) else None
-        if model != "/owner/small" or revision not in COMMITS or name not in FILES:
+        if model != "/owner/small" or revision not in COMMITS or name not in hub.files:
             fault = 404
         if isinstance(fault, int):
             return self.send_error(fault)
         whole = {
             "page": b"<!DOCTYPE html><html>Please log in</html>",
-            "half": FILES[name][: len(FILES[name]) // 2],
-        }.get(fault, FILES[name])
+            "half": hub.files[name][: len(hub.files[name]) // 2],
+        }.get(fault, hub.files[name])
         time.sleep(1 if fault == "slow" else 0)
         start = 0 if fault == "no ranges" else start
         self.send_response(206 if start else 200)
@@ -51,6 +51,7 @@ class HubTest(GptCase):
         super().setUp()
         self.hub = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler)
         self.hub.requests, self.hub.faults, self.hub.names_commits = [], {}, True
+        self.hub.files = dict(FILES)
         self.hub.handle_error = lambda *_: None  # the client hangs up on what it cannot use
         threading.Thread(target=self.hub.serve_forever, args=(0.01,), daemon=True).start()
         self.addCleanup(self.hub.server_close)
@@ -106,6 +107,30 @@ class HubTest(GptCase):
         self.assertEqual(self.fetch(HF_HOME=str(self.folder / "home")), [])
         self.assertEqual(self.fetch(HF_HUB_CACHE=str(root.parent)), [])
 
+    def test_a_template_that_the_cache_lacks_is_asked_for_once(self):
+        self.hub.files["tokenizer_config.json"] = b"{}"
+        self.fetch()
+        self.assertEqual(self.fetch(), [])
+        (self.cache / ".no_exist" / COMMITS["main"] / "chat_template.jinja").unlink()
+        self.hub.files["chat_template.jinja"] = CHATML.encode()
+        self.assertEqual(self.fetch(HF_HUB_OFFLINE="1"), [])
+        self.assertEqual([name for name, _, _ in self.fetch()], ["chat_template.jinja"])
+        self.assertTrue(
+            (self.cache / "snapshots" / COMMITS["main"] / "chat_template.jinja").exists()
+        )
+        self.assertEqual(self.fetch(), [])
+
+    def test_a_name_with_an_adapter_stands_for_that_with_or_without_weights(self):
+        write_llama(self.folder / "base", seed=1)
+        flags = ["--init-from=base", "--data", self.file(CHATS.encode()), "--lora=2", *QUICK]
+        self.train(*flags, "--lr=1", "--out=mine")
+        expected = self.answer(*PROMPT, "--init-from=mine")
+        adapter = {file.name: file.read_bytes() for file in self.folder.glob("mine/adapter_*")}
+        for home, self.hub.files in (("alone", adapter), ("both", FILES | adapter)):
+            self.fetch(HF_HOME=home)
+            again = self.run_gpt(*PROMPT, env=self.env | {"HF_HOME": home, "HF_HUB_OFFLINE": "1"})
+            self.assertEqual(again.stdout.decode(), expected)
+
     def test_the_token_comes_from_the_variable_or_else_the_file(self):
         for home, variable, sent in (("one", "", "in-file"), ("two", "given", "given")):
             (self.folder / home).mkdir()
@@ -148,5 +173,5 @@ class HubTest(GptCase):
 
 
 if __name__ == "__main__":
-    skip_without_libraries()
+    skip_without_libraries("pcre2", "curl")
     unittest.main()

@@ -1,5 +1,5 @@
-// The example's networks and batches.
-#include "model/model.h"
+// The language-model library's networks and batches.
+#include "ampengine/lm/model/model.h"
 
 #include <ampengine/amp/amp_criterion.h>
 #include <ampengine/amp/naive_amp.h>
@@ -11,22 +11,24 @@
 
 #include <numeric>
 
-#include "data/batches.h"
+#include "ampengine/lm/data/batches.h"
 #include "data/packer.h"
 
 namespace {
+
+namespace lm = ampengine::lm;
 
 // The batch makes their sums long.
 TEST(ExampleModel, GradientsWithBf16WeightsAreWithinTwoPercentOfFp32s) {
   torch::set_num_threads(1);
   torch::manual_seed(1);
-  const gpt::Model net = gpt::make_gpt2({.layers = 1,
-                                         .heads = 2,
-                                         .width = 32,
-                                         .context = 256,
-                                         .vocabulary = 65,
-                                         .bias = true,
-                                         .dropout = 0});
+  const lm::Model net = lm::make_gpt2({.layers = 1,
+                                       .heads = 2,
+                                       .width = 32,
+                                       .context = 256,
+                                       .vocabulary = 65,
+                                       .bias = true,
+                                       .dropout = 0});
   // Skewed, as the letters of a text are, so that the gradients are not mere noise.
   const torch::Tensor text = (torch::rand({64, 257}).pow(3) * 65).to(torch::kInt64);
   const torch::Tensor tokens = text.slice(1, 0, -1);
@@ -48,14 +50,17 @@ TEST(ExampleModel, GradientsWithBf16WeightsAreWithinTwoPercentOfFp32s) {
   }
 }
 
-/// A GPT-2 and a Llama, with adapters and random weights.
-std::vector<gpt::Model> small_models() {
+/// A GPT-2 and two Llamas, with adapters and random weights.
+std::vector<lm::Model> small_models() {
   torch::manual_seed(1);
-  gpt::Shape shape{.layers = 2, .heads = 2, .width = 16, .context = 40, .vocabulary = 9};
-  std::vector<gpt::Model> models = {gpt::make_gpt2(shape)};
+  lm::Shape shape{.layers = 2, .heads = 2, .width = 16, .context = 40, .vocabulary = 9};
+  std::vector<lm::Model> models = {lm::make_gpt2(shape)};
   shape.llama = {.key_value_heads = 1, .head_width = 4, .mlp_width = 24, .frequencies = {1, 0.1}};
-  models.push_back(gpt::make_llama(shape));
-  for (const gpt::Model& net : models) {
+  models.push_back(lm::make_llama(shape));
+  shape.llama->head_norm = true;
+  shape.llama->blocks = {{.rotates = false}, {.window = 5}};
+  models.push_back(lm::make_llama(shape));
+  for (const lm::Model& net : models) {
     net->add_adapters({.rank = 2, .alpha = 1});
     for (const torch::Tensor& parameter : net->parameters()) parameter.detach().normal_(0, 0.4);
   }
@@ -63,7 +68,7 @@ std::vector<gpt::Model> small_models() {
 }
 
 TEST(ExampleModel, PackedSamplesHaveTheFeaturesThatTheyHaveAlone) {
-  for (const gpt::Model& net : small_models()) {
+  for (const lm::Model& net : small_models()) {
     const torch::Tensor tokens = torch::randint(9, {1, 40});
     std::vector<torch::Tensor> alone;
     for (const torch::Tensor& sample : tokens.split_with_sizes({7, 1, 32}, 1))
@@ -77,8 +82,8 @@ TEST(ExampleModel, PackedSamplesHaveTheFeaturesThatTheyHaveAlone) {
 
 TEST(ExampleModel, ACacheGivesTheFeaturesOfTheWholeSequence) {
   const torch::NoGradGuard no_grad;
-  for (const gpt::Model& net : small_models()) {
-    gpt::KeyValueCache cache;
+  for (const lm::Model& net : small_models()) {
+    lm::KeyValueCache cache;
     for (int use = 0; use < 2; ++use, cache.length = 0) {
       const torch::Tensor tokens = torch::randint(9, {2, 40});
       std::vector<torch::Tensor> pieces;
@@ -91,20 +96,15 @@ TEST(ExampleModel, ACacheGivesTheFeaturesOfTheWholeSequence) {
 
 TEST(ExampleBatches, PackedRowsComeOnceAnEpochInAnotherOrder) {
   for (const std::int32_t count : {1, 2, 13, 64, 300}) {
-    gpt::Packer packer(/*context=*/2);
-    for (std::int32_t i = 0; i < count; ++i) packer.add(gpt::Tokens{i, 1, i | gpt::kCountsInLoss});
-    const gpt::Batches batches{.tokens = packer.finish(),
-                               .packed = true,
-                               .rows = count,
-                               .context = 2,
-                               .seed = 5,
-                               .device = torch::kCPU};
+    lm::Packer packer(/*context=*/2);
+    for (std::int32_t i = 0; i < count; ++i) packer.add(lm::Tokens{i, 1, i | lm::kCountsInLoss});
+    const lm::Batches batches{
+        .data = {packer.finish(), /*context=*/2, /*packed=*/true}, .rows = count, .seed = 5};
     for (const std::int64_t step : {1, 2}) {
-      const gpt::Batch batch = batches.for_step(step);
+      const lm::Batch batch = batches.for_step(step);
       const torch::Tensor ids = batch.tokens.select(1, 0);
       EXPECT_TRUE(std::get<0>(ids.sort()).equal(torch::arange(count)));
-      EXPECT_TRUE(
-          batch.targets.equal(torch::stack({torch::full_like(ids, gpt::kIgnored), ids}, 1)));
+      EXPECT_TRUE(batch.targets.equal(torch::stack({torch::full_like(ids, lm::kIgnored), ids}, 1)));
       EXPECT_EQ(batch.weight(), count);
     }
     EXPECT_TRUE(count < 3 || !batches.for_step(1).tokens.equal(batches.for_step(2).tokens));
@@ -112,20 +112,15 @@ TEST(ExampleBatches, PackedRowsComeOnceAnEpochInAnotherOrder) {
 }
 
 TEST(ExampleBatches, ALongSampleGoesOnInOtherRowsAndLosesNoTarget) {
-  gpt::Packer packer(/*context=*/4);
-  gpt::Tokens sample(15);
+  lm::Packer packer(/*context=*/4);
+  lm::Tokens sample(15);
   std::iota(sample.begin(), sample.end(), 0);
-  for (std::size_t i = 6; i < sample.size(); ++i) sample[i] |= gpt::kCountsInLoss;
+  for (std::size_t i = 6; i < sample.size(); ++i) sample[i] |= lm::kCountsInLoss;
   EXPECT_TRUE(packer.add(sample));
-  const gpt::Batches batches{.tokens = packer.finish(),
-                             .packed = true,
-                             .rows = 3,
-                             .context = 4,
-                             .seed = 5,
-                             .device = torch::kCPU};
-  EXPECT_EQ(batches.distinct(), 1);  // the first piece has nothing that counts
-  const gpt::Batch batch = batches.at(0);
-  const torch::Tensor counts = batch.targets.ne(gpt::kIgnored);
+  const lm::Batches batches{.data = {packer.finish(), /*context=*/4, /*packed=*/true}, .rows = 3};
+  EXPECT_EQ(batches.data.rows(), 3);  // the first piece has nothing that counts
+  const lm::Batch batch = batches.for_step(1);
+  const torch::Tensor counts = batch.targets.ne(lm::kIgnored);
   EXPECT_TRUE(std::get<0>(batch.targets.masked_select(counts).sort()).equal(torch::arange(6, 15)));
   EXPECT_TRUE(batch.targets.masked_select(counts).equal(batch.tokens.masked_select(counts) + 1));
 }

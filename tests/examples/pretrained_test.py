@@ -32,11 +32,6 @@ class PretrainedCase(GptCase):
         file.write_text(before)
         self.assertFalse((self.folder / "runs").exists())
 
-    def answer(self, *flags):
-        result = self.run_gpt("--device=cpu", *flags)
-        self.assertEqual((result.returncode, result.stderr), (0, b""))
-        return result.stdout.decode()
-
 
 class Gpt2Test(PretrainedCase):
     def setUp(self):
@@ -150,7 +145,7 @@ class LlamaTest(PretrainedCase):
 
     def test_settings_that_are_not_implemented_are_refused_by_name(self):
         cases = {
-            'model_type "qwen2"': {"model_type": "qwen2"},
+            "see docs/python.md": {"model_type": "gemma3"},
             'hidden_act "gelu"': {"hidden_act": "gelu"},
             'rope_type "yarn"': {"rope_scaling": {"type": "yarn", "factor": 2}},
             "quantization_config": {"quantization_config": {"bits": 4}},
@@ -161,21 +156,48 @@ class LlamaTest(PretrainedCase):
         self.refused_with(self.model / "config.json", cases, *self.flags)
         cases = {
             'type "Unigram"': {"model": {"type": "Unigram"}},
-            "byte_fallback true": {"model": {"type": "BPE", "byte_fallback": True}},
-            'normalizer "NFC"': {"normalizer": {"type": "NFC"}},
+            'normalizer "NFKC"': {"normalizer": {"type": "NFKC"}},
             'pre_tokenizer "Metaspace"': {"pre_tokenizer": {"type": "Metaspace"}},
         }
         self.refused_with(self.model / "tokenizer.json", cases, *self.flags)
         cases = {
-            'uses "macro"': {"chat_template": "{% macro f() %}{% endmacro %}"},
-            'uses "tojson"': {"chat_template": "{{ messages | tojson }}"},
-            "template says: no": {"chat_template": "{{ raise_exception('no') }}"},
+            'uses "include"': {"chat_template": "{% include 'a' %}"},
+            'uses "urlize"': {"chat_template": "{{ messages | urlize }}"},
+            "it says: no": {"chat_template": "{{ raise_exception('no') }}"},
             "an endless tag": {"chat_template": "{{ " + "(" * 10**5},
             "too many blocks": {"chat_template": "{% if a %}" * 10**4},
         }
         self.refused_with(self.model / "tokenizer_config.json", cases, *self.flags)
         cases = {"a plain name": {"weight_map": {"a": "../b.safetensors"}}}
         self.refused_with(self.model / "model.safetensors.index.json", cases, *self.flags)
+
+    def test_an_adapter_with_dropout_trains_further_and_keeps_it(self):
+        self.train(*self.flags, "--lora=4", "--steps=5", "--lr=0.01", "--out=first")
+        flags = [
+            *self.flags,
+            "--init-from=first",
+            "--lora=4",
+            "--steps=1",
+            "--overwrite",
+            "--out=a",
+        ]
+        without = self.train(*flags)[1][0]["loss"]
+        file = self.folder / "first/adapter_config.json"
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"lora_dropout": 0.05}))
+        loss = self.train(*flags)[1][0]["loss"]
+        self.assertNotEqual(loss, without)
+        self.assertAlmostEqual(loss, without, delta=0.2)
+        saved = json.loads((self.folder / "a/adapter_config.json").read_text())
+        self.assertEqual(saved["lora_dropout"], 0.05)
+
+    def test_validation_is_the_same_whatever_the_batch(self):
+        flags = [flag for flag in self.flags if not flag.startswith("--eval-batches")]
+        flags += ["--steps=1", "--lr=1e-30", "--dtype=fp32", "--context=32"]
+        for data in (CHATS * 3, LINE * 2000):
+            self.file(data.encode())
+            batches = (["--batch=1"], ["--batch=7", "--accumulate=7"])
+            losses = [self.train(*flags, *each)[1][-1]["val_loss"] for each in batches]
+            self.assertAlmostEqual(*losses, delta=1e-4)
 
     def test_only_a_plain_adapter_is_read_and_no_model_is_written_over(self):
         self.train(*self.flags, "--lora=4", "--steps=1", "--out=mine", "--merge")

@@ -17,9 +17,9 @@ CHATML = (
 LINE, TOKENS_IN_LINE = "the the aaaaa's  the<|endoftext|>", 10
 
 
-def skip_without_libraries():
-    if os.environ.get("GPT_PRETRAINED") == "OFF":
-        print("skipped: the example was built without PCRE2 or libcurl")
+def skip_without_libraries(*names):
+    if lacking := set(names or ["pcre2"]) & set(os.environ.get("LM_LACKS", "").split()):
+        print(f"skipped: ampengine::lm was built without {' and '.join(lacking)}")
         sys.exit(77)
 
 

@@ -29,7 +29,7 @@ CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' + m.content + '<|im_end|>\n' }}"
     "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
 )
-# In the styles of Llama 3's and Llama 2's, with every construct that the example implements.
+# In the styles of Llama 3's and Llama 2's, with much of their syntax.
 TEMPLATES = [
     """{{- bos_token }}
 {%- if not date is defined %}
@@ -105,11 +105,13 @@ def small_tokenizer(*splitters, prefix_space=False, llama3=False):
     )
 
 
-def small_llama(folder, tokenizer=None, shard_size="1GB", **changes):
+def small_llama(folder, tokenizer=None, shard_size="1GB", kind="llama", **changes):
     torch.manual_seed(0)
     sizes = {"hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 2, "vocab_size": 640}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.1}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes | changes))
+    model = AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(kind, **{"eos_token_id": 2} | sizes | changes)
+    )
     for parameter in model.parameters():
         parameter.data += 0.05 * torch.randn_like(parameter)
     shutil.rmtree(folder, ignore_errors=True)

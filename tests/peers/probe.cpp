@@ -1,6 +1,8 @@
 // Shows the inside of the GPT example, and ampengine's files, to the tests that compare them with
 // Python's. Each command writes a safetensors file:
 //   probe logits MODEL TEXT OUT   the text's tokens, and the logits of the first 200
+//   probe gradients MODEL TEXT OUT  those of an adapter, on that text
+//   probe samples DATA FOLDER...  to "out": the data's tokens in each model's format
 //   probe batches FLAGS...        to "out": the data's tokens, and the first batches of such a run
 //   probe scripted FILE IN OUT    the losses of a TorchScript model's fp32 steps on IN's batches
 //   probe copy IN OUT             reads and writes a file
@@ -13,44 +15,81 @@
 
 #include <iostream>
 
-#include "data/batches.h"
-#include "model/model_weights.h"
+#include "ampengine/lm/data/batches.h"
+#include "ampengine/lm/model/weights.h"
+#include "base/text.h"
 #include "run/inputs.h"
-#include "text/text.h"
 
 namespace {
+
+namespace lm = ampengine::lm;
 
 using Tensors = std::map<std::string, torch::Tensor>;
 
 Tensors logits(const std::string& source, const std::string& text) {
-  const gpt::SavedModel saved(source);
-  const gpt::Model net = gpt::load_model(saved);
+  const lm::SavedModel saved(source);
+  const lm::Model net = lm::load_model(saved);
   net->eval();
   const torch::NoGradGuard no_grad;
-  gpt::Tokens ids = saved.tokenizer->start();
-  std::ranges::copy(saved.tokenizer->encode(text), std::back_inserter(ids));
-  const torch::Tensor tokens = torch::tensor(ids).to(torch::kInt64);
+  const torch::Tensor tokens =
+      torch::tensor(saved.text.tokenizer->encode_start(text)).to(torch::kInt64);
   const torch::Tensor start = tokens.slice(0, 0, 200).unsqueeze(0);
   return {{"tokens", tokens}, {"logits", torch::linear(net->forward(start), net->head())}};
 }
 
+/// Those of the adapters, for the text's first 200 tokens.
+Tensors gradients(const std::string& source, const std::string& text) {
+  const lm::SavedModel saved(source);
+  const lm::Model net = lm::load_model(saved);
+  const torch::Tensor tokens = torch::tensor(saved.text.tokenizer->encode_start(text))
+                                   .to(torch::kInt64)
+                                   .slice(0, 0, 200)
+                                   .unsqueeze(0);
+  ampengine::linear_cross_entropy(net->forward(tokens.slice(1, 0, -1)), net->head(),
+                                  tokens.slice(1, 1))
+      .backward();
+  Tensors result;
+  for (const auto& item : net->named_parameters()) {
+    if (item.value().requires_grad()) result[item.key()] = item.value().grad();
+  }
+  return result;
+}
+
+/// For each folder in the list: "FOLDER" has the data's tokens with their flags, or "FOLDER error"
+/// has the message as bytes. One process serves all, since each would take a second to start.
+Tensors samples(const std::string& data, std::span<const std::string> folders) {
+  Tensors result;
+  for (const std::string& folder : folders) {
+    try {
+      const lm::TokenSpan row = lm::read_corpus({data}, lm::SavedModel(folder).text,
+                                                {.context = 1 << 14, .trains_whole_model = true})
+                                    .training.tokens;
+      lm::Tokens tokens(row.size);
+      for (std::size_t i = 0; i < row.size; ++i) tokens[i] = row[i];
+      result[folder] = torch::tensor(tokens);
+    } catch (const std::runtime_error& error) {
+      const std::string_view text = error.what();
+      result[folder + " error"] =
+          torch::tensor(std::vector<std::uint8_t>(text.begin(), text.end()));
+    }
+  }
+  return result;
+}
+
 Tensors batches(const gpt::Settings& settings) {
-  const gpt::Inputs inputs = gpt::read_inputs(settings, /*quiet=*/true);
-  gpt::Tokens all;
-  for (const gpt::TokenSpan& part : {inputs.corpus.training, inputs.corpus.validation}) {
+  const gpt::Inputs inputs = gpt::read_inputs(settings, gpt::date_of_run(settings), /*quiet=*/true);
+  lm::Tokens all;
+  for (const lm::TokenSpan& part :
+       {inputs.corpus.training.tokens, inputs.corpus.validation.tokens}) {
     for (std::size_t i = 0; i < part.size; ++i) all.push_back(part[i]);
   }
-  const gpt::Batches source{.tokens = inputs.corpus.training,
-                            .packed = inputs.corpus.packed,
-                            .rows = settings.preset.batch,
-                            .context = inputs.context,
-                            .seed = settings.seed,
-                            .device = torch::kCPU};
+  const lm::Batches source{
+      .data = inputs.corpus.training, .rows = settings.preset.batch, .seed = settings.seed};
   Tensors result = {{"all", torch::tensor(all)}};
   for (int step = 1; step <= settings.preset.steps; ++step) {
-    const gpt::Batch batch = source.for_step(step);
+    const lm::Batch batch = source.for_step(step);
     result["batch " + std::to_string(step)] = torch::stack(
-        {batch.tokens, batch.targets, source.packed ? batch.documents : batch.tokens * 0});
+        {batch.tokens, batch.targets, source.data.packed ? batch.documents : batch.tokens * 0});
   }
   return result;
 }
@@ -173,7 +212,11 @@ int main(int argc, char** argv) {
   try {
     const std::vector<std::string> args(argv + 1, argv + argc);
     if (args.at(0) == "logits") {
-      ampengine::save_weights(args.at(3), logits(args.at(1), gpt::read_bytes(args.at(2))));
+      ampengine::save_weights(args.at(3), logits(args.at(1), lm::read_bytes(args.at(2))));
+    } else if (args.at(0) == "gradients") {
+      ampengine::save_weights(args.at(3), gradients(args.at(1), lm::read_bytes(args.at(2))));
+    } else if (args.at(0) == "samples") {
+      ampengine::save_weights("out", samples(args.at(1), std::span(args).subspan(2)));
     } else if (args.at(0) == "batches") {
       if (const auto settings = gpt::parse_flags(argc - 1, argv + 1))
         ampengine::save_weights("out", batches(*settings));

@@ -10,6 +10,7 @@ import unittest
 from pathlib import Path
 
 import torch
+from architecture_cases import ArchitecturesTest, PublicTemplatesTest  # noqa: F401
 from llama_cases import SmallModelsTest, SmolLm2Test  # noqa: F401
 from peer_case import HARD, PROSE, SOUP, TWENTY_STEPS, PeerCase, losses_in_python
 from safetensors import safe_open

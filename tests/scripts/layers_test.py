@@ -27,10 +27,14 @@ class Layers(unittest.TestCase):
             ("ops/a.cpp", '#include "recompute/replay_state.h"', "ops/ may not include"),
             ("amp/a.cpp", "c10::impl::ExcludeDispatchKeyGuard guard;", "belongs in hooks/"),
             ("kernels/cuda/a.cu", "#include <ATen/ATen.h>", "without LibTorch"),
+            ("optim/a.h", '#include "ampengine/lm/config/shape.h"', "optim/ may not include"),
+            ("../lm/base/a.h", '#include "chat/jinja.h"', "lm/base/ may not include"),
+            ("../lm/model/a.h", '#include "step/step.h"', "lm/model/ may not include"),
+            ("../lm/data/a.h", '#include "ampengine/lm/model/model.h"', "lm/data/ may not include"),
             ("other/a.h", "", "not among the layers"),
         ]:
             with self.subTest(name=name, line=line), tempfile.TemporaryDirectory() as root:
-                file = Path(root, "src", name)
+                file = Path(root, "src", name).resolve()
                 file.parent.mkdir(parents=True)
                 file.write_text(line + "\n")
                 result = check(root)

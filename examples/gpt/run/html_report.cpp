@@ -6,7 +6,8 @@
 #include <cmath>
 #include <sstream>
 
-#include "run/json_file.h"
+#include "base/json_file.h"
+#include "run/lm_name.h"
 #include "run/svg_plot.h"
 
 namespace gpt {
@@ -27,20 +28,20 @@ td, th { padding: .15em .6em; text-align: right; border-bottom: 1px solid #ddd }
 )";
 
 std::string plots(const std::filesystem::path& file) {
-  std::vector<Json> lines;
-  std::istringstream stream(read_bytes(file));
-  for (std::string line; std::getline(stream, line);) lines.push_back(Json::parse(line));
+  std::vector<lm::Json> lines;
+  std::istringstream stream(lm::read_bytes(file));
+  for (std::string line; std::getline(stream, line);) lines.push_back(lm::Json::parse(line));
   const auto series = [&](const char* name, const char* key, double factor = 1, bool dots = false) {
     Series result{.name = name, .points = {}, .dots = dots};
-    for (const Json& line : lines) {
-      if (line.value(key, Json()).is_number())
+    for (const lm::Json& line : lines) {
+      if (line.value(key, lm::Json()).is_number())
         result.points.emplace_back(line["step"].get<double>(), line[key].get<double>() * factor);
     }
     return result;
   };
   Series skips{.name = "skips since the last point", .points = {}, .dots = true};
   std::int64_t skipped = 0;
-  for (const Json& line : lines) {
+  for (const lm::Json& line : lines) {
     const std::int64_t now = line.value("skipped", skipped);
     if (std::exchange(skipped, now) != now)
       skips.points.emplace_back(line["step"].get<double>(), line["scale"].get<double>());
@@ -97,10 +98,10 @@ std::string precision_part(const ampengine::PrecisionReport& report) {
 
 void write_html_report(const std::filesystem::path& folder, const std::string& summary,
                        const ampengine::PrecisionReport& precision) {
-  write_bytes(folder / "report.html", kPageStart +
-                                          ("<pre>" + escaped(summary) + "</pre>\n<section>" +
-                                           plots(folder / "metrics.jsonl") + "</section>\n") +
-                                          precision_part(precision));
+  lm::write_bytes(folder / "report.html", kPageStart +
+                                              ("<pre>" + escaped(summary) + "</pre>\n<section>" +
+                                               plots(folder / "metrics.jsonl") + "</section>\n") +
+                                              precision_part(precision));
 }
 
 }  // namespace gpt

@@ -4,13 +4,14 @@
 #include <stdexcept>
 #include <string>
 
-#include "model/shape.h"
+#include "ampengine/lm/config/shape.h"
+#include "run/lm_name.h"
 
 namespace gpt {
 
 struct Preset {
   std::string name;
-  Shape shape;
+  lm::Shape shape;  ///< Its vocabulary is the least; the text may need more.
   std::int64_t batch = 0;
   std::int64_t steps = 0;
   double lr = 1e-3;
@@ -19,7 +20,7 @@ struct Preset {
   double lr_floor = 0.1;
   double weight_decay = 0.1;
   double max_norm = 1;
-  std::int64_t eval_batches = 200;
+  std::int64_t eval_batches = 200;  ///< Of the preset's own `batch`.
 };
 
 /// `tiny` and `small` follow nanoGPT's recipes for character-level Shakespeare.

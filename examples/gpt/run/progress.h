@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <string>
 
+#include "ampengine/lm/base/progress.h"
+
 namespace gpt {
 
 /// Off a terminal, plain lines take the place of a bar.
@@ -23,9 +25,12 @@ class Progress {
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
 
-  void show(std::uint64_t done, std::uint64_t total);
+  /// It must not outlive this object.
+  ampengine::lm::OnProgress callback() { return std::bind_front(&Progress::show, this); }
 
  private:
+  void show(std::uint64_t done, std::uint64_t total);
+
   std::string title_;
   bool bar_open_ = false;
   std::chrono::steady_clock::time_point last_shown_ = std::chrono::steady_clock::now();

@@ -9,8 +9,9 @@
 #include <iostream>
 #include <system_error>
 
+#include "base/text.h"
+#include "run/lm_name.h"
 #include "run/progress.h"
-#include "text/text.h"
 
 namespace gpt {
 namespace {
@@ -34,7 +35,7 @@ Report::Report(const std::filesystem::path& folder, std::int64_t steps_done,
       first_step_(steps_done),
       total_steps_(total_steps),
       on_terminal_(isatty(STDOUT_FILENO) != 0) {
-  write_bytes(path_, lines_up_to(path_, steps_done));
+  lm::write_bytes(path_, lines_up_to(path_, steps_done));
   file_.open(path_, std::ios::app);
 }
 

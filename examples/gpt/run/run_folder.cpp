@@ -9,8 +9,8 @@
 #include <charconv>
 #include <system_error>
 
-#include "model/file_names.h"
-#include "run/json_file.h"
+#include "base/file_names.h"
+#include "base/json_file.h"
 
 namespace gpt {
 namespace {
@@ -20,11 +20,12 @@ namespace fs = std::filesystem;
 constexpr const char* kIdentityFile = "run.json";
 /// All that a run writes besides checkpoints. The identity is written first and removed last.
 std::vector<fs::path> own_files() {
-  std::vector<fs::path> model = {kWeightsFile, kConfigFile, kGenerationFile, kSymbolsFile};
-  model.insert(model.end(), kTokenizerFiles.begin(), kTokenizerFiles.end());
+  std::vector<fs::path> model = {lm::kWeightsFile, lm::kConfigFile, lm::kGenerationFile,
+                                 lm::kSymbolsFile};
+  model.insert(model.end(), lm::kTokenizerFiles.begin(), lm::kTokenizerFiles.end());
   std::vector<fs::path> files = model;
   for (const fs::path& file : model) files.push_back(kMergedFolder / file);
-  files.insert(files.end(), {kAdapterWeightsFile, kAdapterConfigFile, "metrics.jsonl",
+  files.insert(files.end(), {lm::kAdapterWeightsFile, lm::kAdapterConfigFile, "metrics.jsonl",
                              "report.html", "trace.json", kIdentityFile});
   return files;
 }
@@ -55,8 +56,8 @@ fs::path output_folder(const Settings& settings, bool unused) {
 }
 
 bool has_finished_model(const fs::path& folder) {
-  return exists(folder / kWeightsFile) || exists(folder / kShardIndexFile) ||
-         exists(folder / kAdapterWeightsFile);
+  return exists(folder / lm::kWeightsFile) || exists(folder / lm::kShardIndexFile) ||
+         exists(folder / lm::kAdapterWeightsFile);
 }
 
 RunFolder::RunFolder(const Settings& settings, const Identity& identity,
@@ -67,11 +68,11 @@ RunFolder::RunFolder(const Settings& settings, const Identity& identity,
   if (!error) lock_ = open(path_.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   if (lock_ < 0) {
     throw std::system_error(error ? error : std::error_code(errno, std::generic_category()),
-                            "cannot write " + in_quotes(path_));
+                            "cannot write " + lm::in_quotes(path_));
   }
   try {
     if (flock(lock_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-      throw std::runtime_error("another run is using " + in_quotes(path_) +
+      throw std::runtime_error("another run is using " + lm::in_quotes(path_) +
                                "; stop it, or choose another --out");
     }
     claim(settings, identity, sources);
@@ -106,11 +107,11 @@ void RunFolder::claim(const Settings& settings, const Identity& identity,
             .append(value);
     }
     if (changes.empty()) return;
-    throw std::runtime_error(in_quotes(path_) + " holds another run: " + changes +
+    throw std::runtime_error(lm::in_quotes(path_) + " holds another run: " + changes +
                              "; repeat its flags, or choose another --out");
   }
-  if (fs::exists(path_ / kShardIndexFile))
-    throw std::runtime_error(in_quotes(path_) +
+  if (fs::exists(path_ / lm::kShardIndexFile))
+    throw std::runtime_error(lm::in_quotes(path_) +
                              " holds a model that no run wrote; choose another --out");
   std::vector<fs::path> present = checkpoints();
   for (const fs::path& name : own_files()) {
@@ -118,7 +119,7 @@ void RunFolder::claim(const Settings& settings, const Identity& identity,
   }
   if (!present.empty() && !settings.overwrite) {
     throw std::runtime_error(
-        in_quotes(path_) + " already holds " + present.front().filename().string() +
+        lm::in_quotes(path_) + " already holds " + present.front().filename().string() +
         (settings.resume ? ", but no run to resume; " : "; pass --resume to go on with its run, ") +
         "--overwrite to replace it, or another --out");
   }
@@ -131,12 +132,13 @@ void RunFolder::claim(const Settings& settings, const Identity& identity,
     }
   }
   for (const fs::path& file : present) fs::remove(file);
-  write_json(path_ / kIdentityFile, identity);
+  lm::write_json(path_ / kIdentityFile, identity);
 }
 
 RunFolder::Identity RunFolder::identity_in(const fs::path& folder) {
   if (!fs::exists(folder / kIdentityFile)) return {};
-  return read_json(folder / kIdentityFile, [](const Json& json) { return json.get<Identity>(); });
+  return lm::read_json(folder / kIdentityFile,
+                       [](const lm::Json& json) { return json.get<Identity>(); });
 }
 
 fs::path RunFolder::checkpoint(std::int64_t step) const {

@@ -10,6 +10,9 @@
 
 namespace gpt {
 
+/// A folder of its own, since transformers would apply an adapter that lay beside it once more.
+inline constexpr const char* kMergedFolder = "merged";
+
 /// `--out` or, without it, the newest of runs/gpt, runs/gpt-2 and so on. With `unused`, the next.
 std::filesystem::path output_folder(const Settings& settings, bool unused);
 

@@ -11,6 +11,7 @@ namespace {
 
 /// About a minute on two CPU cores.
 constexpr std::int64_t kDemoSteps = 1000;
+constexpr std::int64_t kQuickEvalBatches = 20;
 
 /// The presets are tuned for AdamW. These factors fit them to each optimizer.
 struct OptimizerRecipe {
@@ -41,6 +42,7 @@ struct Raw {
   std::optional<std::int64_t> batch;
   std::optional<std::int64_t> eval_batches;
   std::optional<double> lr;
+  std::optional<std::string> columns;
   std::int64_t seed = 1337;
 };
 
@@ -62,14 +64,19 @@ void add_flags(CLI::App& app, Settings& settings, Raw& raw) {
         ->type_name(kind);
   };
   auto* data = text("--data", settings.data, "FILE|DIR",
-                    "Text, JSON Lines or .bin tokens, gzipped or not [this project's sources]");
+                    "Text, JSON, CSV, Parquet or .bin tokens [this project's sources]");
+  text("--val-data", settings.val_data, "FILE|DIR", "What to validate on [a tenth of --data]")
+      ->needs(data);
+  text("--columns", raw.columns, "prompt=NAME,completion=NAME",
+       "The data's own names for these, or for text= or messages=")
+      ->needs(data);
   auto* init = text("--init-from", settings.init_from, "NAME|DIR",
-                    "Fine-tune a Hugging Face Llama or GPT-2, or the model in a folder");
+                    "Fine-tune the model of this Hugging Face name, or in this folder");
   text("--revision", settings.revision, "REV", "Its branch, tag or commit on the hub [main]")
       ->needs(init);
   auto* lora = app.add_option("--lora", settings.lora_rank, "Train only LoRA adapters of this rank")
                    ->type_name("RANK")
-                   ->check(CLI::Range(std::int64_t{1}, kLargestLoraRank))
+                   ->check(CLI::Range(std::int64_t{1}, lm::kLargestLoraRank))
                    ->needs(init);
   app.add_option("--lora-alpha", settings.lora_alpha,
                  "Their scale times their rank [twice the rank]")
@@ -99,6 +106,8 @@ void add_flags(CLI::App& app, Settings& settings, Raw& raw) {
   app.add_option("--optimizer", settings.optimizer, "The fused optimizer [adamw]")
       ->transform(CLI::IsMember(optimizers(), CLI::ignore_case));
   count("--steps", raw.steps, "The length of the run and of its schedule");
+  app.add_option("--epochs", settings.epochs, "The run's length in passes over the data")
+      ->excludes("--steps");
   count("--batch", raw.batch, "Sequences in a step");
   count("--context", settings.context, "Tokens in a sequence");
   app.add_option("--lr", raw.lr, "The peak learning rate");
@@ -130,6 +139,25 @@ void add_flags(CLI::App& app, Settings& settings, Raw& raw) {
         "The most to generate [400 characters, 50 tokens, or 200 in a chat]");
 }
 
+lm::Columns columns_in(const std::string& flag) {
+  lm::Columns columns;
+  std::map<std::string, std::string*> unset = {{"prompt", &columns.prompt},
+                                               {"completion", &columns.completion},
+                                               {"text", &columns.text},
+                                               {"messages", &columns.messages}};
+  for (const std::string& pair : CLI::detail::split(flag, ',')) {
+    const std::size_t equals = std::min(pair.find('='), pair.size());
+    const auto column = unset.extract(CLI::detail::trim_copy(pair.substr(0, equals)));
+    if (!column || equals + 1 >= pair.size()) {
+      throw std::invalid_argument(
+          "--columns has \"" + pair +
+          "\"; give prompt=NAME,completion=NAME, text=NAME or messages=NAME");
+    }
+    *column.mapped() = CLI::detail::trim_copy(pair.substr(equals + 1));
+  }
+  return columns;
+}
+
 void choose_recipe(Settings& settings, const Raw& raw) {
   Preset& recipe = settings.preset = raw.preset ? preset_named(*raw.preset)
                                      : settings.init_from
@@ -137,8 +165,12 @@ void choose_recipe(Settings& settings, const Raw& raw) {
                                          : preset_named("tiny");
   const bool demo = !settings.data && !raw.preset && !settings.init_from;
   recipe.steps = raw.steps.value_or(demo ? kDemoSteps : recipe.steps);
-  recipe.batch = raw.batch.value_or(recipe.batch);
+  // Unless their number is given, the same sequences validate whatever --batch is.
+  const std::int64_t rows = raw.eval_batches ? raw.batch.value_or(recipe.batch) : recipe.batch;
   recipe.eval_batches = raw.eval_batches.value_or(recipe.eval_batches);
+  settings.eval_rows = rows * recipe.eval_batches;
+  settings.quick_eval_rows = rows * std::min(recipe.eval_batches, kQuickEvalBatches);
+  recipe.batch = raw.batch.value_or(recipe.batch);
   const OptimizerRecipe& fit = optimizers().at(settings.optimizer);
   recipe.lr = raw.lr.value_or(fit.lr_factor * recipe.lr);
   recipe.weight_decay *= fit.decay_factor;
@@ -148,6 +180,8 @@ void choose_recipe(Settings& settings, const Raw& raw) {
     throw std::invalid_argument("--lr must be above 0");
   if (const double alpha = settings.lora_alpha.value_or(1); alpha <= 0 || !std::isfinite(alpha))
     throw std::invalid_argument("--lora-alpha must be above 0");
+  if (const double epochs = settings.epochs.value_or(1); !(epochs > 0 && epochs <= 1e6))
+    throw std::invalid_argument("--epochs must be above 0, and at most a million");
   const bool is_probability = recipe.shape.dropout >= 0 && recipe.shape.dropout < 1;
   if (!is_probability) throw std::invalid_argument("--dropout must be at least 0 and below 1");
   require_fit_for_ranks(settings, settings.nproc);
@@ -201,6 +235,7 @@ std::optional<Settings> parse_flags(int argc, const char* const* argv) {
     throw std::invalid_argument(
         "--update-in-backward keeps no gradients for --accumulate to add up; leave one of them "
         "out");
+  if (raw.columns) settings.columns = columns_in(*raw.columns);
   settings.by_bytes = raw.tokens == "bytes";
   settings.seed = static_cast<std::uint64_t>(raw.seed);
   return settings;

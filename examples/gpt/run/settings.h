@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "ampengine/lm/data/corpus.h"
 #include "run/presets.h"
 
 namespace gpt {
@@ -12,6 +13,12 @@ namespace gpt {
 struct Settings {
   Preset preset;  ///< With `init_from`, the shape is replaced by that model's.
   std::optional<std::filesystem::path> data;  ///< Unset: the project's own docs and sources.
+  std::optional<std::filesystem::path> val_data;
+  lm::Columns columns;
+  std::optional<double> epochs;  ///< If set, the preset's steps follow from it and the data.
+  // The sequences in the last evaluation, and in the others.
+  std::int64_t eval_rows = 0;
+  std::int64_t quick_eval_rows = 0;
   std::optional<std::string> init_from;
   std::optional<std::string> revision;
   std::optional<std::int64_t> lora_rank;
@@ -19,7 +26,7 @@ struct Settings {
   std::optional<int> base_bits;
   bool merge = false;
   std::optional<double> dropout;        ///< Unset: the preset's, or the model's.
-  std::optional<std::int64_t> context;  ///< Tokens in a training sequence. Unset: the preset's.
+  std::optional<std::int64_t> context;  ///< lm::Tokens in a training sequence. Unset: the preset's.
   bool by_bytes = false;
   std::string dtype = "bf16";
   std::string matmul = "dtype";

@@ -6,7 +6,8 @@
 #include <array>
 #include <cmath>
 
-#include "text/text.h"
+#include "base/text.h"
+#include "run/lm_name.h"
 
 namespace gpt {
 namespace {
@@ -43,7 +44,7 @@ struct Axis {
 
 std::string escaped(std::string_view text) {
   std::string safe;
-  for (const char c : printable(text)) {
+  for (const char c : lm::printable(text)) {
     safe += std::string_view("<>&\"'").find(c) != std::string_view::npos
                 ? fmt::format("&#{};", int{c})
                 : std::string(1, c);

@@ -1,0 +1,7 @@
+#pragma once
+
+namespace ampengine::lm {}
+
+namespace gpt {
+namespace lm = ampengine::lm;
+}

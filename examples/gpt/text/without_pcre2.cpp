@@ -1,8 +1,0 @@
-#include <stdexcept>
-
-#include "text/pre_tokenizer.h"
-
-gpt::Splitter gpt::splitter_for(const std::string& /*pattern*/) {
-  throw std::runtime_error(
-      "this build has no PCRE2, which the model's tokenizer needs; install it and configure again");
-}
