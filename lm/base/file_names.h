@@ -21,12 +21,14 @@ inline constexpr const char* kTokenizerConfigFile = "tokenizer_config.json";
 inline constexpr const char* kSpecialTokensFile = "special_tokens_map.json";
 inline constexpr const char* kAddedTokensFile = "added_tokens.json";
 inline constexpr const char* kChatTemplateFile = "chat_template.jinja";
+inline constexpr const char* kToolTemplateFile = "additional_chat_templates/tool_use.jinja";
 /// Only passed on, for llama.cpp's converter.
 inline constexpr const char* kSentencePieceFile = "tokenizer.model";
 /// A folder needs the first, or else the next two.
 inline constexpr std::array kTokenizerFiles = {
-    kTokenizerFile,     kVocabularyFile,  kMergesFile,       kTokenizerConfigFile,
-    kSpecialTokensFile, kAddedTokensFile, kChatTemplateFile, kSentencePieceFile};
+    kTokenizerFile,       kVocabularyFile,    kMergesFile,
+    kTokenizerConfigFile, kSpecialTokensFile, kAddedTokensFile,
+    kChatTemplateFile,    kToolTemplateFile,  kSentencePieceFile};
 /// The tokenizer of a model that was trained from scratch.
 inline constexpr const char* kSymbolsFile = "symbols.json";
 

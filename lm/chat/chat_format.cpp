@@ -28,6 +28,8 @@ constexpr const char* kChatMl = R"({%- if tools %}
 
 /// The default one, and then any for tools. Empty if the model has none.
 std::vector<std::string> templates_in(const std::filesystem::path& folder) {
+  if (exists(folder / kChatTemplateFile) && exists(folder / kToolTemplateFile))
+    return {read_text(folder / kChatTemplateFile), read_text(folder / kToolTemplateFile)};
   if (exists(folder / kChatTemplateFile)) return {read_text(folder / kChatTemplateFile)};
   const Json config = read_json_if_present(folder / kTokenizerConfigFile);
   const Json& given = field(config, "chat_template");
@@ -106,9 +108,14 @@ void TextFormat::save(const std::filesystem::path& folder) const {
   // A template that writes `eos_token` would change with it.
   if (stops.empty() || chat->source().find("eos_token") != std::string::npos) return;
   const std::string first = tokenizer->decode({stops.data(), 1});
-  if (stops[0] != tokenizer->end() && chat->source().find(first) != std::string::npos &&
-      chat->end_of_answer().ends_with(first))
-    set_end_token(folder, first);
+  if (stops[0] == tokenizer->end() || chat->source().find(first) == std::string::npos) return;
+  std::string end;
+  try {
+    end = chat->end_of_answer();
+  } catch (const std::runtime_error&) {
+    return;  // the template cannot be read, so the run has learnt no conversation
+  }
+  if (end.ends_with(first)) set_end_token(folder, first);
 }
 
 }  // namespace ampengine::lm

@@ -18,6 +18,8 @@ ChatTemplate::ChatTemplate(const std::string& source, const ChatFormat& format, 
     if (end > begin && common_start(prompt, whole.text) >= begin) header_ = prompt.substr(begin);
     const std::string_view message =
         std::string_view(whole.text).substr(0, end > 0 ? end : SIZE_MAX);
+    writes_answers_ =
+        whole.text.find(answer.substr(1)) != std::string::npos;  // it may be capitalized
     if (const std::size_t start = message.rfind(answer); start != std::string::npos)
       end_mark_ = trimmed(message.substr(start + answer.size()));
   } catch (const std::runtime_error&) {
@@ -36,6 +38,52 @@ jinja::Output ChatTemplate::render(const ChatFormat& format, const Conversation&
   return render_(variables, format.date);
 }
 
+jinja::Output ChatTemplate::render_start(const ChatFormat& format, Conversation conversation,
+                                         std::size_t count, bool for_answer) const {
+  conversation.messages.resize(count);
+  return render(format, conversation, for_answer);
+}
+
+jinja::Output ChatTemplate::render_for_training(const ChatFormat& format,
+                                                const Conversation& conversation) const {
+  jinja::Output whole = render(format, conversation, /*for_answer=*/false);
+  const std::size_t index = conversation.answers.back();
+  const Value& message = conversation.messages[index];
+  if (header_.empty() || find_answer(whole, message).is_empty()) return whole;
+  const jinja::Span old = whole.written_for.at(message.dict());
+  std::string answer = whole.text.substr(old.begin, old.end - old.begin);
+
+  // The prompt may open what the answer opens too, such as "<think>".
+  const std::string_view opening =
+      trimmed(std::string_view(header_).substr(common_start(answer, header_)));
+  const std::string* given = message["content"].text();
+  const std::string_view content = given != nullptr ? trimmed(*given) : "";
+  const bool lost_reasoning = !opening.empty() && content.starts_with(opening) &&
+                              answer.find(opening) == std::string::npos &&
+                              !message["tool_calls"].is_defined();
+  if (lost_reasoning) {
+    answer = header_ + std::string(without_leading_space(content.substr(opening.size()))) +
+             end_mark_ + answer.substr(without_trailing_space(answer).size());
+  }
+
+  jinja::Output result = render_start(format, conversation, index, /*for_answer=*/true);
+  const std::size_t begin = result.text.size() - header_.size();
+  const bool lost_context = result.text.ends_with(header_) && begin > old.begin &&
+                            common_start(result.text, whole.text) < old.begin;
+  if (!lost_context && !lost_reasoning) return whole;
+  if (!lost_context) result = whole;
+  result.text.resize(lost_context ? begin : old.begin);
+  const jinja::Span moved{.begin = result.text.size(), .end = result.text.size() + answer.size()};
+  result.text += answer + whole.text.substr(old.end);
+  for (const auto& [dict, span] : whole.written_for) {
+    if (span.begin >= old.end)
+      result.written_for[dict] = {.begin = span.begin - old.end + moved.end,
+                                  .end = span.end - old.end + moved.end};
+  }
+  result.written_for[message.dict()] = moved;
+  return result;
+}
+
 jinja::Span ChatTemplate::find_answer(const jinja::Output& output, const Value& message) const {
   const auto found = output.written_for.find(message.dict());
   if (needs_more_ || found == output.written_for.end()) return {};
@@ -48,19 +96,17 @@ jinja::Span ChatTemplate::find_answer(const jinja::Output& output, const Value& 
 jinja::Span ChatTemplate::find_answer_by_prefix(const ChatFormat& format,
                                                 const Conversation& conversation,
                                                 const std::string& text, std::size_t index) const {
-  const auto first = [&](std::size_t count, bool for_answer) {
-    Conversation start = conversation;
-    start.messages.resize(count);
-    return render(format, start, for_answer).text;
-  };
-  const std::string before = first(index, /*for_answer=*/true);
-  if (!text.starts_with(before)) {
+  const std::string before = render_start(format, conversation, index, /*for_answer=*/true).text;
+  const std::size_t begin = common_start(text, before);
+  // As in `find_answer`, the text may lack the end of the header.
+  if (begin + (before.ends_with(header_) ? header_.size() : 0) < before.size()) {
     throw std::runtime_error(
         "the model's chat template does not write an answer after what it writes to ask for one");
   }
-  const std::size_t end = common_start(text, first(index + 1, /*for_answer=*/false));
+  const std::size_t end =
+      common_start(text, render_start(format, conversation, index + 1, /*for_answer=*/false).text);
   const std::size_t last = without_trailing_space(std::string_view(text).substr(0, end)).size();
-  return {.begin = before.size(), .end = std::max(last, before.size())};
+  return {.begin = begin, .end = std::max(last, begin)};
 }
 
 }  // namespace ampengine::lm

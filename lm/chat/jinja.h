@@ -11,6 +11,8 @@
 namespace ampengine::lm::jinja {
 
 struct Span {
+  [[nodiscard]] bool is_empty() const { return begin == end; }
+
   std::size_t begin = 0;
   std::size_t end = 0;
 };

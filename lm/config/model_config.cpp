@@ -150,7 +150,7 @@ Shape llama_shape(const Config& config, const std::string& type) {
 
 }  // namespace
 
-Shape read_config(const std::filesystem::path& folder) {
+Shape read_config(const std::filesystem::path& folder, bool as_undated_run) {
   const std::filesystem::path file = folder / kConfigFile;
   return read_json(file, [&](const Json& json) {
     const Config config{.file = file, .json = json};
@@ -163,6 +163,11 @@ Shape read_config(const std::filesystem::path& folder) {
     }
     config.require({{"quantization_config", nullptr}, {"auto_map", nullptr}, {"is_causal", true}});
     whole.update(json);
+    if (Json rope = field(json, "rope_parameters"); as_undated_run && rope.is_object()) {
+      // Those runs took rope_scaling as an addition to rope_parameters.
+      if (field(json, "rope_scaling").is_object()) rope.update(json.at("rope_scaling"));
+      whole["rope_scaling"] = rope;
+    }
     return type == "gpt2" ? gpt2_shape(config) : llama_shape({.file = file, .json = whole}, type);
   });
 }

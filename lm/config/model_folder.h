@@ -11,7 +11,7 @@
 namespace ampengine::lm {
 
 /// Throws unless it is a model that the library computes exactly.
-Shape read_config(const std::filesystem::path& folder);
+Shape read_config(const std::filesystem::path& folder, bool as_undated_run = false);
 /// A model that was loaded from `source` keeps that folder's other settings.
 void write_config(const std::filesystem::path& folder, const Shape& shape,
                   const std::optional<std::filesystem::path>& source);

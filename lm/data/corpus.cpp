@@ -50,7 +50,7 @@ std::pair<TokenSpan, std::string> running_tokens(const DataFiles& files, const T
     print.add(block);
     const std::size_t cut = tokenizer.last_cut(pending.append(block));
     tokens.append(tokenizer.encode(std::string_view(pending).substr(0, cut)));
-    pending.erase(0, cut);
+    pending.erase(0, tokenizer.after_cut(pending, cut));
   });
   tokens.append(tokenizer.encode(pending));
   return {tokens.map(),

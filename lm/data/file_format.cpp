@@ -3,6 +3,7 @@
 #include <spdlog/fmt/fmt.h>
 
 #include <algorithm>
+#include <array>
 #include <cctype>
 
 #include "base/text.h"
@@ -35,14 +36,14 @@ void refuse_containers(std::string_view start, const std::filesystem::path& name
   }
 }
 
-/// `{"key":`, or that after a `[`.
+/// `{"key":`, perhaps inside lists.
 bool starts_as_json(std::string_view text) {
   const auto skip = [&](char wanted) {
     if (!(text = without_leading_space(text)).starts_with(wanted)) return false;
     text.remove_prefix(1);
     return true;
   };
-  skip('[');
+  while (skip('[')) continue;
   if (!skip('{') || !skip('"')) return false;
   text.remove_prefix(std::min(text.find('"'), text.size()));
   return skip('"') && skip(':');
@@ -60,10 +61,28 @@ bool is_column_name(std::string_view cell) {
          std::ranges::count(cell, ' ') <= 1 && std::ranges::all_of(cell, fits);
 }
 
-/// A line of two or more names, and then a row with as many cells.
+/// Two or more short cells, of which one is a name that data sets use.
+bool is_usual_header(std::string_view line, char separator) {
+  constexpr std::array<std::string_view, 11> kUsual = {
+      "prompt",   "completion", "instruction", "input",    "output",       "response",
+      "question", "answer",     "text",        "messages", "conversations"};
+  bool has_usual = false;
+  for (std::size_t begin = 0, end = 0; begin <= line.size(); begin = end + 1) {
+    end = std::min(line.find(separator, begin), line.size());
+    std::string cell = lower_case(trimmed(line.substr(begin, end - begin)));
+    std::erase(cell, '"');
+    if (std::ranges::count(cell, ' ') > 1) return false;
+    has_usual = has_usual || std::ranges::count(kUsual, cell) > 0;
+  }
+  return has_usual && line.find(separator) != std::string_view::npos;
+}
+
+/// A usual header; or a line of two or more names, and then a row with as many cells.
 bool starts_as_table(std::string_view text, char separator) {
+  text.remove_prefix(std::min(text.find_first_not_of(" \n"), text.size()));
   const std::size_t header_end = text.find('\n');
   if (header_end == std::string_view::npos) return false;
+  if (is_usual_header(text.substr(0, header_end), separator)) return true;
   std::size_t names = 0;
   std::size_t cells = 0;
   for (std::size_t begin = 0, end = 0; begin <= header_end; begin = end + 1, ++cells) {
@@ -101,7 +120,7 @@ FileFormat format_of(const std::filesystem::path& file, const std::filesystem::p
   const auto separates = [&](char each) { return starts_as_table(block, each); };
   const bool is_table = type == ".csv" || type == ".tsv" || block.starts_with("sep=") ||
                         !(prompt + text + messages).empty() ||
-                        std::ranges::any_of(std::string_view(",;\t"), separates);
+                        std::ranges::any_of(std::string_view(",;\t|"), separates);
   return is_table ? FileFormat::kTable : FileFormat::kText;
 }
 

@@ -1,5 +1,7 @@
 #include "data/messages.h"
 
+#include <algorithm>
+
 #include "base/text.h"
 #include "base/value_json.h"
 
@@ -26,7 +28,13 @@ std::string role_of(const std::string& given) {
 }
 
 std::string content_of(const Value& content, const std::string& role) {
-  if (role == "tool" && content.dict() != nullptr) return to_json(content);
+  const auto is_text = [](const Value& part) {
+    return part["type"].text() != nullptr && *part["type"].text() == "text";
+  };
+  if (role == "tool" &&
+      (content.dict() != nullptr ||
+       (content.list() != nullptr && !std::ranges::all_of(*content.list(), is_text))))
+    return to_json(content);
   if (content.list() == nullptr) return text_in(content, "content");
   std::string text;
   for (const Value& part : *content.list()) text += text_in(part["text"], "a part's text");
@@ -88,6 +96,13 @@ Value message_of(const Value& given) {
     if (!is_taken && value.is_given()) message.emplace_back(key, value);
   }
   if (!calls.empty()) message.emplace_back("tool_calls", calls);
+  // Templates read the reasoning under one of two names, and transformers fills in both.
+  for (const char* name : {"reasoning_content", "thinking", "reasoning"}) {
+    if (!given[name].is_given()) continue;
+    set_item(message, "reasoning_content", given[name]);
+    if (!given["thinking"].is_given()) message.emplace_back("thinking", given[name]);
+    break;
+  }
   return message;
 }
 

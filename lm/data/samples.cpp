@@ -30,8 +30,16 @@ Conversation in_openai_form(Conversation conversation) {
 
 void require_calls_in(std::string_view text, const Value& message) {
   if (!message["tool_calls"].is_defined()) return;
+  // The message's own words may name the tool too.
+  std::string rest(text);
+  for (const char* name : {"reasoning_content", "content"}) {
+    const std::string* given = message[name].text();
+    const std::string_view words = given != nullptr ? trimmed(*given) : "";
+    const std::size_t place = rest.find(words);
+    if (place != std::string::npos) rest.replace(place, words.size(), " ");
+  }
   for (const Value& call : *message["tool_calls"].list()) {
-    if (text.find(*call["function"]["name"].text()) == std::string_view::npos)
+    if (rest.find(*call["function"]["name"].text()) == std::string::npos)
       throw std::runtime_error(
           "it has a tool call, which the model's chat template does not write");
   }
@@ -141,14 +149,21 @@ Sample SampleMaker::write_chat(const Conversation& conversation) {
 
 Sample SampleMaker::rendered(const ChatFormat& chat, const Conversation& conversation) const {
   const ChatTemplate& compiled = chat.compiled(conversation.has_tools());
-  const jinja::Output output = compiled.render(chat, conversation, /*for_answer=*/false);
+  if (!compiled.writes_answers() && !options_->as_undated_run)
+    throw std::runtime_error("the model's chat template does not write an answer's text");
+  const jinja::Output output = options_->as_undated_run
+                                   ? compiled.render(chat, conversation, /*for_answer=*/false)
+                                   : compiled.render_for_training(chat, conversation);
   Sample sample{.text = output.text, .counted = {}, .is_chat = true};
   for (const std::size_t i : conversation.answers) {
     const Value& message = conversation.messages[i];
-    jinja::Span span =
-        options_->as_undated_run ? jinja::Span() : compiled.find_answer(output, message);
-    if (span.begin == span.end)
-      span = compiled.find_answer_by_prefix(chat, conversation, output.text, i);
+    // A template may write a tool's reply as a part of the message that called the tool.
+    const bool may_hold_reply =
+        message["tool_calls"].is_defined() && i + 1 < conversation.messages.size() &&
+        compiled.find_answer(output, conversation.messages[i + 1]).is_empty();
+    jinja::Span span;
+    if (!options_->as_undated_run && !may_hold_reply) span = compiled.find_answer(output, message);
+    if (span.is_empty()) span = compiled.find_answer_by_prefix(chat, conversation, output.text, i);
     if (!sample.counted.empty() && span.begin < sample.counted.back().end)
       throw std::runtime_error("the model's chat template does not write the answers in order");
     require_calls_in(std::string_view(output.text).substr(span.begin, span.end - span.begin),

@@ -64,6 +64,19 @@ char separator_of(std::string_view text) {
                           [&](char each) { return std::ranges::count(header, each); });
 }
 
+/// Spreadsheets quote the cells of a TSV file, and other programs take a quote for a letter. A file
+/// is of the second kind if a quote is out of place, and no cell before it has needed quotes.
+bool has_plain_quotes(TextReader text, const RecordSink& sink) {
+  bool has_columns = false;
+  bool needs_quotes = false;
+  const bool is_fine = parse_rows(std::move(text), {.separator = '\t'}, sink, [&](const Row& row) {
+    has_columns = has_columns || row.size() > 1;
+    for (const std::string& cell : row)
+      needs_quotes = needs_quotes || cell.find_first_of("\"\n\t") != std::string::npos;
+  });
+  return !is_fine && has_columns && !needs_quotes;
+}
+
 Value record_of(const Row& header, Row& row) {
   // A column without a name is an index, or is empty.
   const auto unnamed = std::ranges::find_if_not(header.rbegin(), header.rend(), is_blank).base();
@@ -86,8 +99,7 @@ Value record_of(const Row& header, Row& row) {
 void read_table(const std::function<TextReader()>& open, RecordSink& sink) {
   sink.unit = "row";
   Dialect dialect{.separator = separator_of(open().read())};
-  // Spreadsheets quote the cells of a TSV file, and other programs take a quote for a letter.
-  if (dialect.separator == '\t' && !parse_rows(open(), dialect, sink, [](Row& /*row*/) {}))
+  if (dialect.separator == '\t' && has_plain_quotes(open(), sink))
     dialect.quote = '\xFF';  // no byte of UTF-8
   Row header;
   const auto use = [&](Row& row) {

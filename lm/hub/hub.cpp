@@ -110,10 +110,11 @@ class Repository {
       write_bytes(root_ / "refs" / revision_, commit);
     }
     // What `is_complete` looks for comes last, so that a folder that has it has all the rest too.
-    for (const char* file :
-         {kGenerationFile, kTokenizerConfigFile, kSpecialTokensFile, kAddedTokensFile,
-          kChatTemplateFile, kSentencePieceFile, kTokenizerFile, kVocabularyFile, kMergesFile})
+    for (const char* file : {kGenerationFile, kTokenizerConfigFile, kSpecialTokensFile,
+                             kAddedTokensFile, kSentencePieceFile})
       fetch_file(file);
+    if (fetch_file(kChatTemplateFile)) fetch_file(kToolTemplateFile);
+    for (const char* file : {kTokenizerFile, kVocabularyFile, kMergesFile}) fetch_file(file);
     if (is_adapter) {
       if (!fetch_file(kAdapterWeightsFile)) refuse_absent(kAdapterWeightsFile);
       return folder;
@@ -140,7 +141,7 @@ class Repository {
     for (const std::string& revision : {std::string(revision_), folder.filename().string()}) {
       revision_ = revision;
       try {
-        fetch_file(kChatTemplateFile);
+        if (fetch_file(kChatTemplateFile)) fetch_file(kToolTemplateFile);
         return;
       } catch (const std::runtime_error& error) {
         if (revision != commit_) continue;
@@ -187,7 +188,9 @@ class Repository {
   bool fetch_file(const std::string& file) {
     if (commit_ && exists(snapshot(*commit_) / file)) return true;
     // What a killed process left is of use only if it is known to be of the same commit.
-    const fs::path part = root_ / "blobs" / (commit_.value_or("") + "-" + file + ".incomplete");
+    const fs::path part =
+        root_ / "blobs" /
+        (commit_.value_or("") + "-" + with_slashes_as(file, "--") + ".incomplete");
     fs::create_directories(part.parent_path());
     if (commit_.value_or("").empty()) fs::remove(part);
     try {

@@ -34,7 +34,7 @@ void require_room_for(const Shape& shape, const std::vector<fs::path>& files) {
 
 }  // namespace
 
-SavedModel::SavedModel(const std::string& source, const HubOptions& options)
+SavedModel::SavedModel(const std::string& source, const HubOptions& options, bool as_undated_run)
     : adapter{.base = source, .revision = options.revision, .lora = {}},
       folder(find_model(source, options)) {
   const fs::path own = folder;
@@ -42,7 +42,7 @@ SavedModel::SavedModel(const std::string& source, const HubOptions& options)
     adapter_folder = own;
     adapter = read_adapter_config(own);
     // As in transformers, a folder's own weights come before those that its adapter names.
-    if (fs::is_directory(source) && exists(own / kConfigFile) &&
+    if (!as_undated_run && fs::is_directory(source) && exists(own / kConfigFile) &&
         (exists(own / kWeightsFile) || exists(own / kShardIndexFile)))
       adapter = {.base = source, .revision = std::nullopt, .lora = adapter.lora};
     try {
@@ -62,7 +62,7 @@ SavedModel::SavedModel(const std::string& source, const HubOptions& options)
              folder.filename().string().size() == kCommitDigits) {
     adapter.revision = folder.filename();  // a branch may move on
   }
-  shape = read_config(folder);
+  shape = read_config(folder, as_undated_run);
   require_room_for(shape, weight_files(folder));
   text.tokenizer = load_tokenizer(text_folder, folder);
   const Tokenizer& tokenizer = *text.tokenizer;

@@ -117,14 +117,18 @@ class BpeTokenizer final : public Tokenizer {
       const std::size_t begin = character_start(text, cut - kReach);
       const std::size_t end = character_start(text, cut + kReach);
       Tokens apart = encode(text.substr(begin, cut - begin));
-      std::ranges::copy(encode(text.substr(cut, end - cut)), std::back_inserter(apart));
+      const std::size_t next = after_cut(text, cut);
+      std::ranges::copy(encode(text.substr(next, end - next)), std::back_inserter(apart));
       if (apart == encode(text.substr(begin, end - begin))) return cut;
     }
     return 0;
   }
 
   void save(const std::filesystem::path& folder) const override {
-    for (const auto& [name, bytes] : contents_) write_bytes(folder / name, bytes);
+    for (const auto& [name, bytes] : contents_) {
+      create_directories((folder / name).parent_path());
+      write_bytes(folder / name, bytes);
+    }
   }
 
   [[nodiscard]] std::string unit() const override { return "tokens"; }

@@ -170,6 +170,7 @@ Json read_settings(const fs::path& folder) {
 /// tokenizer.json says.
 void apply_class(const Json& settings, const Json& model_type, bool has_one_file,
                  TokenizerFiles& files) {
+  if (model_type == "mistral") return;  // transformers ignores the class that such a model names
   const Json& named = field(settings, "tokenizer_class");
   const std::string type = named.is_string()                              ? named
                            : model_type.is_null() || model_type == "gpt2" ? "GPT2Tokenizer"

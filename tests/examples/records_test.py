@@ -37,6 +37,7 @@ class RecordsTest(GptCase):
             "b.CSV": "\ufeff" + table([" Prompt", "COMPLETION"], delimiter=";") + ";\r\n\r\n",
             "c.csv": "sep=|\n" + table(delimiter="|", quoting=csv.QUOTE_ALL).rstrip(),
             "d.csv": table(["", "prompt", "completion", ""], indexed),
+            "spaced.txt": "\n" + table(["prompt", " completion"]),
             "unicode text.txt": table(delimiter="\t").encode("utf-16"),
         }.items():
             self.assertEqual(self.identity(name, content), clean, name)
@@ -119,6 +120,10 @@ class RecordsTest(GptCase):
             "row 3: it has 3 cells": ("a.csv", "prompt,completion\na,b\nc,d,e\n"),
             "row 2: a quote is out of place": ("a.csv", 'prompt,completion\na,"b\nc,d\n'),
             "save the table as CSV UTF-8": ("a.csv", table().encode("cp1252")),
+            "row 3: a quote is out of place": ("a.csv", 'text\n"a\nb"\n5" nail\n'),
+            "row 4: a quote is out": ("a.tsv", 'id\ttext\n1\t"a\nb"\n2\tc\n3\t5" nail\n'),
+            'it has "Question (en)"': ("a.txt", "\nQuestion (en)|Answer\na|b\n"),
+            "it must be an object": ("a.txt", json.dumps([chat("a", "b")["messages"]])),
             '"text" twice': ("a.csv", "text,Text\na,b\n"),
         }.items():
             self.assert_refused(cause, "--data", self.write(name, content))

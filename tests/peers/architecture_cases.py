@@ -1,5 +1,6 @@
 """Qwen, Mistral and SmolLM3, their tokenizers, public chat templates and Parquet, beside Python."""
 
+import html
 import json
 import shutil
 from pathlib import Path
@@ -116,7 +117,7 @@ class ArchitecturesTest(LlamaCase):
             "--init-from=small",
             "--data",
             self.lines([{"messages": CHAT[:2]}] * 4),
-            "--steps=60",
+            "--steps=120",
         ]
         flags += [
             "--context=64",
@@ -127,9 +128,9 @@ class ArchitecturesTest(LlamaCase):
             "--overwrite",
         ]
         for kind, changes in ARCHITECTURES:
-            model = small_llama(
-                self.folder / "small", tokenizer, kind=kind, eos_token_id=0, **changes
-            )
+            # A padding token's row is zero, and adapters cannot teach it to a tied head.
+            settings = changes | {"eos_token_id": 0, "pad_token_id": None}
+            model = small_llama(self.folder / "small", tokenizer, kind=kind, **settings)
             model.lm_head.weight.data[1:3] = model.lm_head.weight.data[-1]  # as if never trained
             model.save_pretrained(self.folder / "small")
             for more, loader in (
@@ -173,10 +174,50 @@ class ArchitecturesTest(LlamaCase):
             )
         ):
             with self.subTest(number):
-                small_llama(self.folder / "small", tokenizer)
-                self.edit("small/tokenizer_config.json", settings)
-                theirs = AutoTokenizer.from_pretrained(self.folder / "small")
-                self.assert_same_tokens("small", theirs, "a</s>b </s> c" + MIXED + SOUP)
+                for kind in ("llama", "mistral") if settings else ("llama",):
+                    small_llama(self.folder / "small", tokenizer, kind=kind)
+                    self.edit("small/tokenizer_config.json", settings)
+                    theirs = AutoTokenizer.from_pretrained(self.folder / "small")
+                    self.assert_same_tokens("small", theirs, "a</s>b </s> c" + MIXED + SOUP)
+
+    def test_a_long_text_is_encoded_in_blocks_as_if_whole(self):
+        for metaspace in (None, {"prepend_scheme": "first", "split": False}):
+            small_llama(self.folder / "small", sentencepiece_tokenizer(metaspace))
+            theirs = AutoTokenizer.from_pretrained(self.folder / "small")
+            self.assert_same_tokens("small", theirs, PROSE * (2_500_000 // len(PROSE)))
+
+    def test_what_a_template_writes_only_in_a_prompt_is_learnt_too(self):
+        tokenizer = small_tokenizer()
+        tokenizer.chat_template = (
+            "{% for m in messages %}{% if m.role == 'user' %}"
+            "{% if loop.last %}{{ messages[0].content }}{% endif %}Q:{{ m.content }}"
+            "{% elif m.role == 'assistant' %}A:{{ m.content.split('</think>')[-1] + eos_token }}"
+            "{% endif %}{% endfor %}{% if add_generation_prompt %}A:<think>\n{% endif %}"
+        )
+        small_llama(self.folder / "small", tokenizer)
+        roles = ("system", "user", "assistant", "user", "assistant")
+        words = ("Be brief.", "a", "b", "c", "<think>\nwhy</think>d")
+        chat = [{"role": r, "content": w} for r, w in zip(roles, words, strict=True)]
+        row = self.probed("samples", self.lines([{"messages": chat}]), "small")["small"]
+        row = row[: (row & STARTS).nonzero()[1, 0]]
+        text, counted = (tokenizer.decode(x % STARTS) for x in (row, row[row >= COUNTS]))
+        prompt = tokenizer.apply_chat_template(chat[:4], add_generation_prompt=True, tokenize=False)
+        end = tokenizer.eos_token
+        self.assertEqual(
+            (text, counted), (f"{prompt}why</think>d{end}", f"b{end}why</think>d{end}")
+        )
+
+    def test_a_second_template_for_tools_is_used_and_saved(self):
+        tokenizer = small_tokenizer()
+        plain = tokenizer.chat_template
+        tokenizer.chat_template = {"default": plain, "tool_use": "{{ tools | tojson }}" + plain}
+        small_llama(self.folder / "small", tokenizer)
+        sample = {"messages": CHAT, "tools": CONVERSATIONS["tools"]["tools"]}
+        data = self.lines([sample])
+        self.train("--init-from=small", "--data", data, "--steps=1", "--context=64", "--out=tuned")
+        row = self.probed("samples", data, "tuned")["tuned"]
+        expected = tokenizer.apply_chat_template(CHAT, sample["tools"], tokenize=False)
+        self.assertTrue(tokenizer.decode(row % STARTS).startswith(expected))
 
     def test_a_template_gets_no_token_that_the_tokenizer_lacks(self):
         tokenizer = small_tokenizer()
@@ -215,14 +256,18 @@ class PublicTemplatesTest(LlamaCase):
                 chat_template=templates[name],
                 tokenize=False,
             )
+            drops_something = "42" not in expected or ("tools" in sample and "2.5" not in expected)
             if name not in ours:
                 error = bytes(ours[f"{name} error"]).decode()
-                drops_call = "does not write" in error and expected.count("2.5") == 0
-                return None if drops_call else error
+                return None if "does not write" in error and drops_something else error
             row = ours[name][: (ours[name] & STARTS).nonzero()[1, 0]]
             text, counted = (tokenizer.decode(x % STARTS) for x in (row, row[row >= COUNTS]))
-            # An answer that the template ends without a stop token gets one.
-            if text.replace("<|stop|>", "") != expected.replace("<|stop|>", ""):
+            # An answer that the template ends without a stop token gets one. Jinja escapes what is
+            # added to a text that is marked as safe. A call is given again in OpenAI's form.
+            expected = html.unescape(expected).replace("<|stop|>", "")
+            if "Be brief." in text and "Be brief." not in expected:  # as in the template's prompt
+                text = text.replace("Be brief.\n\n", "")
+            if text.replace("<|stop|>", "") != expected and not drops_something:
                 return f"{text!r} is not {expected!r}"
             for message in sample["messages"]:
                 is_answer = message["role"] == "assistant"
@@ -239,7 +284,8 @@ class PublicTemplatesTest(LlamaCase):
                     if "jinja" not in type(error).__module__ and not isinstance(error, TypeError):
                         raise
             wrong = {name: fault for name, fault in faults.items() if fault}
-            print(f"{kind}: {len(faults) - len(wrong)} of {len(faults)} templates agree")
+            trained = len((faults.keys() & ours.keys()) - wrong.keys())
+            print(f"{kind}: of {len(faults)} templates that transformers renders, {trained} train")
             with self.subTest(kind):
-                self.assertGreater(len(faults), 70)
+                self.assertGreaterEqual(trained, 40 if kind == "tools" else 88)
                 self.assertFalse(wrong, "\n".join(f"{k}: {v}" for k, v in wrong.items()))

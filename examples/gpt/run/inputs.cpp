@@ -88,9 +88,11 @@ RunFolder::Identity identity_of(const Settings& settings, const Inputs& inputs, 
 
 }  // namespace
 
-lm::SavedModel open_model(const std::string& source, const Settings& settings) {
+lm::SavedModel open_model(const std::string& source, const Settings& settings,
+                          bool as_undated_run) {
   Progress progress("fetching");
-  lm::SavedModel saved(source, {.revision = settings.revision, .on_progress = progress.callback()});
+  lm::SavedModel saved(source, {.revision = settings.revision, .on_progress = progress.callback()},
+                       as_undated_run);
   if (const auto& folder = saved.adapter_folder) {
     const std::string trained_on = RunFolder::identity_in(*folder)[kBaseWeightsKey];
     if (!trained_on.empty() && trained_on != saved.weights_hash()) {
@@ -115,7 +117,8 @@ Inputs read_inputs(const Settings& settings, std::int64_t date, bool quiet) {
   lm::Shape& shape = inputs.shape;
   lm::TextFormat text;
   if (settings.init_from) {
-    lm::SavedModel& saved = inputs.start.emplace(open_model(*settings.init_from, settings));
+    lm::SavedModel& saved =
+        inputs.start.emplace(open_model(*settings.init_from, settings, date == 0));
     saved.shape.dropout = settings.dropout.value_or(std::max(saved.shape.dropout, shape.dropout));
     shape = saved.shape;
     inputs.lora = lora_for(settings, saved);
@@ -131,19 +134,26 @@ Inputs read_inputs(const Settings& settings, std::int64_t date, bool quiet) {
                                             context, shape.context));
   }
   // A run that began with a file as running text goes on so, whatever the file is now taken for.
-  const bool was_text = earlier_identity(settings)["--data"].starts_with(lm::kTextIdentity);
+  const std::string earlier_data = earlier_identity(settings)["--data"];
   Progress progress(quiet ? "" : "reading ");
-  inputs.corpus = lm::read_corpus(
-      settings.data ? std::vector{*settings.data} : project_files(GPT_PROJECT_FOLDER), text,
-      {.context = context,
-       .validation = settings.val_data,
-       .columns = settings.columns,
-       .trains_whole_model = !inputs.lora,
-       .vocabulary = shape.vocabulary,
-       .by_bytes = settings.by_bytes,
-       .as_text = was_text || !settings.data,
-       .as_undated_run = date == 0,
-       .on_progress = progress.callback()});
+  const auto read = [&] {
+    inputs.corpus = lm::read_corpus(
+        settings.data ? std::vector{*settings.data} : project_files(GPT_PROJECT_FOLDER), text,
+        {.context = context,
+         .validation = settings.val_data,
+         .columns = settings.columns,
+         .trains_whole_model = !inputs.lora,
+         .vocabulary = shape.vocabulary,
+         .by_bytes = settings.by_bytes,
+         .as_text = earlier_data.starts_with(lm::kTextIdentity) || !settings.data,
+         .as_undated_run = date == 0,
+         .on_progress = progress.callback()});
+  };
+  read();
+  if (date == 0 && text.chat && inputs.corpus.identity != earlier_data) {
+    text.chat.reset();  // the run may have begun when the cache lacked the model's template
+    read();
+  }
   shape.vocabulary = std::max(shape.vocabulary, inputs.corpus.text.tokenizer->size());
   const auto rows = static_cast<double>(inputs.corpus.training.rows());
   inputs.steps =

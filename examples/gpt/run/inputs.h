@@ -10,7 +10,8 @@
 namespace gpt {
 
 /// As `lm::SavedModel`, but it also refuses a run's adapter whose base weights have changed.
-lm::SavedModel open_model(const std::string& source, const Settings& settings);
+lm::SavedModel open_model(const std::string& source, const Settings& settings,
+                          bool as_undated_run = false);
 
 /// The date that chat templates write in this run, as the number YYYYMMDD. It is 0 for a run whose
 /// folder has none, which goes on reading its data as it did.

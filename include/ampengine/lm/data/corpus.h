@@ -84,7 +84,7 @@ struct Corpus {
   std::size_t size = 0;  ///< In tokens, without padding.
   std::size_t samples = 0;
   std::size_t counted = 0;      ///< The samples' tokens that count in the loss.
-  std::size_t cut_samples = 0;  ///< Those longer than the context, which go on in further rows.
+  std::size_t cut_samples = 0;  ///< Samples longer than the context, which go on in further rows.
   bool has_chats = false;
   Tokens prompt = {};  ///< The start of a sample or of the text, to try the model on.
   /// Changes with the data. That of a running text starts with `kTextIdentity`.

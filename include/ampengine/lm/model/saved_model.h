@@ -12,7 +12,9 @@ namespace ampengine::lm {
 /// A saved model, or an adapter and its base model, without the weights.
 struct SavedModel {
   /// `source` is a folder or a model's name. Throws for a model that the library cannot compute.
-  explicit SavedModel(const std::string& source, const HubOptions& options = {});
+  /// For `as_undated_run`, see `DataOptions`.
+  explicit SavedModel(const std::string& source, const HubOptions& options = {},
+                      bool as_undated_run = false);
 
   /// What tells these base weights from any others. It reads them all.
   [[nodiscard]] std::string weights_hash() const;

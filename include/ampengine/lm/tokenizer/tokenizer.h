@@ -27,8 +27,12 @@ class Tokenizer {
   /// Throws for a text that it has no tokens for.
   [[nodiscard]] virtual Tokens encode(std::string_view text) const = 0;
   /// A late place where `text`, whatever follows it, can be encoded in two parts with the same
-  /// result. 0 if there is none.
+  /// result. 0 if there is none. The second part starts at `after_cut`.
   [[nodiscard]] virtual std::size_t last_cut(std::string_view text) const = 0;
+  /// `cut`, or the place after a space that `encode` will put back.
+  [[nodiscard]] std::size_t after_cut(std::string_view text, std::size_t cut) const {
+    return cut + (cut > 0 && adds_first_space_ && text.substr(cut).starts_with(' ') ? 1 : 0);
+  }
   virtual void save(const std::filesystem::path& folder) const = 0;
   /// "characters", "bytes", "tokens", or "ids" where the tokens' text is not known.
   [[nodiscard]] virtual std::string unit() const = 0;
