@@ -1,4 +1,5 @@
-add_executable(bench_worker diagnostics_cases.cpp file_cases.cpp layer_cases.cpp layer_lists.cpp
+add_executable(bench_worker call_layers.cpp call_training.cpp
+                            diagnostics_cases.cpp file_cases.cpp layer_cases.cpp layer_lists.cpp
                             matmul_sweep.cpp memory_meter.cpp model_cases.cpp optimizer_cases.cpp peak_case.cpp
                             stock_cases.cpp worker.cpp)
 target_link_libraries(bench_worker PRIVATE gpt_training ampengine::json)

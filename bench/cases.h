@@ -47,5 +47,7 @@ Work idle_diagnostics(const Json& spec, torch::Device device);
 
 /// Times many products itself, as a process for each would take too long, and returns the times.
 Json matmul_sweep(const Json& spec);
+/// Times each public call of call_cases.h in that way, and returns the times by name.
+Json call_sweep(const Json& spec);
 
 }  // namespace bench

@@ -3,22 +3,11 @@
 #include <ampengine/amp/autocast.h>
 #include <torch/utils.h>
 
-#include <algorithm>
-#include <chrono>
-
 #include "cases.h"
+#include "short_times.h"
 
 namespace bench {
 namespace {
-
-/// The mean time of a call, in microseconds.
-double time_of(const std::function<void()>& work, int repeats) {
-  const auto start = std::chrono::steady_clock::now();
-  for (int i = 0; i < repeats; ++i) work();
-  return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start)
-             .count() /
-         repeats;
-}
 
 torch::Tensor draw(std::int64_t rows, std::int64_t columns, bool transposed) {
   const torch::Tensor values = torch::empty({rows * columns}).uniform_(-1, 1);
@@ -28,8 +17,6 @@ torch::Tensor draw(std::int64_t rows, std::int64_t columns, bool transposed) {
 }  // namespace
 
 Json matmul_sweep(const Json& spec) {
-  constexpr double kSampleMicroseconds = 1000;
-  const int rounds = spec.at("rounds");
   Json times = Json::array();
   for (const Json& product : spec.at("products")) {
     const torch::Tensor a = draw(product.at("m"), product.at("k"), product.at("a_transposed"));
@@ -49,13 +36,7 @@ Json matmul_sweep(const Json& spec) {
       return time_of([&] { int8 ? torch::_int_mm(peer_a, peer_b) : torch::mm(peer_a, peer_b); },
                      repeats);
     };
-    const int repeats = 1 + static_cast<int>(kSampleMicroseconds / std::max(ours(1), theirs(1)));
-    double best[2] = {HUGE_VAL, HUGE_VAL};
-    for (int round = 0; round < rounds; ++round) {
-      best[0] = std::min(best[0], ours(repeats));
-      best[1] = std::min(best[1], theirs(repeats));
-    }
-    times.push_back({{"ours", best[0]}, {"peer", best[1]}});
+    times.push_back(best_times(ours, theirs, spec.at("rounds")));
   }
   return {{"microseconds", times}};
 }

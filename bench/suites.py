@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from api_suite import api
 from harness import Harness, Spec
 from int8_suite import int8
 from layers_suite import layers
@@ -332,6 +333,7 @@ SUITES: dict[str, Callable[[Harness], Iterator[Result]]] = {
         python,
         models,
         calls,
+        api,
         precision,
         sweep,
         subnormals,

@@ -22,7 +22,6 @@ void reply(const bench::Json& answer) {
 }
 
 void serve() {
-  std::cout.rdbuf(std::cerr.rdbuf());  // the notice of a model's download is no answer
   std::string line;
   std::getline(std::cin, line);
   const bench::Json spec = bench::Json::parse(line);
@@ -47,10 +46,10 @@ void serve() {
            {"threads", torch::get_num_threads()},
            {"kernels", ampengine::describe_kernels(device, torch::kBFloat16)}});
   };
-  if (spec.at("kind") == "sweep") {
+  if (spec.at("kind") == "sweep" || spec.at("kind") == "calls") {
     greet({});
     std::getline(std::cin, line);
-    return reply(bench::matmul_sweep(spec));
+    return reply(spec.at("kind") == "sweep" ? bench::matmul_sweep(spec) : bench::call_sweep(spec));
   }
   const bench::Work work = kinds.at(spec.at("kind"))(spec, device);
   greet(work());

@@ -4,6 +4,8 @@
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/embedding.h>
 
+#include <atomic>
+
 #include "hooks/dispatch.h"
 #include "ops/arguments.h"
 #include "ops/kernel_op.h"
@@ -65,20 +67,24 @@ QuantizedWeight quantize(const at::Tensor& weight, int bits) {
   const std::int64_t step = 1 + detail::kSliceElements / weight.size(1);
   for (std::int64_t row = 0; row < weight.size(0); row += step) {
     const at::Tensor rows = weight.slice(0, row, row + step).to(at::kCPU, at::kFloat);
-    const auto largest = rows.abs().max().item<float>();
-    require(largest < 0x1p127F, kCall, ": the weight holds a value of magnitude ", largest,
-            "; all must be finite, and below 1e38");
+    const std::int64_t missing = groups * kQuantizedGroup - weight.size(1);
     const at::Tensor padded =
-        detail::dense(at::constant_pad_nd(rows, {0, groups * kQuantizedGroup - weight.size(1)}));
+        detail::dense(missing == 0 ? rows : at::constant_pad_nd(rows, {0, missing}));
     const auto* const from = padded.const_data_ptr<float>();
     auto* const to = data.mutable_data_ptr<std::uint8_t>() + row * groups * bytes;
     constexpr std::int64_t kGroupsForAThread = 64;
+    std::atomic<bool> fits = true;
+    const auto encode = [&](std::int64_t begin, std::int64_t end) {
+      for (std::int64_t i = begin; i < end; ++i) {
+        if (!kernels::cpu::quantize_group(from + i * kQuantizedGroup, bits, to + i * bytes))
+          fits = false;
+      }
+    };
     kernels::cpu::share_out(detail::libtorch_threads(), rows.size(0) * groups, kGroupsForAThread,
-                            [&](std::int64_t begin, std::int64_t end) {
-                              for (std::int64_t i = begin; i < end; ++i)
-                                kernels::cpu::quantize_group(from + i * kQuantizedGroup, bits,
-                                                             to + i * bytes);
-                            });
+                            encode);
+    if (fits) continue;
+    require(false, kCall, ": the weight holds a value of magnitude ",
+            rows.abs().max().item<float>(), "; all must be finite, and below 1e38");
   }
   return {data.to(weight.device()), weight.size(1)};
 }
@@ -88,11 +94,12 @@ at::Tensor embedding(const QuantizedWeight& weight, const at::Tensor& indices) {
   require(indices.defined(), "embedding: indices is an undefined tensor");
   if (detail::needs_stock_operators(indices)) return at::embedding(weight.dequantize(), indices);
   const detail::NoAutocast no_autocast;
+  const at::Tensor rows =
+      detail::dequantized(data.index_select(0, indices.flatten()), weight.columns(), at::kFloat);
+  if (indices.dim() == 1) return rows;
   at::DimVector shape(indices.sizes());
   shape.push_back(weight.columns());
-  const at::Tensor rows =
-      at::embedding(data.flatten(1), indices.flatten()).unflatten(1, data.sizes().slice(1));
-  return at::_unsafe_view(detail::dequantized(rows, weight.columns(), at::kFloat), shape);
+  return at::_unsafe_view(rows, shape);
 }
 
 }  // namespace ampengine

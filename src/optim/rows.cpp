@@ -2,6 +2,8 @@
 
 #include <ATen/ops/cat.h>
 
+#include <span>
+
 #include "hooks/leaves.h"
 #include "optim/joined.h"
 #include "optim/optimizer_state.h"
@@ -49,13 +51,12 @@ RowChange RowChange::keeping(const at::Tensor& parameter, const at::Tensor& rows
   require(rows.dim() == 1 && (is_mask ? rows.size(0) == count : rows.scalar_type() == at::kLong),
           "keep_rows: rows is ", rows.scalar_type(), " ", rows.sizes(),
           "; it must be a Bool mask [", count, "], or a vector of Long indices");
-  const at::Tensor kept = is_mask ? rows.nonzero().flatten() : rows;
-  const at::Tensor wrong = kept.masked_select(kept.lt(0) | kept.ge(count));
-  if (wrong.numel() > 0) {
-    require(false, "keep_rows: an index is ", wrong[0].item<std::int64_t>(),
-            ", but the parameter has ", count, " rows");
-  }
-  return {.kept = kept.to(parameter.device())};
+  if (is_mask) return {.kept = rows.nonzero().flatten().to(parameter.device())};
+  const at::Tensor on_host = rows.cpu().contiguous();
+  for (const std::int64_t row : std::span(on_host.const_data_ptr<std::int64_t>(), on_host.numel()))
+    require(row >= 0 && row < count, "keep_rows: an index is ", row, ", but the parameter has ",
+            count, " rows");
+  return {.kept = rows.to(parameter.device())};
 }
 
 RowChange RowChange::appending(const at::Tensor& parameter, const at::Tensor& values) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <span>
@@ -24,10 +25,18 @@ struct Scale {
   float inverse;
 };
 
-/// For a value from `-most` to `most`, or a little past.
-int rounded(float value, float most) {
+/// For a magnitude below 2^22.
+int rounded(float value) {
   constexpr float kShift = 0x1.8p23F;  // adding it leaves no fraction
-  return static_cast<int>(std::clamp(value, -most, most) + kShift - kShift);
+  return static_cast<int>(value + kShift - kShift);
+}
+
+/// Magnitudes order as their bits do, and a compiler vectorizes the maximum of integers alone.
+float largest_magnitude(Values values) {
+  std::int32_t most = 0;
+  for (const float value : values)
+    most = std::max(most, std::bit_cast<std::int32_t>(value) & INT32_MAX);
+  return std::bit_cast<float>(most);
 }
 
 /// The 4-bit code that is nearest to a value in scales.
@@ -40,7 +49,7 @@ class Codebook {
     }
   }
   [[nodiscard]] int code(float value) const {
-    return codes_[kMost + rounded(value / kStep, kMost)];
+    return codes_[kMost + std::clamp(rounded(value / kStep), -kMost, kMost)];
   }
 
  private:
@@ -51,8 +60,11 @@ class Codebook {
 
 Scale encode_8_bits(Values values, float extreme, std::uint8_t* codes) {
   const Scale scale(extreme / 127);
-  for (const float value : values)
-    *codes++ = static_cast<std::uint8_t>(rounded(value * scale.inverse, 127));
+  std::array<std::int16_t, kQuantizedGroup> levels{};  // a type that every CPU clamps in vectors
+  for (std::size_t i = 0; i < levels.size(); ++i)
+    levels[i] = static_cast<std::int16_t>(rounded(values[i] * scale.inverse));
+  for (const std::int16_t level : levels)
+    *codes++ = static_cast<std::uint8_t>(std::clamp<std::int16_t>(level, -127, 127));
   return scale;
 }
 
@@ -84,12 +96,16 @@ Scale encode_4_bits(Values values, float extreme, std::uint8_t* codes) {
 
 }  // namespace
 
-void quantize_group(const float* values, int bits, std::uint8_t* to) {
+bool quantize_group(const float* values, int bits, std::uint8_t* to) {
   const Values group(values, kQuantizedGroup);
-  const float extreme = std::ranges::max(group, {}, [](float value) { return std::abs(value); });
-  const Scale scale = bits == 8 ? encode_8_bits(group, std::abs(extreme), to + kScaleBytes)
-                                : encode_4_bits(group, extreme, to + kScaleBytes);
+  const float largest = largest_magnitude(group);
+  if (std::isnan(largest) || largest >= 0x1p127F) return false;
+  const auto is_extreme = [&](float value) { return std::abs(value) == largest; };
+  const Scale scale =
+      bits == 8 ? encode_8_bits(group, largest, to + kScaleBytes)
+                : encode_4_bits(group, *std::ranges::find_if(group, is_extreme), to + kScaleBytes);
   std::memcpy(to, &scale.stored, kScaleBytes);
+  return true;
 }
 
 Matrix QuantizedSource::read(const InstructionSet& set, const Block& block, float* scratch) const {

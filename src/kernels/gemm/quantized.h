@@ -23,7 +23,8 @@ struct QuantizedMatrix {
 };
 
 /// Sets one group of the matrix from its 32 values. The result is the same on every processor.
-void quantize_group(const float* values, int bits, std::uint8_t* to);
+/// Returns false, with nothing written, at a value that is not finite and below 2^127.
+[[nodiscard]] bool quantize_group(const float* values, int bits, std::uint8_t* to);
 
 /// The matrix, or its transpose, as an operand. Blocks are decoded to `dtype` as they are read.
 class QuantizedSource final : public OperandSource {
