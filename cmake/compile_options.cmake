@@ -1,8 +1,10 @@
-# Warnings for every target of this project, and for none of its users'.
+# Warnings and options for every target of this project, and for none of its users'.
 function(ampengine_warnings target)
   target_compile_options(${target} PRIVATE
     "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>"
     "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-Wall,-Wextra;-Xptxas=--warn-on-spills>")
+  # Messages name a source file from the project's folder on, so objects are the same in any checkout.
+  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=>")
   set_target_properties(${target} PROPERTIES COMPILE_WARNING_AS_ERROR ${AMPENGINE_WERROR})
 endfunction()
 

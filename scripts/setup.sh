@@ -47,7 +47,14 @@ install_torch() {
   [ -z "$toolkit" ] || pip_once "$venv" "cuda-toolkit[cudart,cupti]$toolkit"
 }
 
+# Also sets $caching to the CMake arguments for ccache. With them no path of the checkout reaches an
+# object file or its hash, so that checkouts share one cache.
 install_build_tools() {
+  caching=()
+  if have ccache; then
+    local launcher="env;CCACHE_BASEDIR=$root;CCACHE_NOHASHDIR=1;ccache"
+    caching=("-DCMAKE_CXX_COMPILER_LAUNCHER=$launcher" "-DCMAKE_CUDA_COMPILER_LAUNCHER=$launcher")
+  fi
   have "${CXX:-c++}" || die "no C++ compiler found; install g++ 12 or newer"
   PATH=$deps/tools/bin:$PATH
   local version
@@ -99,10 +106,7 @@ build_jobs() {
 configure() {
   local preset=$1 folder=$root/build/$1
   local arguments=("-DAMPENGINE_TORCH_ROOT=$2" "-DAMPENGINE_DEPENDENCY_ROOT=$deps/small"
-    "-DAMPENGINE_WERROR=${AMPENGINE_WERROR:-OFF}" "${@:3}")
-  if have ccache; then
-    arguments+=(-DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache)
-  fi
+    "-DAMPENGINE_WERROR=${AMPENGINE_WERROR:-OFF}" "${caching[@]}" "${@:3}")
   [ "$(cat "$folder/arguments" 2>/dev/null)" = "${arguments[*]}" ] && return
   say "configuring build/$preset"
   cmake -S "$root" --preset "$preset" "${arguments[@]}" >&2

@@ -50,7 +50,7 @@ def with_headers(file: Path, found: set[Path]) -> set[Path]:
 def check(tidy: str, version: bytes, file: Path, flags: list[str]) -> bool:
     digest = hashlib.sha256(version + " ".join(flags).replace(str(ROOT), "").encode())
     for part in sorted(with_headers(file, {ROOT / ".clang-tidy"})):
-        digest.update(part.read_bytes())
+        digest.update(part.read_bytes().replace(bytes(ROOT), b""))  # a unity file names its parts
     stamp = CACHE / digest.hexdigest()
     if stamp.exists():
         return True

@@ -1,12 +1,12 @@
-add_library(test_main OBJECT support/main.cpp)
+add_library(test_main OBJECT support/main.cpp support/test_data.cpp)
+target_include_directories(test_main PRIVATE .)
+target_compile_definitions(test_main PRIVATE "AMPENGINE_TEST_DATA=\"${CMAKE_CURRENT_SOURCE_DIR}/data\"")
 target_link_libraries(test_main PUBLIC GTest::gtest)
 ampengine_warnings(test_main)
 
 set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
-set(test_data "AMPENGINE_TEST_DATA=\"${CMAKE_CURRENT_SOURCE_DIR}/data\"")
 add_executable(reader_test io/fuzz_reader.cpp io/reader_test.cpp)
 target_include_directories(reader_test PRIVATE .)
-target_compile_definitions(reader_test PRIVATE ${test_data})
 target_compile_options(reader_test PRIVATE -O0 -g1 ${sanitizers})
 target_link_options(reader_test PRIVATE ${sanitizers})
 target_link_libraries(reader_test PRIVATE ampengine_format test_main)
@@ -99,7 +99,8 @@ add_executable(ampengine_tests
   step/thread_modes_test.cpp
   step/true_gradients_test.cpp
   step/update_in_backward_test.cpp
-  support/fixtures.cpp)
+  support/fixtures.cpp
+  support/mode_users.cpp)
 # CI runs these on the newest LibTorch too. They cover src/hooks, which uses its internals.
 add_executable(hook_tests EXCLUDE_FROM_ALL
   amp/autocast_test.cpp
@@ -122,7 +123,7 @@ add_executable(hook_tests EXCLUDE_FROM_ALL
 foreach(target ampengine_tests hook_tests)
   target_link_libraries(${target} PRIVATE ampengine::ampengine test_kernels test_main)
   target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)  # halves the build; the library does the work
-  target_compile_definitions(${target} PRIVATE NDEBUG ${test_data}
+  target_compile_definitions(${target} PRIVATE NDEBUG
     "AMPENGINE_TEST_CUDA=$<BOOL:${AMPENGINE_WITH_CUDA}>"
     "AMPENGINE_TEST_GLOO=$<BOOL:${AMPENGINE_GLOO}>" "AMPENGINE_TEST_NCCL=$<BOOL:${AMPENGINE_NCCL}>")
   ampengine_warnings(${target})
@@ -140,17 +141,21 @@ function(add_suite name filter mode)
   add_test(NAME ${name} COMMAND ampengine_tests "--gtest_filter=${filter}")
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT "AMPENGINE_CPU_16BIT=${mode}")
 endfunction()
-# Each suite runs in the processor's own way with 16 bits, and what multiplies matrices also in both
-# forced ones.
+# Each suite runs in the processor's own way with 16 bits. The tests that this choice can affect also
+# run in both forced ways.
 set(cpu_kernels avx512_bf16 wide_bf16 avx512_vnni avx512 wide avx_vnni avx2 portable aten)
 list(JOIN cpu_kernels ":*/" named_kernels)
 set(on_own_kernels "-*/${named_kernels}:*/grid:*/cuda:*/ranks:*/cuda_ranks")
 add_suite(cpu "${on_own_kernels}" "")
+set(mode_users "${CMAKE_CURRENT_BINARY_DIR}/mode_users.txt")
+set_property(TEST cpu APPEND PROPERTY ENVIRONMENT "AMPENGINE_TEST_MODE_USERS=${mode_users}")
+set_tests_properties(cpu PROPERTIES FIXTURES_SETUP mode_users)
 foreach(kernels IN LISTS cpu_kernels)
   add_suite(kernels_${kernels} "*/${kernels}" "")
 endforeach()
 foreach(mode widen native)
-  add_suite(cpu_${mode} "${on_own_kernels}" ${mode})
+  add_test(NAME cpu_${mode} COMMAND ampengine_tests "--gtest_flagfile=${mode_users}")
+  set_tests_properties(cpu_${mode} PROPERTIES FIXTURES_REQUIRED mode_users ENVIRONMENT AMPENGINE_CPU_16BIT=${mode})
   add_suite(kernels_${mode} "LinearKernel.*:Loss.*:Muon.*:Precision.*-*/cuda" ${mode})
 endforeach()
 add_suite(kernels_grid "*/grid" "")
@@ -202,6 +207,16 @@ if(AMPENGINE_BUILD_EXAMPLES)
   target_compile_options(example_model PRIVATE -O0)
   ampengine_warnings(example_model)
   add_test(NAME example_model COMMAND example_model)
+
+  # The docs' C++ snippets, which need only compile.
+  file(GLOB pages CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/docs/*.md")
+  add_custom_command(OUTPUT snippets.cpp DEPENDS docs/snippets.py ${pages}
+                     COMMAND Python3::Interpreter "${CMAKE_CURRENT_SOURCE_DIR}/docs/snippets.py" snippets.cpp)
+  add_library(doc_snippets OBJECT snippets.cpp)
+  target_include_directories(doc_snippets PRIVATE .)
+  target_compile_options(doc_snippets PRIVATE -O0 -w)
+  target_link_libraries(doc_snippets PRIVATE ampengine::lm)
+  add_test(NAME docs COMMAND Python3::Interpreter "${CMAKE_CURRENT_SOURCE_DIR}/docs/docs_test.py" $<TARGET_FILE:gpt>)
 
   # For peers/python_test.py, which needs the network, and is run by `./run peers`.
   add_executable(probe peers/probe.cpp)

@@ -4,7 +4,7 @@ add_library(gpt_io STATIC
   run/run_folder.cpp run/settings.cpp run/svg_plot.cpp)
 # lm/base has the code for files and text that the library and this program share.
 target_include_directories(gpt_io PUBLIC . ../../include ../../lm)
-target_compile_definitions(gpt_io PRIVATE "GPT_PROJECT_FOLDER=\"${PROJECT_SOURCE_DIR}\"")
+set_source_files_properties(run/inputs.cpp PROPERTIES COMPILE_DEFINITIONS "GPT_PROJECT_FOLDER=\"${PROJECT_SOURCE_DIR}\"")
 target_link_libraries(gpt_io PRIVATE ampengine::cli11 ampengine::json ampengine::spdlog)
 
 add_library(gpt_training STATIC prompt.cpp step_graph.cpp train.cpp trainer.cpp)

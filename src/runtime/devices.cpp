@@ -5,6 +5,7 @@
 #include <c10/util/env.h>
 #include <torch/csrc/jit/frontend/tracer.h>
 
+#include <atomic>
 #include <string>
 
 #include "base/require.h"
@@ -39,9 +40,19 @@ void run_copies(int copies, void (*work)(const void*, int), const void* context)
   });
 }
 
+std::atomic<bool> mode_was_used = false;
+
+/// It reads first, so that threads which come here often do not fight over the cache line.
+void note_use_of_mode() {
+  if (!mode_was_used.load(std::memory_order_relaxed)) mode_was_used = true;
+}
+
 }  // namespace
 
+bool take_use_of_16_bit_mode() { return mode_was_used.exchange(false); }
+
 Forced16Bit forced_16_bit_mode() {
+  note_use_of_mode();
   static const Forced16Bit mode = [] {
     const std::string wanted = c10::utils::get_env("AMPENGINE_CPU_16BIT").value_or("");
     if (wanted.empty()) return Forced16Bit::kNo;
@@ -53,6 +64,7 @@ Forced16Bit forced_16_bit_mode() {
 }
 
 const kernels::cpu::InstructionSet& cpu_instruction_set() {
+  note_use_of_mode();  // "widen" passes over the set with a bf16 unit
   return set_override != nullptr ? *set_override : chosen_set();
 }
 

@@ -13,13 +13,15 @@ namespace ampengine::detail {
 
 /// The optimizer's kernels for a device. Null if it has none, and ATen operators must do the work.
 const kernels::Backend* backend_for(c10::Device device);
-/// The same, but never null: without kernels, the few scalars of a step are on the host.
+/// Like `backend_for`, but never null: without kernels, the few scalars of a step are on the host.
 const kernels::Backend& backend_or_host(c10::Device device);
 
 /// AMPENGINE_CPU_16BIT. "widen": work as on a processor without a 16-bit unit, with our own
 /// matmuls. "native": leave all matmuls to LibTorch.
 enum class Forced16Bit : std::uint8_t { kNo, kWiden, kNative };
 Forced16Bit forced_16_bit_mode();
+/// For the tests: whether anything since the last call could have gone otherwise in another mode.
+bool take_use_of_16_bit_mode();
 
 /// The fastest that this processor supports, or the one that AMPENGINE_CPU_KERNELS names.
 const kernels::cpu::InstructionSet& cpu_instruction_set();
@@ -31,7 +33,7 @@ bool needs_stock_operators(const at::Tensor& tensor);
 /// Whether the CPU kernels of the layers can take this tensor: strided, fp32, fp16 or bf16, and
 /// without that need.
 bool is_ordinary_cpu_tensor(const at::Tensor& tensor);
-/// The same, but also true on a GPU that runs our kernels.
+/// Like `is_ordinary_cpu_tensor`, but also true on a GPU that runs our kernels.
 bool is_ordinary_tensor(const at::Tensor& tensor);
 
 /// Runs a layer's kernel on all of LibTorch's threads, or queues it on the GPU's current stream.

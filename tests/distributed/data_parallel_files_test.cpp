@@ -64,7 +64,7 @@ TEST_P(DataRanks, EachReleasesOpenWindowGivesTheSameNextUpdate) {
   for (const char* release : {"44b01be", "4b15e8b", "94ae4f2"}) {
     ReleaseRun run("ranks");
     ExtraState extra;
-    load_checkpoint(stored_file(c10::str("release_", release, "_ranks.safetensors")), run.net,
+    load_checkpoint(data_file(c10::str("release_", release, "_ranks.safetensors")), run.net,
                     run.optimizer, {.extra = &extra});
     run.train(ReleaseRun::kSavedAfter, ReleaseRun::kSavedAfter + 1);
     EXPECT_TRUE(close(run.values(), extra.tensors.at("next"), 1e-6)) << release;

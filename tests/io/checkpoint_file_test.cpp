@@ -342,8 +342,7 @@ TEST_P(CheckpointFile, Version1StillOpens) {
                                                  {.accumulation_steps = 2});
   ExtraState extra;
   EXPECT_EQ(
-      load_checkpoint(stored_file("version_1.safetensors"), model, optimizer, {.extra = &extra}),
-      3);
+      load_checkpoint(data_file("version_1.safetensors"), model, optimizer, {.extra = &extra}), 3);
   const StateDict state = optimizer.state_dict();
   EXPECT_TRUE(close(state.tensors.at("master.0"), {1 + 0x1p-20 - 0.25, 2 - 0.25}, 0));
   EXPECT_TRUE(close(state.tensors.at("state.1.exp_avg"), {0.5}, 0));

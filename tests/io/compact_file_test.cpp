@@ -191,7 +191,7 @@ TEST_P(CompactFile, Version1OpensIntoCompactState) {
   auto [model, optimizer] = convert_to_naive_amp(
       net, get_optimizer("adamw", net->parameters(), 9, {.compact_state = true}),
       {.dtype = torch::kBFloat16, .accumulation_steps = 2});
-  EXPECT_EQ(load_checkpoint(stored_file("version_1.safetensors"), model, optimizer), 3);
+  EXPECT_EQ(load_checkpoint(data_file("version_1.safetensors"), model, optimizer), 3);
   EXPECT_TRUE(close(DecodedState(optimizer.state_dict(), net->weight).w, {0.75, 1.75}, 0));
   EXPECT_TRUE(close(DecodedState(optimizer.state_dict(), net->bias, 1).m, {0.5}, 0));
 }
@@ -206,7 +206,7 @@ TEST_P(CompactFile, Version2StillOpens) {
           "muon",
           {{.params = {net->weight}, .config = {.use_muon = true}}, {.params = {net->bias}}}, 9),
       {.dtype = torch::kBFloat16});
-  EXPECT_EQ(load_checkpoint(stored_file("version_2.safetensors"), model, optimizer), 4);
+  EXPECT_EQ(load_checkpoint(data_file("version_2.safetensors"), model, optimizer), 4);
   const StateDict state = optimizer.state_dict();
   EXPECT_TRUE(close(state.tensors.at("master.1"), {1 + 0x1p-12, -2 + 0x1p-13, 3}, 0));
   EXPECT_TRUE(close(state.tensors.at("state.1.exp_avg"), {2, -1, 0}, 0.02));

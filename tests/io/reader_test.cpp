@@ -8,6 +8,7 @@
 
 #include "io/fuzz_reader.h"
 #include "io/header.h"
+#include "support/test_data.h"
 
 namespace ampengine::test {
 namespace {
@@ -76,7 +77,7 @@ TEST(Reader, NamesEachFault) {
 
 TEST(Reader, SurvivesSeededMutations) {
   std::ostringstream fixture;
-  fixture << std::ifstream(AMPENGINE_TEST_DATA "/version_1.safetensors").rdbuf();
+  fixture << std::ifstream(ampengine::test::data_file("version_1.safetensors")).rdbuf();
   ASSERT_EQ(reader_error(fixture.str(), true), "");
   const std::string json = R"({"__metadata__":{"k":"v"},)" + entry("a", "2,1", "0,8") + "," +
                            entry("b", "4", "8,16", "F16") + "}";

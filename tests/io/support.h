@@ -5,13 +5,9 @@
 #include <sstream>
 
 #include "support/fixtures.h"
+#include "support/test_data.h"
 
 namespace ampengine::test {
-
-/// A file in tests/data. The variable serves programs that were built elsewhere.
-inline std::filesystem::path stored_file(const std::string& name) {
-  return c10::utils::get_env("AMPENGINE_TEST_DATA").value_or(AMPENGINE_TEST_DATA) + "/" + name;
-}
 
 /// A test with a folder of its own.
 class WithFiles : public OnKernels {

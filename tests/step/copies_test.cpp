@@ -269,8 +269,8 @@ TEST(Releases, TheirOpenWindowsGiveTheSameNextUpdate) {
     for (const char* kind : {"fp16", "weighted"}) {
       ReleaseRun run(kind);
       ExtraState extra;
-      load_checkpoint(stored_file(c10::str("release_", release, "_", kind, ".safetensors")),
-                      run.net, run.optimizer, {.extra = &extra});
+      load_checkpoint(data_file(c10::str("release_", release, "_", kind, ".safetensors")), run.net,
+                      run.optimizer, {.extra = &extra});
       run.train(ReleaseRun::kSavedAfter, ReleaseRun::kSavedAfter + 1);
       EXPECT_TRUE(close(run.values(), extra.tensors.at("next"), 1e-6)) << release << " " << kind;
     }
