@@ -27,14 +27,14 @@ class GradientSync {
     double count = 0;  ///< Its gradients are the mean over this many batches or tokens.
     std::optional<bool> weighted = std::nullopt;
     bool is_final = false;    ///< It is about to update, and not at the end of a backward pass.
-    bool is_new = false;      ///< It has had a backward pass since the last meeting, if any.
-    bool has_mean = false;    ///< They include the mean of an earlier meeting for this update.
-    bool was_edited = false;  ///< The user has changed them while they were the rank's own.
-    bool has_edited_mean = false;  ///< The user has changed that mean.
+    bool is_new = false;      ///< This rank has run backward since the last all-reduce, if any.
+    bool has_mean = false;    ///< Its gradients include an earlier all-reduce of this update.
+    bool was_edited = false;  ///< The user has changed the gradients before they were averaged.
+    bool has_edited_mean = false;  ///< The user has changed the averaged gradients.
     bool missed_edits =
         false;           ///< The user has had that mean in hand on other ranks, but not here.
     bool reads = false;  ///< With `shard_state`: all ranks need all of the mean.
-    bool noted = false;  ///< It may have met an overflow that its gradients no longer show.
+    bool noted = false;  ///< This rank may have met an overflow that a clip has since hidden.
     bool wide = false;   ///< The means for 16-bit parameters are fp32.
     bool keeps_sparse = false;  ///< The mean of sparse gradients must tell which rows any rank had.
   };

@@ -74,8 +74,8 @@ struct InPlace {
 void gather_in_place(const std::vector<InPlace>& tensors, Group& group, const char* call);
 /// The whole tensor, on the CPU, where a collective that has failed cannot pass for a result.
 at::Tensor gathered(const Shard& shard, Group& group, const char* call);
-/// The same on the first rank, and undefined on the others. Those with nothing to send may give
-/// null.
+/// The whole tensor on the first rank, and undefined on the others. Ranks with nothing to send may
+/// give null.
 at::Tensor gathered_on_first(const Shard* shard, Group& group, const char* call);
 /// Throws on all DATA ranks unless they have the same stubs.
 void require_same_stubs(const std::map<std::string, at::Tensor>& tensors, const char* call);

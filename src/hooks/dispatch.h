@@ -20,7 +20,7 @@
 /// earlier still, so on a GPU the kernels find autocast on only for operators that LibTorch does
 /// not list.
 #define AMPENGINE_BEFORE_AUTOCAST(library) TORCH_LIBRARY_IMPL(aten, AutocastIPU, library)
-/// The same for kernels that autograd calls, in forward and in backward, on any device.
+/// Registers kernels that autograd calls, in forward and in backward, on any device.
 #define AMPENGINE_BELOW_AUTOGRAD(library) TORCH_LIBRARY_IMPL(aten, BackendSelect, library)
 
 namespace ampengine::detail {

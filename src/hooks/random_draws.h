@@ -80,7 +80,7 @@ class DrawLog {
     c10::Device device;
     at::Tensor start;
     at::Tensor expected;          ///< Its state, if only logged draws have changed it.
-    std::int64_t expected_draws;  ///< The same for the count of all threads' draws.
+    std::int64_t expected_draws;  ///< All threads' count of draws, if all were logged.
     bool changed_otherwise = false;
     bool others_drew = false;
     bool rewinds = false;

@@ -21,7 +21,7 @@ struct NamedTensor {
 };
 
 std::vector<NamedTensor> tensors_of(const torch::nn::Module& model);
-/// The same for several models, each with a prefix for its names. They may share tensors.
+/// The tensors of several models, each with a prefix for its names. They may share tensors.
 std::vector<NamedTensor> tensors_of(
     const std::vector<std::pair<std::string, const torch::nn::Module*>>& models);
 

@@ -110,7 +110,7 @@ struct LikeBuiltIn : torch::autograd::Function<LikeBuiltIn<Kernel>> {
 at::Tensor empty_output(at::IntArrayRef sizes, c10::ScalarType type,
                         at::MemoryFormat format = at::MemoryFormat::Contiguous);
 at::Tensor empty_output(at::IntArrayRef sizes, at::IntArrayRef strides, c10::ScalarType type);
-/// The same on the device of `other`.
+/// An uninitialised result on the device of `other`.
 at::Tensor empty_beside(const at::Tensor& other, at::IntArrayRef sizes, c10::ScalarType type);
 
 /// A sum over rows is cut into parts of this many, whatever the number of CPU threads.

@@ -43,7 +43,7 @@ class FusedOptions {
 
   /// A checked copy, changed where `config` is set.
   [[nodiscard]] FusedOptions with(const OptimizerConfig& config, const char* call) const;
-  /// The same for one group among several, which cannot have its own `max_grad_norm`.
+  /// Like `with`, for one group among several, which cannot have its own `max_grad_norm`.
   [[nodiscard]] FusedOptions for_group(const OptimizerConfig& config, const char* call) const;
   void check(const char* call) const;
   /// The options that this group uses.

@@ -47,7 +47,7 @@ class Param {
   [[nodiscard]] const at::Tensor& held() const;
   /// Its values, as a dense tensor outside autograd.
   [[nodiscard]] at::Tensor dense() const;
-  /// The same part of `values`, which have the weight's shape and may be a stub.
+  /// The part that this rank holds of `values`, which have the weight's shape and may be a stub.
   [[nodiscard]] at::Tensor held_part(const at::Tensor& values) const;
 
   /// One that a resize has left behind does not count.

@@ -30,7 +30,7 @@ struct FusedParamState final : torch::optim::OptimizerParamState {
   /// Whether `follow` can be called. In both functions `weight` must be dense.
   [[nodiscard]] bool fits(const at::Tensor& weight, kernels::RuleId wanted) const;
   /// Takes the weight's device, type and order in memory, and becomes compact or full as `wanted`.
-  /// Those of the first `arrays_in_use` that are missing start at zero.
+  /// Any of the first `arrays_in_use` state arrays that is missing starts at zero.
   void follow(const at::Tensor& weight, kernels::RuleId wanted, std::size_t arrays_in_use = 0);
   [[nodiscard]] bool has_arrays(std::size_t count) const {
     return count == 0 || arrays[count - 1].defined();

@@ -34,7 +34,8 @@ struct DecisionOptions {
   distributed::Group* shards = nullptr;
   /// The parameters, if other ranks hold other parts of their model.
   const std::vector<at::Tensor>* spread = nullptr;
-  /// With either, this turns this rank's sums into those of all the ranks concerned.
+  /// With shards or a split model, this turns this rank's sums into those of all the ranks
+  /// concerned.
   std::function<Totals(const Totals& own, c10::Device device)> with_other_ranks = nullptr;
 };
 
@@ -51,7 +52,7 @@ class ParamTable {
   /// whether to skip, and on one factor that unscales and clips. Returns false if there is no
   /// gradient, and so nothing to decide.
   bool scan_and_decide(StepTensors& tensors, const DecisionOptions& options);
-  /// In its place, where the host knows the factor.
+  /// Sets the factor on the gradients without a scan, where the host knows it already.
   void load(const StepTensors& tensors, double factor);
   /// Decides on sums that other tables have scanned.
   void decide(const Totals& totals, const DecisionOptions& options,
@@ -77,7 +78,7 @@ class ParamTable {
   [[nodiscard]] c10::Device decision_device() const;
 
   std::vector<std::unique_ptr<OnDevice>> parts_;
-  std::vector<OnDevice*> active_;  ///< Those that have a parameter in this step.
+  std::vector<OnDevice*> active_;  ///< The devices that have a parameter in this step.
   std::optional<DeviceBuffer> totals_;
   DeviceValue<kernels::StepDecision> decision_;
   std::optional<double> known_factor_;  ///< If `load` has written the decision.

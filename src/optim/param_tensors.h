@@ -25,12 +25,12 @@ struct ParamTensors {
   std::size_t parameter = 0;  ///< Its index in the list of parameters that was gathered.
   std::int32_t group = 0;
   double norm_share = 1;           ///< See `kernels::ParamRow`.
-  std::int64_t first_element = 0;  ///< The same.
+  std::int64_t first_element = 0;  ///< See `kernels::ParamRow`.
   bool is_sparse = false;          ///< The tensors are those of a `SparseRows`.
   at::Tensor grad = {};
   at::Tensor weight = {};
-  at::Tensor master = {};     ///< With one, `weight` is 16-bit, and `grad` the same or fp32.
-  at::Tensor remainder = {};  ///< The same.
+  at::Tensor master = {};     ///< An fp32 copy of a 16-bit `weight`, whose `grad` may be fp32.
+  at::Tensor remainder = {};  ///< 8 more mantissa bits of a bf16 weight, in a master's place.
   at::Tensor average = {};    ///< If one is kept; see `kernels::ParamRow`.
   kernels::OverflowCount* overflows = nullptr;
   const FusedParamState* state = nullptr;

@@ -51,7 +51,7 @@ class StateReader {
     return value;
   }
 
-  /// The same, for a tensor that cannot be converted.
+  /// A saved tensor that must have exactly this type and shape.
   const at::Tensor& exactly(const std::string& name, c10::ScalarType type, at::IntArrayRef shape) {
     const at::Tensor& saved = tensor(name);
     require(saved.scalar_type() == type && saved.sizes() == shape, call_, ": \"", name, "\" is ",
@@ -60,7 +60,7 @@ class StateReader {
     return saved;
   }
 
-  /// The same, for a tensor that must have the shape of `parameter`.
+  /// A saved tensor that must have the shape of `parameter`.
   const at::Tensor& tensor_for(const std::string& name, const at::Tensor& parameter) {
     const at::Tensor& saved = tensor(name);
     require(saved.sizes() == parameter.sizes(), call_, ": \"", name, "\" has shape ", saved.sizes(),
@@ -69,7 +69,7 @@ class StateReader {
             saved.scalar_type(), ", but its parameter has ", parameter.scalar_type());
     return saved;
   }
-  /// The same, as a tensor of the caller's own on the device of `parameter`. A stub gives its
+  /// A copy of `tensor_for`'s result on the device of `parameter`. A stub gives its
   /// shard.
   at::Tensor copy_for(const std::string& name, const at::Tensor& parameter, c10::ScalarType type) {
     return distributed::held_values(tensor_for(name, parameter))

@@ -16,7 +16,7 @@ struct Gemm {
   MatrixRef b;  ///< (K, N)
   /// The operands are rounded to this type as they are read, so an fp32 weight needs no cast.
   c10::ScalarType dtype;
-  bool int8 = false;  ///< It may multiply in 8 bits, where that is faster.
+  bool int8 = false;  ///< The product may be computed in 8 bits, where that is faster.
   MatrixRef a2 = {};  ///< An optional second product, with a K of its own.
   MatrixRef b2 = {};
   MatrixRef addend = {};  ///< Optional, and broadcast. It may be the output.
@@ -49,7 +49,7 @@ enum class GemmKernel : std::uint8_t {
   kBf16,
   kFp32,
   kLibTorch,        ///< MKL, oneDNN or cuBLAS, in the product's type.
-  kLibTorchInFp32,  ///< The same libraries on fp32 copies of 16-bit operands.
+  kLibTorchInFp32,  ///< oneDNN or MKL on fp32 copies of 16-bit operands.
 };
 inline bool is_own(GemmKernel kernel) { return kernel < GemmKernel::kLibTorch; }
 

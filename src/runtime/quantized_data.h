@@ -21,7 +21,7 @@ inline kernels::cpu::QuantizedMatrix quantized_matrix(const at::Tensor& data) {
 
 /// The (rows, columns) matrix, on the same device.
 at::Tensor dequantized(const at::Tensor& data, std::int64_t columns, c10::ScalarType type);
-/// The same in ATen operators, as other devices than the CPU get it.
+/// Decodes with ATen operators, as `dequantized` does on devices other than the CPU.
 at::Tensor dequantized_by_aten(const at::Tensor& data, std::int64_t columns, c10::ScalarType type);
 
 }  // namespace ampengine::detail

@@ -42,7 +42,7 @@ class GradientOwner : public std::enable_shared_from_this<GradientOwner> {
   [[nodiscard]] virtual const std::vector<at::Tensor>& weights() const = 0;
 
   virtual Blend begin_pass(PassKind kind) = 0;
-  /// After a scaled pass of its own: whether that has made one of its gradients overflow.
+  /// Whether this optimizer's own scaled backward pass has made one of its gradients overflow.
   virtual at::Tensor find_overflow() = 0;
   /// `overflowed` is one fp32 number, 0 or 1, and undefined if the pass had no loss scale.
   virtual void end_pass(PassKind kind, const at::Tensor& overflowed) = 0;
@@ -59,7 +59,7 @@ struct LossMark {
   GradientOwner* caller = nullptr;    ///< The step whose `backward` is running, if any.
 };
 
-/// From now on, backward passes come through here.
+/// Installs our layer over the autograd engine, which sees every later backward pass.
 void watch_backward_passes();
 
 }  // namespace ampengine::detail

@@ -14,8 +14,8 @@ enum class Phase : std::uint8_t {
   kIdle,      ///< Between batches. An accumulation window may be open.
   kBackward,  ///< This batch has had a backward pass of the wrapper's own.
   kClosed,    ///< The window has ended, and its update is next.
-  kUnscaled,  ///< The same, after `unscale_`.
-  kFailed,    ///< The update threw after that. It may be tried again.
+  kUnscaled,  ///< The window has ended, and the user has called `unscale_`.
+  kFailed,    ///< The update threw after the window had ended, and may be tried again.
   kDone,      ///< Updated, skipped or given up. Only the update of the loss scale is left.
 };
 
@@ -32,7 +32,7 @@ class GradState {
   /// The window's finished batches. The one that is under way does not count.
   [[nodiscard]] std::int64_t batches() const { return batches_; }
   [[nodiscard]] bool is_open() const { return batches_ > 0 && phase_ < Phase::kClosed; }
-  /// Whether it holds anything for `flush`.
+  /// Whether the window has a batch that `flush` could update with.
   [[nodiscard]] bool is_started() const { return batches_ > 0 || phase_ != Phase::kIdle; }
   [[nodiscard]] bool next_step_updates() const { return batches_ + 1 >= length_; }
   /// Whether `backward` was given weights; unset before its first call for this update.
@@ -42,7 +42,7 @@ class GradState {
   [[nodiscard]] double count(bool with_batch) const;
   /// Whether any pass has added to the batch that is under way.
   [[nodiscard]] bool batch_has_pass() const { return batch_has_pass_; }
-  /// Whether a pass that is not the wrapper's own has, and `zero_grad` would take that out again.
+  /// Whether `.grad` holds a share from another loss's backward pass, which `zero_grad` would drop.
   [[nodiscard]] bool has_outside_pass() const { return before_outside_.has_value(); }
   /// Whether such a pass may have been meant for these parameters, like a plain `loss.backward()`.
   [[nodiscard]] bool has_unclear_pass() const {
@@ -62,9 +62,10 @@ class GradState {
   Blend begin_pass(PassKind kind);
   void end_pass(PassKind kind, const at::Tensor& overflowed);
   void end_backward(std::optional<double> weight);
-  /// In its place, for a pass that failed before it changed a gradient.
+  /// Ends a backward pass that failed before it changed a gradient.
   void cancel_backward();
-  /// For one that failed later. With `keeps_window`, the window still ends when it would have.
+  /// Ends a pass that failed half-way. With `keeps_window`, the window still ends when it would
+  /// have.
   void drop(bool keeps_window);
   /// Counts a batch that is not the last.
   void end_batch();
@@ -102,11 +103,11 @@ class GradState {
   std::int64_t length_;
   Phase phase_ = Phase::kIdle;
   std::int64_t batches_ = 0;
-  std::int64_t dropped_ = 0;  ///< How many of them have lost their gradients.
+  std::int64_t dropped_ = 0;  ///< The window's batches whose gradients were dropped.
   std::optional<bool> weighted_;
   double weight_ = 0;  ///< The sum of the weights.
-  double held_ = 0;    ///< What `.grad` is the mean over now,
-  double aim_ = 1;     ///< and what it will be after the next pass.
+  double held_ = 0;    ///< The count of batches or tokens that `.grad` is the mean over now.
+  double aim_ = 1;     ///< The count that `.grad` will be the mean over after the next pass.
   Blend blend_;
   at::Tensor blend_on_gpu_;  ///< The blend's two factors, for a CUDA graph to read at each replay.
   bool captured_ = false;

@@ -31,7 +31,8 @@ class Reducer {
   /// Whether each update must be made together with ranks that have the same parameters.
   [[nodiscard]] virtual bool has_replicas() const { return false; }
 
-  /// Runs the pass. `weight` is what it adds to the count of a weighted window.
+  /// Runs a backward pass. `weight` is its batch's number of tokens or samples, if the user gave
+  /// one.
   virtual void backward(const at::Tensor& loss, std::optional<double> /*weight*/,
                         bool retain_graph) {
     loss.backward({}, retain_graph);
@@ -45,7 +46,7 @@ class Reducer {
   /// Closes the window and completes the mean. Returns false if no rank has anything to update
   /// with.
   virtual bool finish(bool with_batch, Reader /*reader*/) { return grads_->close(with_batch) > 0; }
-  /// Sees to it that the update's norm and skip are those of all the ranks concerned.
+  /// Makes the gradient norm, and the decision to skip, joint among the ranks that share the model.
   virtual void prepare_update(DecisionOptions& options);
   /// Gives the other ranks the weights that this one has updated.
   virtual void publish() {}

@@ -42,9 +42,9 @@ class Step : public GradientOwner {
   void end_pass(PassKind kind, const at::Tensor& overflowed) override;
 
   // Between updates. In step_state.cpp.
-  /// Sharded state is stubs or, if copied, gathered by all ranks.
+  /// Sharded state comes as placeholders without values. A copy is whole, so all ranks must ask.
   [[nodiscard]] virtual StateDict state(Copy copy, const char* call);
-  /// For the schedule and the window. It changes nothing, and returns the function that loads them.
+  /// Checks a saved schedule and accumulation window, and returns the function that loads them.
   [[nodiscard]] virtual Commit prepare_load(StateReader& from);
   /// `checked` is called once the parameter is known to be fit for a change.
   void change_rows(const at::Tensor& parameter, const std::function<RowChange()>& checked,
@@ -53,7 +53,7 @@ class Step : public GradientOwner {
   void use_scale(std::shared_ptr<LossScale> scale);
 
   [[nodiscard]] Phase phase() const { return grads_.phase(); }
-  /// Whether it has met any gradient since `reset`.
+  /// Whether this step has found any gradient since `reset`.
   [[nodiscard]] bool scanned() const { return scanned_; }
   /// Whether a CUDA graph holds addresses of this object's memory.
   [[nodiscard]] bool captured() const { return captured_; }

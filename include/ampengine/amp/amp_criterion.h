@@ -16,7 +16,7 @@ using CriterionHandle =
     std::conditional_t<std::derived_from<T, torch::nn::Module>, ModuleHandle<T>, Handle<T>>;
 }
 
-/// A loss that runs under autocast. Around a module it is also a module holder.
+/// A loss that runs under autocast. If the loss is a module, `->` reaches its members.
 template <class Criterion>
 class AMPCriterion : public detail::CriterionHandle<Criterion> {
  public:

@@ -123,7 +123,7 @@ class AMPOptimizer {
   std::shared_ptr<detail::AMPOptimizerImpl> impl_;
 };
 
-/// While it lives, the optimizer's parameters hold their averages, to evaluate or to
+/// Inside this scope, the optimizer's parameters hold their averages, to evaluate or to
 /// `save_weights`. Afterwards they and the model's buffers are as they were.
 class AverageScope {
  public:

@@ -11,10 +11,10 @@
 namespace ampengine {
 namespace detail {
 
-/// kFloat16 or kBFloat16 as they are, and nothing for kFloat32. Throws for other types.
+/// Returns `dtype` if it has 16 bits, and `std::nullopt` for fp32. Throws for other types.
 std::optional<c10::ScalarType> checked_precision(std::optional<c10::ScalarType> dtype,
                                                  const char* call);
-/// Throws unless it is unset, or is kInt8 beside a 16-bit `dtype` on the CPU.
+/// Throws unless `matmul_dtype` is unset, or is kInt8 beside a 16-bit `dtype` on the CPU.
 void check_matmul_dtype(std::optional<c10::ScalarType> matmul_dtype,
                         std::optional<c10::ScalarType> dtype, c10::DeviceType device,
                         const char* call);

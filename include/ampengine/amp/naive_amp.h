@@ -46,7 +46,8 @@ struct NaiveAMPOptions {
 /// with `compact_state`, a bf16 weight has 8 more bits (its remainder) instead of a master.
 class NaiveAMPOptimizer : public AMPOptimizer {
  public:
-  /// Construct it before the `NaiveAMPModel`, so that the masters get the unrounded weights.
+  /// Construct the optimizer before the `NaiveAMPModel`, so that the masters get the unrounded
+  /// weights.
   explicit NaiveAMPOptimizer(detail::OptimizerRef optimizer, const NaiveAMPOptions& options = {},
                              std::shared_ptr<torch::nn::Module> model = nullptr);
 };

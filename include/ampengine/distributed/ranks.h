@@ -27,7 +27,7 @@ void init_distributed(const DistributedOptions& options = {});
 /// This process's place in its group, and the group's size.
 int get_rank(ParallelMode mode = ParallelMode::GLOBAL);
 int get_world_size(ParallelMode mode = ParallelMode::GLOBAL);
-/// The same among the ranks on this host.
+/// This process's rank, and the number of ranks, counting only those on this host.
 int get_local_rank();
 int get_local_world_size();
 

@@ -34,14 +34,14 @@ struct LoadWeightsOptions {
 UnmatchedNames load_weights(const detail::InputFile& file, detail::ModuleRef model,
                             const LoadWeightsOptions& options = {});
 
-/// The same for tensors by name, for files whose names or layouts are not the model's.
+/// These two save and load tensors by name, for files whose names or layouts are not the model's.
 void save_weights(const detail::OutputFile& file, const std::map<std::string, at::Tensor>& tensors);
 std::map<std::string, at::Tensor> load_weights(const detail::InputFile& file);
 
 using ConvertWeight = std::function<at::Tensor(const std::string& name, const at::Tensor& tensor)>;
-/// The same, but keeps what `convert` returns for each tensor, such as a quantized one's data,
-/// unless that is undefined. Of a plain safetensors file or folder, only one tensor at a time is in
-/// memory as it is stored.
+/// Loads tensors by name, and keeps what `convert` returns for each tensor, such as a quantized
+/// one's data, unless that is undefined. Of a plain safetensors file or folder, only one tensor at
+/// a time is in memory as it is stored.
 std::map<std::string, at::Tensor> load_converted_weights(const detail::InputFile& file,
                                                          const ConvertWeight& convert);
 

@@ -101,7 +101,7 @@ class FusedLion : public detail::FusedOptimizerFor<"FusedLion"> {
 };
 
 /// `torch.optim.SparseAdam` for sparse gradients, and `FusedAdam` for dense ones. It is constructed
-/// as that is.
+/// as `FusedAdam` is.
 class FusedSparseAdam : public detail::FusedOptimizerFor<"FusedSparseAdam"> {
  public:
   using FusedOptimizerFor::FusedOptimizerFor;

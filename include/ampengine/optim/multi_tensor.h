@@ -55,7 +55,7 @@ void multi_tensor_apply(const Function& function, const detail::TensorListFor<Ty
 // These take fp32, fp16, bf16 and fp64 tensors on any devices, from any file. One that is listed
 // twice counts once.
 void multi_tensor_scale(const std::vector<at::Tensor>& tensors, double factor);
-/// Summed in fp64. Waits for the GPU.
+/// The joint L2 norm of all the tensors, summed in fp64. Waits for the GPU.
 double multi_tensor_l2norm(const std::vector<at::Tensor>& tensors);
 
 }  // namespace ampengine

@@ -10,7 +10,7 @@ namespace ampengine::kernels::cuda {
 /// Launches on the current device. Throws `std::runtime_error` if a launch is refused.
 const Backend& backend();
 
-/// The same for a layer's kernel.
+/// Launches a layer's kernel on the stream.
 void run_rows(const AnyRowKernel& any, Stream stream);
 
 /// That of the code which the current device runs, such as 80. It is 0 if the device or its driver

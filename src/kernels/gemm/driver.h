@@ -38,7 +38,7 @@ Matrix read_block(const InstructionSet& set, const Operand& operand, Block block
 /// The block with its values rounded to `dtype`. It also fills the operand's `cast`.
 Matrix read_rounded(const InstructionSet& set, const Operand& operand, const Block& block,
                     Dtype dtype, BlockScratch& scratch);
-/// The same for the `values` that `read_block` gave.
+/// Rounds the `values` that `read_block` gave to `dtype`.
 Matrix rounded_block(const InstructionSet& set, const Operand& operand, const Block& block,
                      const Matrix& values, Dtype dtype, BlockScratch& scratch);
 

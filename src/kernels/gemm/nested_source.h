@@ -28,7 +28,7 @@ class Axes {
     return innermost().size - first % innermost().size;
   }
   [[nodiscard]] std::int64_t offset(std::int64_t index) const;
-  /// Those of `count` elements from `first` on.
+  /// Writes the offsets of `count` elements from `first` on.
   void offsets(std::int64_t first, int count, std::int64_t* to) const;
 
  private:

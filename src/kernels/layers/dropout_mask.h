@@ -35,7 +35,7 @@ struct DropoutMask {
                               Words{} + second_key);
   }
 
-  /// The same, where each lane has its own index plus `first_key`, and its own `second_key`.
+  /// Dropout factors where each lane has its own index plus `first_key`, and its own `second_key`.
   template <class Floats, class Words>
   [[nodiscard]] AMPENGINE_INLINE Floats factors_at(Words keyed_indices, Words second_keys) const {
     const Words draws = murmur_mix(murmur_mix(keyed_indices) ^ second_keys);

@@ -276,7 +276,7 @@ struct Elementwise : WeightPass<Elementwise<Rule, Body>> {
   }
 };
 
-/// The same for a body that calls `add_squares`. The CPU first tries these sums in fp32. Where they
+/// A pass whose body calls `add_squares`. The CPU first tries these sums in fp32. Where they
 /// overflow or vanish it runs `SumAgain`, which must add the same values and write nothing.
 template <class Rule, template <class> class Body, template <class> class SumAgain>
 struct ElementwiseWithSums : Elementwise<Rule, Body> {
