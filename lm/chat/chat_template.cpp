@@ -3,6 +3,28 @@
 #include "base/text.h"
 
 namespace ampengine::lm {
+namespace {
+
+constexpr std::string_view kThink = "<think>";
+constexpr std::string_view kThought = "</think>";
+
+/// An answer as a model writes it after a prompt that ends in "<think>". Empty if the message has
+/// no reasoning, or calls a tool.
+std::string with_reasoning(const Value& message) {
+  if (message["content"].text() == nullptr || message["tool_calls"].is_defined()) return "";
+  std::string_view content = trimmed(*message["content"].text());
+  if (content.starts_with(kThink)) content = trimmed(content.substr(kThink.size()));
+  if (content.find(kThought) != std::string_view::npos) return std::string(content);
+  const std::string* reasoning = message["reasoning_content"].text();
+  if (reasoning == nullptr || trimmed(*reasoning).empty()) return "";
+  return std::string(trimmed(*reasoning))
+      .append("\n")
+      .append(kThought)
+      .append("\n\n")
+      .append(content);
+}
+
+}  // namespace
 
 // One question and answer show the header and the end mark.
 ChatTemplate::ChatTemplate(const std::string& source, const ChatFormat& format, bool with_tools)
@@ -15,7 +37,8 @@ ChatTemplate::ChatTemplate(const std::string& source, const ChatFormat& format, 
     probe.messages.emplace_back(Value::Dict{{"role", "assistant"}, {"content", answer}});
     jinja::Output whole = render(format, probe, /*for_answer=*/false);
     const auto [begin, end] = whole.written_for[probe.messages.back().dict()];
-    if (end > begin && common_start(prompt, whole.text) >= begin) header_ = prompt.substr(begin);
+    knows_header_ = end > begin && common_start(prompt, whole.text) >= begin;
+    if (knows_header_) header_ = prompt.substr(begin);
     const std::string_view message =
         std::string_view(whole.text).substr(0, end > 0 ? end : SIZE_MAX);
     writes_answers_ =
@@ -49,22 +72,15 @@ jinja::Output ChatTemplate::render_for_training(const ChatFormat& format,
   jinja::Output whole = render(format, conversation, /*for_answer=*/false);
   const std::size_t index = conversation.answers.back();
   const Value& message = conversation.messages[index];
-  if (header_.empty() || find_answer(whole, message).is_empty()) return whole;
+  if (!knows_header_ || find_answer(whole, message).is_empty()) return whole;
   const jinja::Span old = whole.written_for.at(message.dict());
   std::string answer = whole.text.substr(old.begin, old.end - old.begin);
 
-  // The prompt may open what the answer opens too, such as "<think>".
-  const std::string_view opening =
-      trimmed(std::string_view(header_).substr(common_start(answer, header_)));
-  const std::string* given = message["content"].text();
-  const std::string_view content = given != nullptr ? trimmed(*given) : "";
-  const bool lost_reasoning = !opening.empty() && content.starts_with(opening) &&
-                              answer.find(opening) == std::string::npos &&
-                              !message["tool_calls"].is_defined();
-  if (lost_reasoning) {
-    answer = header_ + std::string(without_leading_space(content.substr(opening.size()))) +
-             end_mark_ + answer.substr(without_trailing_space(answer).size());
-  }
+  const std::string reasoned = with_reasoning(message);
+  const bool lost_reasoning = trimmed(header_).ends_with(kThink) && !reasoned.empty() &&
+                              answer.find(kThought) == std::string::npos;
+  if (lost_reasoning)
+    answer = header_ + reasoned + end_mark_ + answer.substr(without_trailing_space(answer).size());
 
   jinja::Output result = render_start(format, conversation, index, /*for_answer=*/true);
   const std::size_t begin = result.text.size() - header_.size();

@@ -53,6 +53,7 @@ class ChatTemplate {
   jinja::Template render_;
   bool needs_more_ = false;  ///< It refuses a plain question and answer, so the rest is unknown.
   bool writes_answers_ = true;
+  bool knows_header_ = false;
   std::string header_;  ///< The start of an answer's message, as far as a prompt has it.
   std::string end_mark_;
 };

@@ -77,12 +77,16 @@ bool is_usual_header(std::string_view line, char separator) {
   return has_usual && line.find(separator) != std::string_view::npos;
 }
 
-/// A usual header; or a line of two or more names, and then a row with as many cells.
+/// A usual header with cells below it; or a line of two or more names, and then a row with as many
+/// cells.
 bool starts_as_table(std::string_view text, char separator) {
   text.remove_prefix(std::min(text.find_first_not_of(" \n"), text.size()));
   const std::size_t header_end = text.find('\n');
   if (header_end == std::string_view::npos) return false;
-  if (is_usual_header(text.substr(0, header_end), separator)) return true;
+  const bool is_markdown = text.starts_with('|');
+  if (!is_markdown && is_usual_header(text.substr(0, header_end), separator) &&
+      text.find(separator, header_end) < text.find('\n', header_end + 1))
+    return true;
   std::size_t names = 0;
   std::size_t cells = 0;
   for (std::size_t begin = 0, end = 0; begin <= header_end; begin = end + 1, ++cells) {

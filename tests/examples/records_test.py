@@ -129,7 +129,8 @@ class RecordsTest(GptCase):
             self.assert_refused(cause, "--data", self.write(name, content))
         self.assert_refused("--columns has", "--data=a.csv", "--columns=answer=a")
         self.assert_refused("a prompt and its completion", "--data=a.csv", "--columns=prompt=a")
-        self.assertNotIn("samples", self.outcome(self.write("a", "Well, yes\nOh, no\n" + TEXT))[0])
+        for start in ("Well, yes\nOh, no\n", "Answer, please\nNo\n", "| Input | Output |\n|-|-|\n"):
+            self.assertNotIn("samples", self.outcome(self.write("a", start + TEXT))[0])
 
     def test_epochs_and_validation_data(self):
         self.write("a.csv", table(["text"], [["a" * 50]] * 20))

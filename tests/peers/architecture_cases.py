@@ -196,7 +196,7 @@ class ArchitecturesTest(LlamaCase):
         )
         small_llama(self.folder / "small", tokenizer)
         roles = ("system", "user", "assistant", "user", "assistant")
-        words = ("Be brief.", "a", "b", "c", "<think>\nwhy</think>d")
+        words = ("Be brief.", "a", "b", "c", "<think>\nwhy</think><d>")
         chat = [{"role": r, "content": w} for r, w in zip(roles, words, strict=True)]
         row = self.probed("samples", self.lines([{"messages": chat}]), "small")["small"]
         row = row[: (row & STARTS).nonzero()[1, 0]]
@@ -204,7 +204,7 @@ class ArchitecturesTest(LlamaCase):
         prompt = tokenizer.apply_chat_template(chat[:4], add_generation_prompt=True, tokenize=False)
         end = tokenizer.eos_token
         self.assertEqual(
-            (text, counted), (f"{prompt}why</think>d{end}", f"b{end}why</think>d{end}")
+            (text, counted), (f"{prompt}why</think><d>{end}", f"b{end}why</think><d>{end}")
         )
 
     def test_a_second_template_for_tools_is_used_and_saved(self):
@@ -265,9 +265,22 @@ class PublicTemplatesTest(LlamaCase):
             # An answer that the template ends without a stop token gets one. Jinja escapes what is
             # added to a text that is marked as safe. A call is given again in OpenAI's form.
             expected = html.unescape(expected).replace("<|stop|>", "")
-            if "Be brief." in text and "Be brief." not in expected:  # as in the template's prompt
-                text = text.replace("Be brief.\n\n", "")
-            if text.replace("<|stop|>", "") != expected and not drops_something:
+            prompt = tokenizer.apply_chat_template(
+                sample["messages"][:-1],
+                sample.get("tools"),
+                chat_template=templates[name],
+                tokenize=False,
+                add_generation_prompt=True,
+            )
+            # What the model will be prompted with must not be missing from what it learns.
+            if ("Be brief." in prompt and "Be brief." not in expected) or (
+                prompt.rstrip().endswith("<think>")
+                and "Be kind." in text
+                and "Be kind." not in expected
+            ):
+                if not text.replace("<|stop|>", "").startswith(prompt.replace("<|stop|>", "")):
+                    return f"{text!r} does not start with {prompt!r}"
+            elif text.replace("<|stop|>", "") != expected and not drops_something:
                 return f"{text!r} is not {expected!r}"
             for message in sample["messages"]:
                 is_answer = message["role"] == "assistant"

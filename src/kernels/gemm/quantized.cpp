@@ -25,17 +25,20 @@ struct Scale {
   float inverse;
 };
 
-/// For a magnitude below 2^22.
-int rounded(float value) {
+/// Magnitudes order as their bits do, and a compiler vectorizes comparisons of integers alone.
+std::int32_t magnitude_bits(float value) { return std::bit_cast<std::int32_t>(value) & INT32_MAX; }
+
+/// The nearest integer from `-most` to `most`. The clamp also keeps a compiler from fusing the
+/// caller's product with the sum, which would give other codes on some processors.
+int rounded(float value, float most) {
   constexpr float kShift = 0x1.8p23F;  // adding it leaves no fraction
-  return static_cast<int>(value + kShift - kShift);
+  const auto size = std::bit_cast<float>(std::min(magnitude_bits(value), magnitude_bits(most)));
+  return static_cast<int>(std::copysign(size, value) + kShift - kShift);
 }
 
-/// Magnitudes order as their bits do, and a compiler vectorizes the maximum of integers alone.
 float largest_magnitude(Values values) {
   std::int32_t most = 0;
-  for (const float value : values)
-    most = std::max(most, std::bit_cast<std::int32_t>(value) & INT32_MAX);
+  for (const float value : values) most = std::max(most, magnitude_bits(value));
   return std::bit_cast<float>(most);
 }
 
@@ -49,7 +52,7 @@ class Codebook {
     }
   }
   [[nodiscard]] int code(float value) const {
-    return codes_[kMost + std::clamp(rounded(value / kStep), -kMost, kMost)];
+    return codes_[kMost + rounded(value / kStep, kMost)];
   }
 
  private:
@@ -60,11 +63,10 @@ class Codebook {
 
 Scale encode_8_bits(Values values, float extreme, std::uint8_t* codes) {
   const Scale scale(extreme / 127);
-  std::array<std::int16_t, kQuantizedGroup> levels{};  // a type that every CPU clamps in vectors
+  std::array<int, kQuantizedGroup> levels{};  // apart from `codes`, which might alias the values
   for (std::size_t i = 0; i < levels.size(); ++i)
-    levels[i] = static_cast<std::int16_t>(rounded(values[i] * scale.inverse));
-  for (const std::int16_t level : levels)
-    *codes++ = static_cast<std::uint8_t>(std::clamp<std::int16_t>(level, -127, 127));
+    levels[i] = rounded(values[i] * scale.inverse, 127);
+  for (const int level : levels) *codes++ = static_cast<std::uint8_t>(level);
   return scale;
 }
 
