@@ -88,7 +88,7 @@ void write_value(const Value& value, const JsonStyle& style, const std::string& 
     });
   } else if (value.dict() != nullptr) {
     Value::Dict items = *value.dict();
-    if (style.sort_keys) std::ranges::stable_sort(items, {}, &Value::Dict::value_type::first);
+    if (style.sort_keys) std::ranges::sort(items, {}, &Value::Dict::value_type::first);
     write_all(items, "{}", [&](const auto& item, const std::string& inner) {
       write_plain(item.first);
       write_value(item.second, style, inner, out += style.after_key);

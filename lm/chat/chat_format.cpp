@@ -33,8 +33,7 @@ std::vector<std::string> templates_in(const std::filesystem::path& folder) {
   if (exists(folder / kChatTemplateFile)) return {read_text(folder / kChatTemplateFile)};
   const Json config = read_json_if_present(folder / kTokenizerConfigFile);
   const Json& given = field(config, "chat_template");
-  if (given.is_null() || given == "")
-    return {};  // NOLINT(*container-size-empty): it is no container
+  if (given.is_null() || (given.is_string() && given.get<std::string>().empty())) return {};
   if (given.is_string()) return {given.get<std::string>()};
   std::vector<std::string> sources;
   for (const char* name : {"default", "tool_use"}) {

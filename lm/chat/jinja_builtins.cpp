@@ -3,6 +3,7 @@
 #include <array>
 #include <charconv>
 #include <ctime>
+#include <list>
 
 #include "base/value_json.h"
 #include "chat/jinja_values.h"
@@ -57,7 +58,7 @@ Value selected(const std::string& name, const Value::List& items, const Argument
 }
 
 /// As Jinja sorts: texts without regard to case.
-Value sorted(Value::List items, const Value& path, bool backwards, Context& context) {
+Value sorted(const Value::List& items, const Value& path, bool backwards, Context& context) {
   const auto key = [&](const Value& each) {
     const Value value = member(each, path, context);
     return value.text() != nullptr ? Value(lower_case(*value.text())) : value;
@@ -65,8 +66,9 @@ Value sorted(Value::List items, const Value& path, bool backwards, Context& cont
   const auto comes_first = [&](const Value& a, const Value& b) {
     return combine(backwards ? ">" : "<", a, b, context).is_true();
   };
-  std::ranges::stable_sort(items, comes_first, key);
-  return items;
+  std::list<Value> list(items.begin(), items.end());  // its sort is stable, as Python's is
+  list.sort([&](const Value& a, const Value& b) { return comes_first(key(a), key(b)); });
+  return Value::List(list.begin(), list.end());
 }
 
 Value joined(const Value& list, const std::string& between, const Value& path, Context& context) {

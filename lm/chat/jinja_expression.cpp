@@ -29,7 +29,8 @@ std::string take_escape(std::string_view& source) {
   const std::size_t digits = letter == 'x' ? 2 : letter == 'u' ? 4 : letter == 'U' ? 8 : 0;
   if (digits == 0 || digits > source.size()) return letter == '\n' ? "" : std::string{'\\', letter};
   std::uint32_t symbol = 0;
-  std::from_chars(source.data(), source.data() + digits, symbol, 16);
+  const std::string hex(source.substr(0, digits));
+  std::from_chars(hex.data(), hex.data() + hex.size(), symbol, 16);
   source.remove_prefix(digits);
   return encode_utf8({symbol});
 }

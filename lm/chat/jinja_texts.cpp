@@ -40,7 +40,8 @@ Value::List split(std::string_view text, const Value& separator, const Value& mo
     throw std::runtime_error("it splits at an empty text");
   Value::List parts;
   for (std::int64_t left = most.is_given() ? integer_of(most) : -1;; --left) {
-    if (!separator.is_given() && (text = without_leading_space(text)).empty()) return parts;
+    if (!separator.is_given()) text = without_leading_space(text);
+    if (!separator.is_given() && text.empty()) return parts;
     const std::size_t end = left == 0              ? kNowhere
                             : separator.is_given() ? text.find(text_of(separator))
                                                    : text.find_first_of(" \t\n\r\v\f");
@@ -78,7 +79,7 @@ std::string indented(std::string_view text, const Arguments& arguments) {
 }  // namespace
 
 std::optional<Value> apply_to_text(const std::string& name, const Arguments& arguments) {
-  const std::string text = as_text(arguments.get(0));
+  std::string text = as_text(arguments.get(0));
   const Value second = arguments.get(1, name == "split" ? "sep" : "chars");
   if (name == "string") return text;
   if (name == "trim" || name == "strip" || name == "lstrip" || name == "rstrip")

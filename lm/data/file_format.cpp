@@ -39,7 +39,8 @@ void refuse_containers(std::string_view start, const std::filesystem::path& name
 /// `{"key":`, perhaps inside lists.
 bool starts_as_json(std::string_view text) {
   const auto skip = [&](char wanted) {
-    if (!(text = without_leading_space(text)).starts_with(wanted)) return false;
+    text = without_leading_space(text);
+    if (!text.starts_with(wanted)) return false;
     text.remove_prefix(1);
     return true;
   };

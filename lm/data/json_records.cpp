@@ -18,7 +18,7 @@ class TextBuffer final : public std::streambuf {
   }
   void end_record() { record_bytes_ = 0; }
 
- private:
+ protected:
   int_type underflow() override {
     RecordSink::check_size(record_bytes_);
     block_ = text_.read();
@@ -28,6 +28,7 @@ class TextBuffer final : public std::streambuf {
     return block_.empty() ? traits_type::eof() : traits_type::to_int_type(block_[0]);
   }
 
+ private:
   TextReader text_;
   RecordSink* sink_;
   std::string block_;

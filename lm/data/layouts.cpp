@@ -14,7 +14,8 @@ Value message(const char* role, const std::string& content) {
 /// A record's values by name, in any letter case.
 class Fields {
  public:
-  Fields(const Value& record, bool as_undated_run) : record_(record), is_undated_(as_undated_run) {}
+  Fields(Value record, bool as_undated_run)
+      : record_(std::move(record)), is_undated_(as_undated_run) {}
 
   /// Undefined if there is none, or it is null.
   [[nodiscard]] Value operator[](std::string_view name) const {

@@ -94,7 +94,7 @@ at::Tensor embedding(const QuantizedWeight& weight, const at::Tensor& indices) {
   require(indices.defined(), "embedding: indices is an undefined tensor");
   if (detail::needs_stock_operators(indices)) return at::embedding(weight.dequantize(), indices);
   const detail::NoAutocast no_autocast;
-  const at::Tensor rows =
+  at::Tensor rows =
       detail::dequantized(data.index_select(0, indices.flatten()), weight.columns(), at::kFloat);
   if (indices.dim() == 1) return rows;
   at::DimVector shape(indices.sizes());

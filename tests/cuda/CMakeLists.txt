@@ -65,6 +65,7 @@ ampengine_compile_by_folder(stand_in)
 
 set(on_stand_in "LD_LIBRARY_PATH=$<TARGET_FILE_DIR:stand_in>" AMPENGINE_REQUIRE_GPU=1)
 add_test(NAME cuda_on_stand_in COMMAND ampengine_tests "--gtest_filter=*/cuda:Utilities.*/cpu")
+set_property(TEST cuda_on_stand_in PROPERTY COST 200)  # the longest test starts first
 set_property(TEST cuda_on_stand_in PROPERTY ENVIRONMENT LD_PRELOAD=libcuda.so.1 ${on_stand_in})
 if(AMPENGINE_BUILD_EXAMPLES)
   add_test(NAME example_on_stand_in COMMAND Python3::Interpreter

@@ -32,6 +32,9 @@ struct AroundSnippets : torch::nn::Module, Samples {
       attention_output, norm_weight, positions, new_positions, opacity;
   std::int64_t epoch, epochs, saved_epoch, saved_samples;
   double scale;
+  torch::Dtype dtype;
+  ampengine::AMPOptions options;
+  ampengine::QuantizedWeight base;
 
   void train_step();
   double tokens_in(const torch::data::Example<>& batch);

@@ -19,7 +19,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server
         model, _, rest = self.path.partition("/resolve/")
-        revision, name = rest.split("/")
+        revision, name = rest.split("/", 1)
         start = int(self.headers.get("Range", "bytes=0-")[6:-1])
         hub.requests.append((name, start, self.headers.get("Authorization")))
         fault = hub.faults[name].pop(0) if hub.faults.get(name) else None
@@ -114,10 +114,11 @@ class HubTest(GptCase):
         (self.cache / ".no_exist" / COMMITS["main"] / "chat_template.jinja").unlink()
         self.hub.files["chat_template.jinja"] = CHATML.encode()
         self.assertEqual(self.fetch(HF_HUB_OFFLINE="1"), [])
-        self.assertEqual([name for name, _, _ in self.fetch()], ["chat_template.jinja"])
-        self.assertTrue(
-            (self.cache / "snapshots" / COMMITS["main"] / "chat_template.jinja").exists()
-        )
+        names = ["chat_template.jinja", "additional_chat_templates/tool_use.jinja"]
+        self.hub.files[names[1]] = CHATML.encode()
+        self.assertEqual([name for name, _, _ in self.fetch()], names)
+        for name in names:
+            self.assertTrue((self.cache / "snapshots" / COMMITS["main"] / name).exists())
         self.assertEqual(self.fetch(), [])
 
     def test_a_name_with_an_adapter_stands_for_that_with_or_without_weights(self):

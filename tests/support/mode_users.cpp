@@ -10,6 +10,7 @@
 namespace {
 
 class ModeUsers final : public testing::EmptyTestEventListener {
+ public:
   void OnTestStart(const testing::TestInfo& /*test*/) override {
     ampengine::detail::take_use_of_16_bit_mode();
   }
@@ -26,6 +27,7 @@ class ModeUsers final : public testing::EmptyTestEventListener {
       std::ofstream(*file) << "--gtest_filter=" << filter_ << '\n';
   }
 
+ private:
   std::string filter_;
 };
 
