@@ -205,7 +205,9 @@ std::vector<CallCase> state_calls() {
     const AnyOptimizer adam = s.stock();
     return loading(plain_state(adam), [adam](std::istream& from) { torch::load(*adam, from); });
   };
-  const auto both = [](auto first, auto second) { return [=] { first(), second(); }; };
+  const auto both = [](const auto& first, const auto& second) {
+    return [=] { first(), second(); };
+  };
   return {
       on_stacks(
           "save_weights", [=](On s) { return saving(our_weights(s)); },

@@ -4,7 +4,7 @@
 #include <torch/csrc/autograd/python_function.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-#include <deque>
+#include <list>
 
 #include "ampengine/amp/forward_scope.h"
 #include "ampengine/detail/bindings.h"
@@ -31,7 +31,7 @@ struct Scope {
   detail::AutocastScopes on_gpus, on_cpu;
 };
 
-thread_local std::deque<Scope> open_scopes;
+thread_local std::list<Scope> open_scopes;
 
 /// Enters the scope, but leaves it to the caller to turn autocast on, as a replay does by itself.
 void resume_scope(const ForwardMode& mode) {

@@ -190,7 +190,8 @@ class ArchitecturesTest(LlamaCase):
         tokenizer = small_tokenizer()
         tokenizer.chat_template = (
             "{% for m in messages %}{% if m.role == 'user' %}"
-            "{% if loop.last %}{{ messages[0].content }}{% endif %}Q:{{ m.content }}"
+            "{% if loop.last and messages[0].role == 'system' %}{{ messages[0].content }}"
+            "{% endif %}Q:{{ m.content }}"
             "{% elif m.role == 'assistant' %}A:{{ m.content.split('</think>')[-1] + eos_token }}"
             "{% endif %}{% endfor %}{% if add_generation_prompt %}A:<think>\n{% endif %}"
         )
