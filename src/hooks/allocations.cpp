@@ -2,7 +2,6 @@
 
 #include <ATen/Context.h>
 #include <c10/core/CPUAllocator.h>
-#include <sys/mman.h>
 
 #include <algorithm>
 #include <atomic>
@@ -10,6 +9,7 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "base/huge_pages.h"
 #include "base/require.h"
 
 namespace ampengine::detail {
@@ -53,13 +53,9 @@ class Ledger {
 
 namespace {
 
-/// The C library maps a block of 32 MiB or more anew each time, and each 4 KiB of it then costs a
-/// page fault. Huge pages take 512 times fewer. It is advice, which the system may ignore.
+/// The C library maps a block of 32 MiB or more anew each time, so its pages are always fresh.
 c10::DataPtr with_huge_pages(c10::DataPtr block, std::size_t bytes) {
-  constexpr std::size_t kHugePage = std::size_t{2} << 20U;
-  void* start = block.get();
-  if (bytes >= 16 * kHugePage && std::align(kHugePage, kHugePage, start, bytes) != nullptr)
-    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  if (bytes >= std::size_t{32} << 20U) ask_for_huge_pages(block.get(), bytes);
   return block;
 }
 

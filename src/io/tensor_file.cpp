@@ -2,11 +2,11 @@
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
-#include <sys/mman.h>
 
 #include <algorithm>
 #include <array>
 
+#include "base/huge_pages.h"
 #include "base/require.h"
 #include "distributed/sharding.h"
 #include "runtime/layout.h"
@@ -64,18 +64,9 @@ at::Tensor host_copy(const at::Tensor& tensor) {
   return at::empty(tensor.sizes(), tensor.scalar_type()).copy_(tensor.detach());
 }
 
-/// Faulting fresh memory in, 4 KiB at a time, takes longer than reading a cached file into it.
-void ask_for_huge_pages(const at::Tensor& tensor) {
-  constexpr std::size_t kHugePage = std::size_t{2} << 20U;
-  void* start = tensor.mutable_data_ptr();
-  std::size_t size = tensor.nbytes();
-  if (std::align(kHugePage, kHugePage, start, size) != nullptr)
-    madvise(start, size / kHugePage * kHugePage, MADV_HUGEPAGE);
-}
-
 at::Tensor read_new(Reader& reader, at::IntArrayRef shape, c10::ScalarType type) {
   at::Tensor tensor = at::empty(shape, type);
-  ask_for_huge_pages(tensor);
+  detail::ask_for_huge_pages(tensor.mutable_data_ptr(), tensor.nbytes());
   reader.read({static_cast<std::byte*>(tensor.mutable_data_ptr()), tensor.nbytes()});
   return tensor;
 }
